@@ -1,0 +1,31 @@
+/* Turns the kernels of ir/kernel.h into source text, for each target. Free of MLIR.
+ *
+ * Equal kernels give equal text, so that identical layers share one. */
+#ifndef AP_CODEGEN_SPELLING_SPELLING_H
+#define AP_CODEGEN_SPELLING_SPELLING_H
+
+#include "ir/kernel.h"
+#include "runtime/plan/plan.h"
+
+enum { AP_MAX_LAUNCHES = 4 };
+
+/* Launched in order, each with the same buffers and cuts. Scratch space, if any, is one more
+ * buffer after the others. */
+typedef struct ap_launches {
+  int count;
+  ap_kernel kernels[AP_MAX_LAUNCHES];
+  int64_t scratch_bytes;
+} ap_launches;
+
+/* Text is allocated in `arena`. */
+typedef struct ap_spelling {
+  const char *(*prelude)(ap_arena *arena); /* NULL if memory ran out */
+  ap_status (*loops)(const ap_loops *loops, ap_arena *arena, ap_error *err, ap_launches *out);
+  ap_status (*attention)(const ap_attention *attention, ap_arena *arena, ap_error *err,
+                         ap_launches *out);
+  ap_status (*scatter)(const ap_scatter *scatter, ap_arena *arena, ap_error *err, ap_launches *out);
+} ap_spelling;
+
+const ap_spelling *ap_spelling_of(ap_target target);
+
+#endif

@@ -1,0 +1,144 @@
+/* Kernels before they are spelled for a target. Free of MLIR.
+ *
+ * Tensors are a rank's own dense blocks. A dim that is cut unevenly has a size only at run time,
+ * which may be 0; the launch's cuts supply it. */
+#ifndef AP_IR_KERNEL_H
+#define AP_IR_KERNEL_H
+
+#include "base/layout.h"
+
+enum { AP_NO_CUT = -1, AP_MAX_NODE_ARGS = 4 };
+
+typedef struct ap_extent {
+  int64_t largest;
+  int cut; /* the cut whose extent it is, or AP_NO_CUT where it is `largest` on every rank */
+} ap_extent;
+
+/* One scalar. A node is *varying* if it depends on the column. Arguments are earlier nodes: those
+ * of the same pass, or any that is not varying. */
+typedef enum ap_node_kind {
+  AP_NODE_FORMULA,     /* `formula`, an expression in which $0, $1, ... stand for the arguments */
+  AP_NODE_ROW,         /* the i64 index in row dim `number` */
+  AP_NODE_COLUMN,      /* the i64 index in the pass's loop */
+  AP_NODE_CUT_OFFSET,  /* of cut `number` */
+  AP_NODE_CUT_EXTENT,  /* of cut `number` */
+  AP_NODE_LOAD,        /* `access` */
+  AP_NODE_ACCUMULATOR, /* accumulator `number`, after the last pass that adds to it */
+} ap_node_kind;
+
+/* Element `base + column * stride` of a buffer; always in bounds. Where `stride` is not 0, `base`
+ * is not varying. */
+typedef struct ap_access {
+  int buffer;
+  int base; /* an i64 node */
+  int64_t stride;
+  int64_t base_multiple; /* divides every value of `base`; 0 if `base` is always 0 */
+} ap_access;
+
+/* f32 and bf16 nodes are `float`, and a bf16 formula is rounded to bf16. i64 is a 64-bit integer,
+ * and an i1 formula yields 0 or 1. A formula reads the same in C and CUDA C, and may use:
+ *   control->step, control->learning_rate, the type ap_i64, AP_INFINITY, AP_NAN,
+ *   ap_exp, ap_log, ap_sqrt, ap_tanh, ap_erf   float, within a few ulp, IEEE at the edges
+ *   ap_max, ap_min                             float, NaN if either is
+ *   ap_power(double, ap_i64)                   double, for an exponent that is not negative
+ *   ap_uniform(control, id, index)             float in [0, 1), Philox on seed, step, id and index
+ *   ap_check_index(control, value, bound)      value, or 0 after reporting it as out of range */
+typedef struct ap_node {
+  ap_node_kind kind;
+  ap_dtype dtype;
+  bool varying;
+  const char *formula;
+  int num_args;
+  int args[AP_MAX_NODE_ARGS];
+  int number;
+  ap_access access;
+} ap_node;
+
+/* Stores a node, or adds it to an accumulator. */
+typedef struct ap_sink {
+  int node;
+  int accumulator; /* -1 for a store */
+  ap_access access;
+} ap_sink;
+
+/* One for each row. Starts as the reduction's identity; max and min propagate NaN. The dtype is
+ * f32, i64 or, for max and min, i1. */
+typedef struct ap_accumulator {
+  ap_dtype dtype;
+  ap_reduction reduction;
+} ap_accumulator;
+
+/* A loop over the columns begin..end-1 of one row, which evaluates its nodes and then its sinks:
+ * a column's loads come before its stores, and no column reads what another stores. A pass that is
+ * not a loop runs once a row, and has no varying node. */
+typedef struct ap_kernel_pass {
+  bool is_loop;
+  bool reads_earlier_stores; /* loads what earlier passes stored for this row */
+  int64_t begin;
+  ap_extent end;
+  int first_node, num_nodes;
+  int first_sink, num_sinks;
+} ap_kernel_pass;
+
+typedef struct ap_kernel_buffer {
+  ap_dtype dtype;
+  int64_t elements; /* of the largest block */
+} ap_kernel_buffer;
+
+/* Fused loops. The rows are independent, and each runs the passes in order. Buffers start on
+ * 256 bytes; two may be the same bytes, if a pass stores each element where it loaded it.
+ *
+ * With `reduced_rows`, it is a reduction across rows instead: there is one pass, a loop from 0 with
+ * one sink, into accumulator 0, which is kept for each column and runs over those row dims. The
+ * result fills the last buffer, dense over the other row dims and the columns. */
+typedef struct ap_loops {
+  int num_row_dims;
+  ap_extent rows[AP_MAX_DIMS];
+  uint32_t reduced_rows; /* bit i: row dim i */
+  int num_cuts;
+  int num_buffers, num_read; /* the first buffers are only read */
+  const ap_kernel_buffer *buffers;
+  int num_nodes;
+  const ap_node *nodes;
+  const ap_sink *sinks;
+  int num_accumulators;
+  const ap_accumulator *accumulators;
+  int num_passes;
+  const ap_kernel_pass *passes;
+} ap_loops;
+
+/* softmax(q k^T / sqrt(depth) + mask) v, or its gradients.
+ *
+ * q, out and their gradients are [batch, heads, queries, depth]; k, v and theirs are
+ * [batch, kv_heads, keys, depth]; lse, the log-sum-exp of each row of scores, is f32
+ * [batch, heads, queries]. Global head h reads global key/value head h / group. Under `causal`,
+ * global query i sees keys 0..i. A row with no score above -infinity gives zeros and no gradient.
+ *
+ * Buffers, forward:  q, k, v, mask?, then the written out, lse.
+ * Buffers, backward: q, k, v, mask?, out, lse, dout, then the written dq, dk, dv, dscores?.
+ * dk and dv are written whole: zeros for a head that no local query head reads. */
+typedef struct ap_attention {
+  ap_dtype dtype;
+  bool backward, causal, has_mask;
+  bool wants_dscores; /* [batch, heads, queries, keys]: the gradient of the broadcast mask */
+  bool mask_spans[4]; /* by dim of the scores; false where the mask has size 1 */
+  ap_extent batch, heads, kv_heads, queries;
+  int64_t keys, depth, group;
+  int num_cuts;
+  int head_cut, kv_head_cut, query_cut; /* whose offsets make indices global; AP_NO_CUT for 0 */
+} ap_attention;
+
+/* table[id - first row] = the sum of the rows that have that id, in order; zeros elsewhere. Ids
+ * outside the rank's rows are skipped.
+ *
+ * Buffers: rows [ids..., width], ids (i64), then the written table [table_rows, width]. */
+typedef struct ap_scatter {
+  ap_dtype dtype;
+  int num_id_dims;
+  ap_extent id_dims[AP_MAX_DIMS];
+  ap_extent table_rows, width;
+  int num_cuts;
+  int row_cut; /* whose offset is the first row; AP_NO_CUT for 0 */
+} ap_scatter;
+
+#endif

@@ -1,0 +1,26 @@
+project(
+  'autopar',
+  'c', 'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.0.0',
+  default_options: ['c_std=c11', 'cpp_std=c++17', 'warning_level=2', 'buildtype=debugoptimized'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE', '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
+  language: 'c',
+)
+
+includes = include_directories('.', 'include')
+libm = cc.find_library('m')
+xxhash = dependency('libxxhash')
+
+subdir('base')
+subdir('runtime')
+subdir('codegen')
+
+check = dependency('check', required: get_option('tests'))
+if check.found()
+  subdir('tests')
+endif

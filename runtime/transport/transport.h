@@ -1,0 +1,80 @@
+/* How ranks move dense runs of device memory: a small table of functions for each transport.
+ *
+ * A fabric is opened once a process. An endpoint belongs to one rank, and only that rank's thread
+ * calls it. Counts are elements, equal on all members, and more than 0. */
+#ifndef AP_RUNTIME_TRANSPORT_TRANSPORT_H
+#define AP_RUNTIME_TRANSPORT_TRANSPORT_H
+
+#include "runtime/device/device.h"
+
+/* The world cut into groups: those of `mesh` across `axes`, as in ap_step. */
+typedef struct ap_grouping {
+  const ap_mesh *mesh;
+  ap_axes axes;
+} ap_grouping;
+
+/* A named collective. `count` is the whole buffer for an all-reduce and a broadcast, and one
+ * member's share for the others. Only an all-reduce may have source == target. Reductions give the
+ * same bits on every member and in every run. */
+typedef struct ap_collective {
+  ap_step_kind kind;
+  int64_t grouping; /* an index into the fabric's groupings */
+  ap_dtype dtype;
+  ap_reduction reduction;
+  int64_t count;
+  int64_t root;       /* of a broadcast, whose target is filled too */
+  const void *source; /* NULL on the other members of a broadcast */
+  void *target;
+} ap_collective;
+
+/* Between two different ranks. One exchange has at most one message each way for a pair. */
+typedef struct ap_message {
+  int64_t peer;
+  bool is_send;
+  void *data;
+  int64_t bytes;
+} ap_message;
+
+typedef struct ap_endpoint ap_endpoint;
+
+typedef struct ap_endpoint_table {
+  void (*close)(ap_endpoint *endpoint);
+  ap_status (*collective)(ap_endpoint *endpoint, ap_stream stream, const ap_collective *call,
+                          ap_error *err);
+  /* All the messages progress together, so their order cannot deadlock. */
+  ap_status (*exchange)(ap_endpoint *endpoint, ap_stream stream, int64_t num_messages,
+                        const ap_message *messages, ap_error *err);
+  /* Sleeps until the device's streams are drained, a rank fails, or the timeout passes. */
+  ap_status (*drain)(ap_endpoint *endpoint, ap_error *err);
+} ap_endpoint_table;
+
+struct ap_endpoint {
+  const ap_endpoint_table *table;
+};
+
+typedef struct ap_fabric ap_fabric;
+
+typedef struct ap_fabric_table {
+  void (*close)(ap_fabric *fabric);
+  /* Called on the rank's thread, by every rank of the world at once, idle ones included. */
+  ap_status (*connect)(ap_fabric *fabric, int64_t rank, ap_device *device, ap_error *err,
+                       ap_endpoint **out_endpoint);
+  /* From any thread, after a rank has failed: makes every call that waits fail soon. */
+  void (*abort)(ap_fabric *fabric);
+} ap_fabric_table;
+
+struct ap_fabric {
+  const ap_fabric_table *table;
+};
+
+typedef struct ap_fabric_config {
+  int64_t world_size;
+  int64_t num_groupings;
+  const ap_grouping *groupings; /* distinct, in the same order everywhere; borrowed */
+  double timeout_seconds;       /* for any one wait */
+} ap_fabric_config;
+
+AP_NODISCARD ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_error *err,
+                                             ap_fabric **out_fabric);
+
+#endif
