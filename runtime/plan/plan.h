@@ -108,14 +108,6 @@ typedef struct ap_job {
   int64_t first, count;
 } ap_job;
 
-typedef enum ap_binding_role {
-  AP_BINDING_INPUT = 0,    /* fed, and never written */
-  AP_BINDING_PARAM = 1,    /* fed once, and updated in place when the plan trains */
-  AP_BINDING_STATE = 2,    /* of the optimizer; starts as zeros */
-  AP_BINDING_RESULT = 3,   /* when the plan trains, the first is the loss */
-  AP_BINDING_GRADIENT = 4, /* named after its parameter; as it is before clipping */
-} ap_binding_role;
-
 /* A tensor that the outside sees. Results and gradients stay valid until the next step. */
 typedef struct ap_binding {
   const char *name;

@@ -1,0 +1,86 @@
+/* Storing plans and running them. Needs no compiler.
+ *
+ * A plan holds source code that a session builds and runs: load only plans that you would trust as
+ * programs. Tensors cross this interface whole, dense and row-major, whatever their layout. */
+#ifndef AUTOPAR_RUNTIME_H
+#define AUTOPAR_RUNTIME_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "autopar/status.h"
+#include "autopar/tensor.h"
+
+typedef struct ap_plan ap_plan;
+typedef struct ap_session ap_session;
+
+/* Reads and checks a plan file. The caller owns `*out_plan` and frees it with ap_plan_destroy().
+ * On failure `*out_plan` is NULL. */
+AP_NODISCARD ap_status ap_plan_load(const char *path, ap_error *err, ap_plan **out_plan);
+
+/* Replaces the file atomically. Borrows `plan`. */
+AP_NODISCARD ap_status ap_plan_save(const ap_plan *plan, const char *path, ap_error *err);
+
+/* Accepts NULL. The plan's sessions must be closed first. */
+void ap_plan_destroy(ap_plan *plan);
+
+typedef struct ap_tensor_info {
+  const char *name; /* owned by the plan; a gradient has the name of its parameter */
+  ap_binding_role role;
+  bool is_batch;
+  ap_dtype dtype;
+  int rank;
+  int64_t shape[AP_MAX_DIMS];
+  int64_t bytes;
+} ap_tensor_info;
+
+/* Describes the plan's tensor number `index`, counting from 0. False past the last. */
+bool ap_plan_tensor(const ap_plan *plan, int64_t index, ap_tensor_info *out_info);
+
+/* The learning rate that the plan was compiled with. */
+double ap_plan_learning_rate(const ap_plan *plan);
+
+typedef struct ap_session_config {
+  int64_t seed;           /* of dropout masks and of seeded tensors */
+  double timeout_seconds; /* for any one wait on other ranks; 0 for the default */
+} ap_session_config;
+
+/* Builds the kernels, starts the ranks and gives each its memory, all zeros.
+ *
+ * Borrows `plan`, which must outlive the session. The caller owns `*out_session` and frees it with
+ * ap_session_close(). On failure `*out_session` is NULL. A session is for one thread at a time.
+ * Under a launcher, every process makes the same calls in the same order. */
+AP_NODISCARD ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config,
+                                       ap_error *err, ap_session **out_session);
+
+/* Accepts NULL. */
+void ap_session_close(ap_session *session);
+
+/* Sets an input, a parameter or optimizer state, which keeps its value until it is set again or a
+ * step updates it. Each rank copies its block of `data` before the call returns. */
+AP_NODISCARD ap_status ap_session_feed(ap_session *session, int64_t tensor, const void *data,
+                                       int64_t bytes, ap_error *err);
+
+/* As ap_session_feed(), with values that depend only on the seed, the name and the index. */
+AP_NODISCARD ap_status ap_session_feed_seeded(ap_session *session, int64_t tensor, ap_error *err);
+
+/* Runs one step, once every input and parameter has been fed. `*out_loss` is the first result if
+ * that is a float scalar, and NaN otherwise. After a failed step the session can only be closed. */
+AP_NODISCARD ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *err,
+                                       double *out_loss);
+
+/* Assembles a tensor in the caller's `data`. Results and gradients are those of the last step. */
+AP_NODISCARD ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data,
+                                        int64_t bytes, ap_error *err);
+
+enum { AP_ALL_RANKS = -1 };
+
+/* The report as JSON text, for one rank or AP_ALL_RANKS: what the plan predicts, and what the
+ * session's last step counted. The caller owns `*out_json` and frees it with free(). */
+AP_NODISCARD ap_status ap_plan_report(const ap_plan *plan, int64_t rank, double compile_seconds,
+                                      ap_error *err, char **out_json);
+AP_NODISCARD ap_status ap_session_report(ap_session *session, int64_t rank, double compile_seconds,
+                                         ap_error *err, char **out_json);
+
+#endif

@@ -1,0 +1,42 @@
+/* Built kernels, kept between runs in files that are named by a digest of all that went into them.
+ *
+ * The folder is $AUTOPAR_CACHE_DIR, else $XDG_CACHE_HOME/autopar, else ~/.cache/autopar, else a
+ * temporary one. It holds code, so only its owner may write to it. Entries appear atomically and
+ * end with a checksum, so runs can share the folder and a damaged entry is only a miss. */
+#ifndef AP_RUNTIME_DEVICE_KERNEL_CACHE_H
+#define AP_RUNTIME_DEVICE_KERNEL_CACHE_H
+
+#include <limits.h>
+
+#include "base/hash.h"
+#include "base/text.h"
+
+typedef struct ap_path {
+  char text[PATH_MAX];
+} ap_path;
+
+typedef struct ap_kernel_cache {
+  char folder[PATH_MAX - 128];
+  bool is_temporary;
+} ap_kernel_cache;
+
+AP_NODISCARD ap_status ap_kernel_cache_open(ap_error *err, ap_kernel_cache *out_cache);
+/* Removes the folder if it is a temporary one. */
+void ap_kernel_cache_close(ap_kernel_cache *cache);
+
+/* `suffix` is short, such as "so" or "cubin". */
+ap_path ap_kernel_cache_path(const ap_kernel_cache *cache, ap_digest key, const char *suffix);
+
+/* False on a miss. On a hit the caller frees `*out_bytes` with ap_text_release(). */
+bool ap_kernel_cache_read(const ap_kernel_cache *cache, ap_digest key, const char *suffix,
+                          ap_text *out_bytes);
+AP_NODISCARD ap_status ap_kernel_cache_write(const ap_kernel_cache *cache, ap_digest key,
+                                             const char *suffix, const void *bytes, size_t size,
+                                             ap_error *err);
+
+/* A new private folder inside the cache, for a compiler's files, and its removal with them. */
+AP_NODISCARD ap_status ap_kernel_cache_make_workspace(const ap_kernel_cache *cache, ap_error *err,
+                                                      ap_path *out_folder);
+void ap_kernel_cache_remove_workspace(const char *folder);
+
+#endif

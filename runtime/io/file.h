@@ -1,0 +1,35 @@
+/* Whole files: read within a limit, and replaced all at once or not at all. */
+#ifndef AP_RUNTIME_IO_FILE_H
+#define AP_RUNTIME_IO_FILE_H
+
+#include <limits.h>
+#include <stdio.h>
+
+#include "base/text.h"
+
+/* Reads the file, or standard input for "-". On success `out_text->data` is never NULL, and the
+ * caller frees it with ap_text_release(). Messages name the file. */
+AP_NODISCARD ap_status ap_file_read(const char *path, int64_t limit_bytes, ap_error *err,
+                                    ap_text *out_text);
+
+/* A file being written under a temporary name. A device or a pipe is written directly. */
+typedef struct ap_file_writer {
+  FILE *stream;
+  const char *name;
+  char path[PATH_MAX], temporary[PATH_MAX + 32];
+  int error; /* the errno of the first failure */
+} ap_file_writer;
+
+/* Borrows `path`. On success the caller ends with ap_file_commit() or ap_file_abandon(). */
+AP_NODISCARD ap_status ap_file_begin(const char *path, ap_error *err, ap_file_writer *out_writer);
+/* A failure shows in ap_file_commit(). */
+void ap_file_append(ap_file_writer *writer, const void *bytes, size_t size);
+/* `durable` puts the bytes on the disk before they take the name. */
+AP_NODISCARD ap_status ap_file_commit(ap_file_writer *writer, bool durable, ap_error *err);
+void ap_file_abandon(ap_file_writer *writer);
+
+/* Begins, appends and commits durably. */
+AP_NODISCARD ap_status ap_file_write(const char *path, const void *bytes, size_t size,
+                                     ap_error *err);
+
+#endif
