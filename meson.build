@@ -19,6 +19,7 @@ xxhash = dependency('libxxhash')
 subdir('base')
 subdir('runtime')
 subdir('codegen')
+subdir('passes')
 
 check = dependency('check', required: get_option('tests'))
 if check.found()

@@ -18,4 +18,17 @@ void ap_options_destroy(ap_options *options);
 AP_NODISCARD ap_status ap_options_set(ap_options *options, const char *name, const char *value,
                                       ap_error *err);
 
+/* The value in its canonical spelling, or NULL if the option was not set. Borrowed from `options`.
+ */
+const char *ap_options_get(const ap_options *options, const char *name);
+
+typedef struct ap_option_info {
+  const char *name;
+  const char *value_name; /* NULL for a switch */
+  const char *help;
+} ap_option_info;
+
+/* Lists the options; NULL after the last. Static. */
+const ap_option_info *ap_option_info_at(int index);
+
 #endif

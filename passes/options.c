@@ -1,0 +1,300 @@
+/* One row an option. A parser reads the text, and writes it again in its canonical spelling. */
+#include "passes/options.h"
+
+#include <inttypes.h>
+#include <locale.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct parser {
+  ap_arena *arena;
+  ap_option_values *values;
+  ap_text *canonical;
+  ap_error *err;
+} parser;
+
+static char *trim(char *text) {
+  text += strspn(text, " \t\r\n");
+  size_t length = strlen(text);
+  while (length > 0 && strchr(" \t\r\n", text[length - 1]))
+    text[--length] = '\0';
+  return text;
+}
+
+/* Cuts the next item off `*list`, which becomes NULL after the last. */
+static char *next_item(char **list, const char *separator) { return trim(strsep(list, separator)); }
+
+static ap_status parse_word(parser *p, const char *text, const char *const *words, int num_words,
+                            int *out_index) {
+  for (*out_index = 0; *out_index < num_words; ++*out_index)
+    if (strcmp(text, words[*out_index]) == 0) {
+      ap_text_puts(p->canonical, text);
+      return AP_OK;
+    }
+  ap_error_set(p->err, "expected %s", words[0]);
+  for (int i = 1; i < num_words; i++) {
+    ap_error so_far = *p->err;
+    ap_error_set(p->err, "%s%s%s", so_far.message, i + 1 < num_words ? ", " : " or ", words[i]);
+  }
+  return AP_BAD_OPTION;
+}
+
+static ap_status parse_switch(parser *p, const char *text, bool *out_value) {
+  static const char *const words[] = {"false", "true"};
+  int index;
+  AP_TRY(parse_word(p, *text ? text : "true", words, AP_COUNT(words), &index));
+  *out_value = index;
+  return AP_OK;
+}
+
+/* A number from 0 up to, but without, `limit`. */
+static ap_status parse_real(parser *p, const char *text, double limit, double *out_value) {
+  char *end;
+  *out_value = strtod(text, &end);
+  if (end == text || *end || !(*out_value >= 0 && *out_value < limit))
+    return limit == 1 ? ap_fail(p->err, AP_BAD_OPTION, "expected a number from 0 to below 1")
+                      : ap_fail(p->err, AP_BAD_OPTION, "expected a finite number, 0 or more");
+  char shortest[32];
+  for (int digits = 6; digits <= 17; digits++) {
+    snprintf(shortest, sizeof shortest, "%.*g", digits, *out_value);
+    if (strtod(shortest, NULL) == *out_value)
+      break;
+  }
+  ap_text_puts(p->canonical, shortest);
+  return AP_OK;
+}
+
+static ap_status parse_mesh(parser *p, char *text) {
+  ap_mesh *mesh;
+  AP_TRY_NEW(p->arena, mesh, 1, p->err);
+  for (; text; mesh->num_axes++) {
+    char *size = next_item(&text, ",");
+    const char *name = next_item(&size, "=");
+    if (mesh->num_axes == AP_MAX_AXES)
+      return ap_fail(p->err, AP_BAD_OPTION, "over the limit of %d axes", AP_MAX_AXES);
+    char *end = size;
+    int64_t count = size ? strtoll(size, &end, 10) : 0;
+    if (end == size || *end)
+      return ap_fail(p->err, AP_BAD_OPTION, "expected axes with sizes, as in dp=2,tp=2");
+    ap_text_printf(p->canonical, "%s%s=%" PRId64, mesh->num_axes ? "," : "", name, count);
+    mesh->axis_names[mesh->num_axes] = name;
+    mesh->shape[mesh->num_axes] = count;
+  }
+  p->values->mesh = mesh;
+  return ap_mesh_finish(mesh, 0, p->arena, p->err) == AP_OK ? AP_OK : AP_BAD_OPTION;
+}
+
+static ap_status parse_shard_dim(parser *p, char *text, ap_shard_rule *rule) {
+  int dim = rule->num_dims++;
+  ap_text_puts(p->canonical, dim ? "," : "");
+  if (strcmp(text, "_") == 0) {
+    ap_text_puts(p->canonical, "_");
+    return AP_OK;
+  }
+  while (text) {
+    const char *axis = next_item(&text, "+");
+    if (!*axis)
+      return ap_fail(p->err, AP_BAD_OPTION, "dim %d lacks an axis; write _ to keep it whole", dim);
+    if (rule->num_axes[dim] == AP_MAX_AXES)
+      return ap_fail(p->err, AP_BAD_OPTION, "over the limit of %d axes", AP_MAX_AXES);
+    ap_text_printf(p->canonical, "%s%s", rule->num_axes[dim] ? "+" : "", axis);
+    rule->axes[dim][rule->num_axes[dim]++] = axis;
+  }
+  return AP_OK;
+}
+
+static ap_status parse_shard(parser *p, char *text) {
+  ap_shard_rule rule = {.text = ap_arena_string(p->arena, text, strlen(text))};
+  if (!rule.text)
+    return ap_out_of_memory(p->err);
+  char *dims = strrchr(text, '=');
+  if (!dims)
+    return ap_fail(p->err, AP_BAD_OPTION, "expected a glob and a layout, as in '*.weight=tp,_'");
+  *dims = '\0';
+  dims = trim(dims + 1);
+  rule.glob = trim(text);
+  ap_text_printf(p->canonical, "%s=", rule.glob);
+  for (dims = *dims ? dims : NULL; dims;) {
+    if (rule.num_dims == AP_MAX_DIMS)
+      return ap_fail(p->err, AP_BAD_OPTION, "over the limit of %d dims", AP_MAX_DIMS);
+    AP_TRY(parse_shard_dim(p, next_item(&dims, ","), &rule));
+  }
+  AP_TRY_PUSH(p->arena, &p->values->shards, p->err, rule);
+  return AP_OK;
+}
+
+static ap_status parse_optimizer(parser *p, char *text) {
+  static const char *const words[] = {"none", "sgd", "adamw"};
+  int index;
+  AP_TRY(parse_word(p, text, words, AP_COUNT(words), &index));
+  p->values->optimizer = (ap_optimizer)(AP_OPTIMIZER_NONE + index);
+  return AP_OK;
+}
+
+static ap_status parse_target(parser *p, char *text) {
+  static const char *const words[] = {[AP_TARGET_CPU] = "cpu", [AP_TARGET_CUDA] = "cuda"};
+  int index;
+  AP_TRY(parse_word(p, text, words, AP_COUNT(words), &index));
+  p->values->target = (ap_target)index;
+  return AP_OK;
+}
+
+static ap_status parse_betas(parser *p, char *text) {
+  const char *first = next_item(&text, ",");
+  if (!text)
+    return ap_fail(p->err, AP_BAD_OPTION, "expected two numbers, as in 0.9,0.999");
+  AP_TRY(parse_real(p, first, 1, &p->values->betas[0]));
+  ap_text_puts(p->canonical, ",");
+  return parse_real(p, trim(text), 1, &p->values->betas[1]);
+}
+
+static ap_status parse_clip_norm(parser *p, char *text) {
+  AP_TRY(parse_real(p, text, INFINITY, &p->values->clip_norm));
+  return p->values->clip_norm > 0 ? AP_OK
+                                  : ap_fail(p->err, AP_BAD_OPTION, "expected a number above 0");
+}
+
+static ap_status parse_arch(parser *p, char *text) {
+  for (bool first = true; text; first = false) {
+    const char *arch = next_item(&text, ",");
+    size_t digits = strncmp(arch, "sm_", 3) == 0 ? strspn(arch + 3, "0123456789") : 0;
+    if (digits < 2 || digits > 3 || strlen(arch + 3 + digits) > 1)
+      return ap_fail(p->err, AP_BAD_OPTION, "expected architectures, as in sm_80,sm_90");
+    ap_text_printf(p->canonical, "%s%s", first ? "" : ",", arch);
+  }
+  return AP_OK;
+}
+
+#define REAL_PARSER(field)                                                                         \
+  static ap_status parse_##field(parser *p, char *text) {                                          \
+    return parse_real(p, text, INFINITY, &p->values->field);                                       \
+  }
+REAL_PARSER(learning_rate)
+REAL_PARSER(eps)
+REAL_PARSER(momentum)
+REAL_PARSER(weight_decay)
+
+#define SWITCH_PARSER(field)                                                                       \
+  static ap_status parse_##field(parser *p, char *text) {                                          \
+    return parse_switch(p, text, &p->values->field);                                               \
+  }
+SWITCH_PARSER(tf32)
+
+enum { SPREADS_WORK = 1, REPEATS = 2 };
+
+typedef struct option_row {
+  ap_option_info info;
+  ap_status (*parse)(parser *p, char *text);
+  int traits;
+} option_row;
+
+static const option_row rows[] = {
+    {{"mesh", "dp=2,tp=2", "the mesh, for a program that declares none"}, parse_mesh, SPREADS_WORK},
+    {{"shard", "GLOB=dp+tp,_", "a layout for the arguments that match; the last match wins"},
+     parse_shard,
+     SPREADS_WORK | REPEATS},
+    {{"optimizer", "none|sgd|adamw", "train, with the first result as the loss"},
+     parse_optimizer,
+     0},
+    {{"lr", "X", "the learning rate (0.001)"}, parse_learning_rate, 0},
+    {{"betas", "X,Y", "AdamW's decay rates (0.9,0.999)"}, parse_betas, 0},
+    {{"eps", "X", "AdamW's epsilon (1e-08)"}, parse_eps, 0},
+    {{"momentum", "X", "SGD's momentum (0)"}, parse_momentum, 0},
+    {{"weight-decay", "X", "weight decay (0 for SGD, 0.01 for AdamW)"}, parse_weight_decay, 0},
+    {{"clip-norm", "X", "scale the gradients down to this global norm"}, parse_clip_norm, 0},
+    {{"target", "cpu|cuda", "where the plan runs (cpu)"}, parse_target, SPREADS_WORK},
+    {{"arch", "sm_90,...", "embed cubins for these GPUs in a CUDA plan"}, parse_arch, SPREADS_WORK},
+    {{"tf32", NULL, "let cuBLAS round f32 products to TF32"}, parse_tf32, SPREADS_WORK},
+};
+
+static int find_row(const char *name) {
+  for (int i = 0; i < AP_COUNT(rows); i++)
+    if (strcmp(rows[i].info.name, name) == 0)
+      return i;
+  return -1;
+}
+
+const ap_option_info *ap_option_info_at(int index) {
+  return index >= 0 && index < AP_COUNT(rows) ? &rows[index].info : NULL;
+}
+
+bool ap_option_spreads_work(const char *name) {
+  int row = find_row(name);
+  return row >= 0 && rows[row].traits & SPREADS_WORK;
+}
+
+ap_status ap_options_create(ap_error *err, ap_options **out_options) {
+  ap_options *options = *out_options = calloc(1, sizeof *options);
+  if (!options)
+    return ap_out_of_memory(err);
+  options->values = (ap_option_values){
+      .learning_rate = 1e-3, .betas = {0.9, 0.999}, .eps = 1e-8, .weight_decay = -1};
+  options->canonical = ap_arena_array(&options->arena, AP_COUNT(rows), sizeof(char *));
+  if (options->canonical)
+    return AP_OK;
+  ap_options_destroy(options);
+  *out_options = NULL;
+  return ap_out_of_memory(err);
+}
+
+void ap_options_destroy(ap_options *options) {
+  if (options)
+    ap_arena_release(&options->arena);
+  free(options);
+}
+
+const char *ap_options_get(const ap_options *options, const char *name) {
+  int row = find_row(name);
+  return row < 0 ? NULL : options->canonical[row];
+}
+
+/* A host program's locale must not change what "0.9" means. */
+static ap_status parse_in_c_locale(const option_row *row, parser *p, char *text) {
+  locale_t c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+  if (!c_locale)
+    return ap_out_of_memory(p->err);
+  locale_t previous = uselocale(c_locale);
+  ap_status status = row->parse(p, text);
+  uselocale(previous);
+  freelocale(c_locale);
+  return status;
+}
+
+static ap_status refuse_unknown(const char *name, ap_error *err) {
+  ap_nearest nearest = {.wanted = name};
+  for (int i = 0; i < AP_COUNT(rows); i++)
+    ap_nearest_offer(&nearest, rows[i].info.name);
+  ap_error_set(err, "there is no option '%s'", name);
+  ap_nearest_suggest(&nearest, err);
+  return AP_BAD_OPTION;
+}
+
+ap_status ap_options_set(ap_options *options, const char *name, const char *value, ap_error *err) {
+  int index = find_row(name);
+  if (index < 0)
+    return refuse_unknown(name, err);
+  const option_row *row = &rows[index];
+  ap_setting given = {row->info.name, ap_arena_string(&options->arena, value, strlen(value))};
+  char *text = ap_arena_string(&options->arena, value, strlen(value));
+  if (!given.value || !text)
+    return ap_out_of_memory(err);
+
+  ap_option_values values = options->values;
+  ap_text spelling = {0};
+  if (row->traits & REPEATS && options->canonical[index])
+    ap_text_printf(&spelling, "%s ", options->canonical[index]);
+  ap_status status =
+      parse_in_c_locale(row, &(parser){&options->arena, &values, &spelling, err}, trim(text));
+  const char *canonical = ap_text_finish(&spelling, &options->arena);
+  if (status != AP_OK) {
+    ap_error_prefix(err, "--%s '%.200s'", name, value);
+    return status;
+  }
+  if (!canonical || !AP_PUSH(&options->arena, &options->given, given))
+    return ap_out_of_memory(err);
+  options->values = values;
+  options->canonical[index] = canonical;
+  return AP_OK;
+}

@@ -1,0 +1,45 @@
+/* The options as passes read them. Free of MLIR. */
+#ifndef AP_PASSES_OPTIONS_H
+#define AP_PASSES_OPTIONS_H
+
+#include "autopar/options.h"
+#include "base/layout.h"
+#include "runtime/plan/plan.h"
+
+typedef enum ap_optimizer {
+  AP_FORWARD_ONLY,
+  AP_OPTIMIZER_NONE,
+  AP_OPTIMIZER_SGD,
+  AP_OPTIMIZER_ADAMW,
+} ap_optimizer;
+
+/* One --shard. Axes stay names until the program's meshes are known. */
+typedef struct ap_shard_rule {
+  const char *text, *glob;
+  int num_dims;
+  int num_axes[AP_MAX_DIMS];
+  const char *axes[AP_MAX_DIMS][AP_MAX_AXES];
+} ap_shard_rule;
+
+typedef struct ap_option_values {
+  const ap_mesh *mesh; /* NULL if not given */
+  AP_VEC(ap_shard_rule) shards;
+  ap_optimizer optimizer;
+  double learning_rate, betas[2], eps, momentum;
+  double weight_decay; /* negative for the optimizer's own default */
+  double clip_norm;    /* 0 for no clipping */
+  ap_target target;
+  bool tf32;
+} ap_option_values;
+
+struct ap_options {
+  ap_arena arena;
+  ap_option_values values;
+  AP_VEC(ap_setting) given; /* each accepted call of ap_options_set(), in order */
+  const char **canonical;   /* by index of the option */
+};
+
+/* Whether the option decides where work happens, rather than what is computed. */
+bool ap_option_spreads_work(const char *name);
+
+#endif
