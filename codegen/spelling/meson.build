@@ -1,0 +1,28 @@
+# Each prelude is its files joined, as a list of numbers that initializes an array.
+preludes = []
+foreach target, parts : {
+  'cpu': ['cpu_basics', 'shared', 'cpu_tiles', 'cpu_attention', 'cpu_scatter'],
+  'cuda': ['cuda_basics', 'shared', 'cuda_attention', 'cuda_scatter'],
+}
+  inputs = []
+  foreach part : parts
+    inputs += 'text' / part + '.inc'
+  endforeach
+  preludes += custom_target(
+    input: inputs,
+    output: target + '_prelude.bytes',
+    command: ['sh', '-c', 'od -An -v -tu1 "$@" | sed "s/[0-9][0-9]*/&,/g"', 'embed', '@INPUT@'],
+    capture: true,
+  )
+endforeach
+
+spelling_lib = static_library(
+  'autopar-spelling',
+  files(
+    'across_rows.c', 'along_rows.c', 'cpu.c', 'cuda.c', 'spelling.c', 'templates.c', 'walker.c',
+    'writer.c',
+  ),
+  preludes,
+  dependencies: base,
+)
+spelling = declare_dependency(link_with: spelling_lib, dependencies: base)

@@ -1,0 +1,140 @@
+/* Kernels as CUDA C. A team is a thread, a warp or a block, and a thread's lanes are 16 bytes.
+ *
+ * The grid depends only on the shapes, and nothing is added atomically, so runs repeat exactly. */
+#include <inttypes.h>
+
+#include "base/checked.h"
+#include "codegen/spelling/targets.h"
+#include "codegen/spelling/templates.h"
+#include "codegen/spelling/walker.h"
+
+enum {
+  WARP = 32,
+  BLOCK = 256,
+  MAX_BLOCKS = 1 << 20,    /* teams loop over the items beyond */
+  ENOUGH_BLOCKS = 512,     /* to fill a large GPU */
+  THREAD_ROW = 8,          /* the most columns for which a thread does a row */
+  TURNS = 8,               /* that a thread takes along a row before more threads are worth it */
+  PART_TERMS = 32,         /* the least rows that are worth a part of a reduction across them */
+  MAX_SLAB_CHUNKS = 2,     /* of attention's sums, which must fit the registers */
+  MAX_LINKING_WARPS = 1024 /* each reads all the ids */
+};
+
+static ap_sharing share_along(const ap_workload *load) {
+  int64_t lanes = ap_power_of_two(load->columns, 16 / load->narrowest);
+  int64_t packs = ap_max(ap_ceil_div(load->columns, lanes), 1);
+  if (load->can_split && !load->accumulates)
+    return (ap_sharing){1, lanes, packs};
+  if (load->columns <= THREAD_ROW)
+    return (ap_sharing){1, lanes, 1};
+  if (packs <= (int64_t)WARP * TURNS)
+    return (ap_sharing){WARP, lanes, 1};
+  int64_t parts = ap_min(ENOUGH_BLOCKS / ap_max(load->rows, 1), packs / BLOCK / TURNS);
+  return (ap_sharing){BLOCK, lanes, load->can_split ? ap_max(parts, 1) : 1};
+}
+
+/* A thread of the second launch reads all the parts, so they are no more than a part's terms. */
+static ap_sharing share_across(const ap_workload *load) {
+  int64_t lanes = ap_power_of_two(load->columns, 16 / load->narrowest);
+  if (!load->can_split)
+    return (ap_sharing){1, lanes, 1};
+  int64_t wanted = (int64_t)ENOUGH_BLOCKS * BLOCK / load->rows / ap_ceil_div(load->columns, lanes);
+  int64_t parts = 1;
+  while (2 * parts <= wanted && load->terms / (2 * parts) >= ap_max(PART_TERMS, parts / 2))
+    parts *= 2;
+  return (ap_sharing){1, lanes, parts};
+}
+
+static void begin(ap_writer *w) {
+  const ap_signature *s = &w->signature;
+  const char *parameters = "ap_control *control";
+  for (int i = 0; i < s->num_buffers; i++)
+    parameters = ap_say(w, "%s, %s%s *b%d", parameters, i < s->num_read ? "const " : "",
+                        ap_element_type(s->buffers[i].dtype), i);
+  if (w->out->scratch_bytes > 0)
+    parameters = ap_say(w, "%s, void *scratch", parameters);
+  for (int i = 0; i < s->num_cuts; i++)
+    parameters = ap_say(w, "%s, ap_i64 offset%d, ap_i64 extent%d", parameters, i, i);
+  ap_line(w, "extern \"C\" __global__ void __launch_bounds__(%d)", BLOCK);
+  ap_open(w, "AP_KERNEL(%s)", parameters);
+}
+
+static void set_grid(ap_writer *w, int64_t items, int64_t team) {
+  ap_kernel *kernel = ap_launch_current(w);
+  kernel->threads = ap_max(WARP, team * ap_power_of_two(items, BLOCK / team));
+  kernel->blocks = ap_max(1, ap_min(ap_ceil_div(items, kernel->threads / team), MAX_BLOCKS));
+}
+
+/* Dividing in 32 bits is several times faster. */
+static void for_items(ap_writer *w, const char *count, int64_t most, int64_t team) {
+  set_grid(w, most, team);
+  ap_open(w, "AP_FOR_ITEMS(%s, item, %s, %" PRId64 ")", most <= INT32_MAX ? "unsigned" : "ap_i64",
+          count, team);
+}
+
+static const ap_idiom idiom = {true, share_along, share_across, begin, for_items};
+
+static const char *prelude(ap_arena *arena) {
+  static const char text[] = {
+#include "cuda_prelude.bytes"
+  };
+  return ap_arena_string(arena, text, sizeof text);
+}
+
+static ap_status loops(const ap_loops *kernel, ap_arena *arena, ap_error *err, ap_launches *out) {
+  return ap_spell_loops(&idiom, kernel, arena, err, out);
+}
+
+/* A block for each slab of each tile of `length` rows of each head. */
+static void write_attention(ap_writer *w, const ap_attention *a, const char *function,
+                            int64_t heads, int64_t length) {
+  int64_t depth_tiles = ap_max(ap_ceil_div(a->depth, AP_ATTENTION_TILE), 1);
+  int64_t chunks = ap_min(depth_tiles, MAX_SLAB_CHUNKS);
+  int64_t shares =
+      ap_times(w, ap_ceil_div(length, AP_ATTENTION_TILE), ap_ceil_div(depth_tiles, chunks));
+  ap_attention_begin(w, a);
+  ap_line(w, "%s<%s, %" PRId64 ">(&a%s);", function, ap_element_type(a->dtype), chunks,
+          a->backward ? ", (ap_query_facts *)scratch" : "");
+  set_grid(w, ap_times(w, ap_times(w, a->batch.largest, heads), shares), BLOCK);
+  ap_launch_end(w);
+}
+
+static ap_status attention(const ap_attention *a, ap_arena *arena, ap_error *err,
+                           ap_launches *out) {
+  enum { QUERY_FACTS_BYTES = 16 };
+  ap_kernel_buffer room[AP_MAX_TEMPLATE_BUFFERS];
+  ap_writer w = ap_writer_start(&idiom, ap_attention_signature(a, room), arena, out);
+  if (a->backward) {
+    int64_t planes = ap_times(&w, a->batch.largest, a->heads.largest);
+    int64_t queries = ap_max(ap_times(&w, planes, a->queries.largest), 1);
+    out->scratch_bytes = ap_times(&w, queries, QUERY_FACTS_BYTES);
+    write_attention(&w, a, "ap_attend_dq", a->heads.largest, a->queries.largest);
+    write_attention(&w, a, "ap_attend_dkv", a->kv_heads.largest, a->keys);
+  } else {
+    write_attention(&w, a, "ap_attend", a->heads.largest, a->queries.largest);
+  }
+  return ap_writer_finish(&w, err);
+}
+
+static ap_status scatter(const ap_scatter *s, ap_arena *arena, ap_error *err, ap_launches *out) {
+  ap_kernel_buffer room[AP_MAX_TEMPLATE_BUFFERS];
+  ap_writer w = ap_writer_start(&idiom, ap_scatter_signature(s, room), arena, out);
+  out->scratch_bytes = ap_scatter_link_bytes(&w, s);
+
+  ap_scatter_begin(&w, s);
+  ap_line(&w, "ap_link_ids(&s, (ap_i64 *)scratch);");
+  int64_t busiest = ap_max(ap_scatter_ids(&w, s), s->table_rows.largest);
+  set_grid(&w, ap_power_of_two(busiest / WARP, MAX_LINKING_WARPS), WARP);
+  ap_launch_end(&w);
+
+  int64_t lanes =
+      s->width.cut == AP_NO_CUT ? ap_gcd(s->width.largest, 16 / ap_dtype_bytes(s->dtype)) : 1;
+  ap_scatter_begin(&w, s);
+  ap_line(&w, "ap_sum_linked<%s, %" PRId64 ">(&s, (ap_i64 *)scratch);", ap_element_type(s->dtype),
+          lanes);
+  set_grid(&w, ap_times(&w, s->table_rows.largest, s->width.largest / lanes), 1);
+  ap_launch_end(&w);
+  return ap_writer_finish(&w, err);
+}
+
+const ap_spelling ap_cuda_spelling = {prelude, loops, attention, scatter};

@@ -1,0 +1,301 @@
+/* Attention in tiles. A block of 16 x 16 threads holds one tile of scores in registers, 4 x 4 in
+ * each thread, and passes the operands through two tiles of shared memory. It sums CHUNKS tiles of
+ * the result's depth; a deeper result takes several blocks, each for one slab of it.
+ *
+ * Padding the rows spreads the threads' 16-byte reads over all the banks. */
+typedef ap_pack<float, 4> ap_quad;
+typedef ap_quad ap_tile[AP_TILE][AP_TILE / 4 + 1];
+typedef float ap_patch[4][4];
+
+#define AP_FOR_4(i) AP_UNROLL for (int i = 0; i < 4; i++)
+#define AP_FOR_CHUNKS(chunk) AP_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
+
+/* Where a thread's patch of scores lies in the tile. */
+AP_INLINE int ap_patch_row(int i) { return threadIdx.x / 16 * 4 + i; }
+AP_INLINE int ap_patch_column(int j) { return threadIdx.x % 16 + 16 * j; }
+
+AP_INLINE float ap_add_floats(float a, float b) { return a + b; }
+AP_INLINE float ap_row_sum(float value) { return ap_fold<float, 16, ap_add_floats>(value); }
+
+/* Up to a tile of rows of q, k, v or their like. */
+struct ap_rows {
+  void *tensor;
+  ap_i64 first;
+  int count;
+};
+
+AP_INLINE ap_rows ap_rows_of(void *tensor, ap_i64 plane, ap_i64 length, ap_i64 row) {
+  return {tensor, plane * length + row, (int)ap_min_i64(AP_TILE, length - row)};
+}
+
+template <typename T>
+AP_INLINE ap_quad ap_read_quad(const ap_attention *a, ap_rows from, int row, ap_i64 column) {
+  ap_quad quad = {};
+  if (row >= from.count || column >= a->depth)
+    return quad;
+  const T *place = (const T *)from.tensor + (from.first + row) * a->depth + column;
+  if (a->depth % 4 == 0) {
+    const ap_pack<T, 4> pack = ap_load<4>(place, 4);
+    AP_FOR_4(i) quad.lanes[i] = ap_get(a->is_bf16, pack.lanes, i);
+  } else {
+    AP_FOR_LANES(i, 4, a->depth - column) quad.lanes[i] = ap_get(a->is_bf16, place, i);
+  }
+  return quad;
+}
+
+/* Copies a tile of the depth, from `column` on, with zeros beyond the rows and the depth. */
+template <typename T>
+AP_INLINE void ap_stage(const ap_attention *a, ap_tile to, ap_rows from, ap_i64 column) {
+  const int quad = threadIdx.x % 16;
+  AP_FOR_4(i) {
+    to[ap_patch_row(i)][quad] = ap_read_quad<T>(a, from, ap_patch_row(i), column + 4 * quad);
+  }
+}
+
+/* dots = left right^T */
+template <typename T>
+AP_INLINE void ap_dot(const ap_attention *a, ap_tile *tiles, ap_rows left, ap_rows right,
+                      ap_patch dots) {
+  AP_FOR_4(i) AP_FOR_4(j) dots[i][j] = 0.0f;
+  for (ap_i64 column = 0; column < a->depth; column += AP_TILE) {
+    __syncthreads();
+    ap_stage<T>(a, tiles[0], left, column);
+    ap_stage<T>(a, tiles[1], right, column);
+    __syncthreads();
+    const int quads = ap_patch_row(0) < left.count ? ap_min_i64(AP_TILE, a->depth - column + 3) / 4 : 0;
+    _Pragma("unroll 2") for (int quad = 0; quad < quads; quad++) {
+      ap_quad x[4], y[4];
+      AP_FOR_4(i) x[i] = tiles[0][ap_patch_row(i)][quad], y[i] = tiles[1][ap_patch_column(i)][quad];
+      AP_FOR_4(d) AP_FOR_4(i) AP_FOR_4(j) {
+        dots[i][j] = ap_fma(x[i].lanes[d], y[j].lanes[d], dots[i][j]);
+      }
+    }
+  }
+}
+
+/* sums += weights rows, for the slab that starts at `column`. A thread's sums are four adjacent
+ * columns of each chunk. */
+template <typename T, int CHUNKS>
+AP_INLINE void ap_sum_rows(const ap_attention *a, ap_tile *tiles, ap_patch weights, ap_rows rows,
+                           ap_i64 column, ap_patch *sums) {
+  AP_FOR_CHUNKS(chunk) {
+    __syncthreads();
+    if (chunk == 0) {
+      AP_FOR_4(i) AP_FOR_4(j) {
+        const int at = ap_patch_column(j);
+        tiles[0][ap_patch_row(i)][at / 4].lanes[at % 4] = weights[i][j];
+      }
+    }
+    ap_stage<T>(a, tiles[1], rows, column + chunk * AP_TILE);
+    __syncthreads();
+    const bool has_columns = column + chunk * AP_TILE + threadIdx.x % 16 * 4 < a->depth;
+    const int quads = has_columns ? (rows.count + 3) / 4 : 0;
+    _Pragma("unroll 2") for (int quad = 0; quad < quads; quad++) {
+      ap_quad x[4], y[4];
+      AP_FOR_4(i) {
+        x[i] = tiles[0][ap_patch_row(i)][quad];
+        y[i] = tiles[1][4 * quad + i][threadIdx.x % 16];
+      }
+      AP_FOR_4(k) AP_FOR_4(i) AP_FOR_4(j) {
+        sums[chunk][i][j] = ap_fma(x[i].lanes[k], y[k].lanes[j], sums[chunk][i][j]);
+      }
+    }
+  }
+}
+
+template <typename T, int CHUNKS>
+AP_INLINE void ap_write_sums(const ap_attention *a, ap_rows to, ap_i64 column, ap_patch *sums,
+                             float scale) {
+  AP_FOR_CHUNKS(chunk) AP_FOR_4(i) {
+    const ap_i64 at = column + chunk * AP_TILE + threadIdx.x % 16 * 4;
+    if (ap_patch_row(i) >= to.count || at >= a->depth)
+      continue;
+    T *place = (T *)to.tensor + (to.first + ap_patch_row(i)) * a->depth + at;
+    ap_pack<T, 4> pack;
+    AP_FOR_4(j) ap_put(a->is_bf16, pack.lanes, j, sums[chunk][i][j] * scale);
+    if (a->depth % 4 == 0)
+      ap_store(place, pack, 4);
+    else
+      AP_FOR_LANES(j, 4, a->depth - at) place[j] = pack.lanes[j];
+  }
+}
+
+/* A tile of scores, with a query in each row or, if TRANSPOSED, in each column. Both forms give
+ * the same bits. */
+template <typename T, bool TRANSPOSED>
+AP_INLINE void ap_score(const ap_attention *a, ap_tile *tiles, ap_i64 plane, ap_i64 first_query,
+                        ap_i64 first_key, ap_patch scores) {
+  const ap_rows q = ap_rows_of(a->q, plane, a->queries, first_query);
+  const ap_rows k = ap_rows_of(a->k, ap_kv_plane(a, plane), a->keys, first_key);
+  ap_dot<T>(a, tiles, TRANSPOSED ? k : q, TRANSPOSED ? q : k, scores);
+  const ap_i64 lead = a->causal ? a->first_query + first_query - first_key : AP_TILE;
+  const int diagonal = ap_max_i64(ap_min_i64(lead, AP_TILE), -AP_TILE);
+  AP_FOR_4(i) AP_FOR_4(j) {
+    const int query = TRANSPOSED ? ap_patch_column(j) : ap_patch_row(i);
+    const int key = TRANSPOSED ? ap_patch_row(i) : ap_patch_column(j);
+    scores[i][j] *= a->scale;
+    if (query >= q.count || key >= k.count || key > query + diagonal)
+      scores[i][j] = -AP_INFINITY;
+    else if (a->has_mask)
+      scores[i][j] +=
+          ap_get(a->is_bf16, a->mask, ap_mask_at(a, plane, first_query + query, first_key + key));
+  }
+}
+
+/* One block's work: a slab of a tile of rows of a plane. */
+struct ap_share {
+  ap_i64 plane, row, column;
+};
+
+template <int CHUNKS> AP_INLINE ap_i64 ap_shares(const ap_attention *a, ap_i64 length) {
+  return ap_tiles(length) * ((ap_tiles(a->depth) + CHUNKS - 1) / CHUNKS + (a->depth == 0));
+}
+
+template <int CHUNKS>
+AP_INLINE ap_share ap_share_of(const ap_attention *a, ap_i64 length, ap_i64 item) {
+  const ap_i64 tiles = ap_tiles(length), within = item % ap_shares<CHUNKS>(a, length);
+  return {item / ap_shares<CHUNKS>(a, length), within % tiles * AP_TILE,
+          within / tiles * CHUNKS * AP_TILE};
+}
+
+/* Keeps a running maximum, and rescales the sums whenever it grows. */
+template <typename T, int CHUNKS> AP_INLINE void ap_attend(const ap_attention *a) {
+  __shared__ ap_tile tiles[2];
+  AP_FOR_ITEMS(ap_i64, item, a->batch * a->heads * ap_shares<CHUNKS>(a, a->queries), 256) {
+    const ap_share at = ap_share_of<CHUNKS>(a, a->queries, item);
+    ap_patch sums[CHUNKS] = {}, scores;
+    float top[4], total[4] = {};
+    AP_FOR_4(i) top[i] = -AP_INFINITY;
+    for (ap_i64 key = 0; key < ap_visible_keys(a, at.row); key += AP_TILE) {
+      ap_score<T, false>(a, tiles, at.plane, at.row, key, scores);
+      AP_FOR_4(i) {
+        const float before = top[i];
+        AP_FOR_4(j) top[i] = ap_max(top[i], scores[i][j]);
+        top[i] = ap_fold<float, 16, ap_max>(top[i]);
+        const float shift = ap_shift(top[i]), decay = ap_weight(before - shift);
+        total[i] *= decay;
+        AP_FOR_4(j) total[i] += scores[i][j] = ap_weight(scores[i][j] - shift);
+        AP_FOR_CHUNKS(chunk) AP_FOR_4(j) sums[chunk][i][j] *= decay;
+      }
+      const ap_rows v = ap_rows_of(a->v, ap_kv_plane(a, at.plane), a->keys, key);
+      ap_sum_rows<T, CHUNKS>(a, tiles, scores, v, at.column, sums);
+    }
+    const ap_rows out = ap_rows_of(a->out, at.plane, a->queries, at.row);
+    AP_FOR_4(i) {
+      total[i] = ap_row_sum(total[i]);
+      if (at.column == 0 && ap_patch_column(0) == 0 && ap_patch_row(i) < out.count)
+        ((float *)a->lse)[out.first + ap_patch_row(i)] = top[i] + ap_log(total[i]);
+      AP_FOR_CHUNKS(chunk) AP_FOR_4(j) sums[chunk][i][j] *= ap_inverse(total[i]);
+    }
+    ap_write_sums<T, CHUNKS>(a, out, at.column, sums, 1.0f);
+  }
+}
+
+/* What the first backward launch finds for each query, and leaves for the second:
+ *   weights = exp(scores - shift) norm,   dscores = weights (dout v^T - delta). */
+struct alignas(16) ap_query_facts {
+  float shift, norm, delta;
+};
+
+template <typename T>
+AP_INLINE void ap_find_facts(const ap_attention *a, ap_tile *tiles, ap_share at,
+                             ap_query_facts *facts) {
+  const ap_rows out = ap_rows_of(a->out, at.plane, a->queries, at.row);
+  const ap_rows dout = ap_rows_of(a->dout, at.plane, a->queries, at.row);
+  ap_i64 is_coarse = 0;
+  AP_FOR_4(i) {
+    const int row = ap_patch_row(i);
+    float delta = 0.0f;
+    for (ap_i64 column = threadIdx.x % 16 * 4; column < a->depth; column += AP_TILE) {
+      const ap_quad x = ap_read_quad<T>(a, out, row, column);
+      const ap_quad y = ap_read_quad<T>(a, dout, row, column);
+      AP_FOR_4(j) delta = ap_fma(x.lanes[j], y.lanes[j], delta);
+    }
+    const float lse = row < out.count ? ((const float *)a->lse)[out.first + row] : 0.0f;
+    facts[i] = {ap_shift(lse), 1.0f, ap_row_sum(delta)};
+    is_coarse |= ap_is_coarse(facts[i].shift);
+  }
+  if (!ap_fold<ap_i64, 256, ap_max_i64>(is_coarse))
+    return;
+  float total[4] = {};
+  for (ap_i64 key = 0; key < ap_visible_keys(a, at.row); key += AP_TILE) {
+    ap_patch scores;
+    ap_score<T, false>(a, tiles, at.plane, at.row, key, scores);
+    AP_FOR_4(i) AP_FOR_4(j) total[i] += ap_weight(scores[i][j] - facts[i].shift);
+  }
+  AP_FOR_4(i) facts[i].norm = ap_inverse(ap_row_sum(total[i]));
+}
+
+template <typename T, int CHUNKS>
+AP_INLINE void ap_attend_dq(const ap_attention *a, ap_query_facts *all_facts) {
+  __shared__ ap_tile tiles[2];
+  AP_FOR_ITEMS(ap_i64, item, a->batch * a->heads * ap_shares<CHUNKS>(a, a->queries), 256) {
+    const ap_share at = ap_share_of<CHUNKS>(a, a->queries, item);
+    const ap_rows dout = ap_rows_of(a->dout, at.plane, a->queries, at.row);
+    const ap_i64 kv_plane = ap_kv_plane(a, at.plane), visible = ap_visible_keys(a, at.row);
+    const bool writes_dscores = a->has_dscores && at.column == 0;
+    ap_query_facts facts[4];
+    ap_find_facts<T>(a, tiles, at, facts);
+    AP_FOR_4(i) {
+      if (at.column == 0 && ap_patch_column(0) == 0 && ap_patch_row(i) < dout.count)
+        all_facts[dout.first + ap_patch_row(i)] = facts[i];
+    }
+    ap_patch sums[CHUNKS] = {};
+    for (ap_i64 key = 0; key < (writes_dscores ? a->keys : visible); key += AP_TILE) {
+      ap_patch scores, dscores = {};
+      if (key < visible) {
+        ap_score<T, false>(a, tiles, at.plane, at.row, key, scores);
+        ap_dot<T>(a, tiles, dout, ap_rows_of(a->v, kv_plane, a->keys, key), dscores);
+        AP_FOR_4(i) AP_FOR_4(j) {
+          const float weight = ap_weight(scores[i][j] - facts[i].shift) * facts[i].norm;
+          dscores[i][j] = weight * (dscores[i][j] - facts[i].delta);
+        }
+        const ap_rows k = ap_rows_of(a->k, kv_plane, a->keys, key);
+        ap_sum_rows<T, CHUNKS>(a, tiles, dscores, k, at.column, sums);
+      }
+      AP_FOR_4(i) AP_FOR_4(j) {
+        const ap_i64 row = dout.first + ap_patch_row(i), column = key + ap_patch_column(j);
+        if (writes_dscores && ap_patch_row(i) < dout.count && column < a->keys)
+          ap_put(a->is_bf16, a->dscores, row * a->keys + column, dscores[i][j]);
+      }
+    }
+    const ap_rows dq = ap_rows_of(a->dq, at.plane, a->queries, at.row);
+    ap_write_sums<T, CHUNKS>(a, dq, at.column, sums, a->scale);
+  }
+}
+
+/* One block does all that adds to its part of dk and dv, so the order of the sums is fixed. */
+template <typename T, int CHUNKS>
+AP_INLINE void ap_attend_dkv(const ap_attention *a, const ap_query_facts *all_facts) {
+  __shared__ ap_tile tiles[2];
+  AP_FOR_ITEMS(ap_i64, item, a->batch * a->kv_heads * ap_shares<CHUNKS>(a, a->keys), 256) {
+    const ap_share at = ap_share_of<CHUNKS>(a, a->keys, item);
+    const ap_i64 end = ap_reader_plane(a, at.plane, 1);
+    ap_patch dk[CHUNKS] = {}, dv[CHUNKS] = {};
+    for (ap_i64 plane = ap_reader_plane(a, at.plane, 0); plane < end; plane++) {
+      for (ap_i64 query = 0; query < a->queries; query += AP_TILE) {
+        if (ap_visible_keys(a, query) <= at.row)
+          continue;
+        const ap_rows q = ap_rows_of(a->q, plane, a->queries, query);
+        const ap_rows dout = ap_rows_of(a->dout, plane, a->queries, query);
+        ap_patch weights, dscores;
+        ap_score<T, true>(a, tiles, plane, query, at.row, weights);
+        ap_dot<T>(a, tiles, ap_rows_of(a->v, at.plane, a->keys, at.row), dout, dscores);
+        AP_FOR_4(j) {
+          ap_query_facts facts = {};
+          if (ap_patch_column(j) < q.count)
+            facts = all_facts[q.first + ap_patch_column(j)];
+          AP_FOR_4(i) {
+            weights[i][j] = ap_weight(weights[i][j] - facts.shift) * facts.norm;
+            dscores[i][j] = weights[i][j] * (dscores[i][j] - facts.delta);
+          }
+        }
+        ap_sum_rows<T, CHUNKS>(a, tiles, weights, dout, at.column, dv);
+        ap_sum_rows<T, CHUNKS>(a, tiles, dscores, q, at.column, dk);
+      }
+    }
+    ap_write_sums<T, CHUNKS>(a, ap_rows_of(a->dk, at.plane, a->keys, at.row), at.column, dk, a->scale);
+    ap_write_sums<T, CHUNKS>(a, ap_rows_of(a->dv, at.plane, a->keys, at.row), at.column, dv, 1.0f);
+  }
+}
+
