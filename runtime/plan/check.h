@@ -1,0 +1,23 @@
+/* What must hold of a plan before it runs, on any target. The work is by program, not by rank. */
+#ifndef AP_RUNTIME_PLAN_CHECK_H
+#define AP_RUNTIME_PLAN_CHECK_H
+
+#include "runtime/plan/plan.h"
+
+/* All three checks below. It cannot see into kernels. */
+AP_NODISCARD ap_status ap_plan_check(const ap_plan *plan, ap_error *err);
+
+/* Every index is in range, every rank in a mesh has a program, every instruction's operands fit
+ * it, and every buffer is large enough and inside its arena. The other checks rely on this one. */
+AP_NODISCARD ap_status ap_check_structure(const ap_plan *plan, ap_error *err);
+
+/* All ranks of a collective's meshes issue it, with the same types, and no ranks can wait for each
+ * other in a cycle, even if no message is ever buffered. */
+AP_NODISCARD ap_status ap_check_collectives(const ap_plan *plan, ap_arena *scratch, ap_error *err);
+
+/* Every wait follows a record, and an event orders any two uses of the same bytes on different
+ * streams, unless both only read. */
+AP_NODISCARD ap_status ap_check_streams(const ap_plan *plan, const ap_plan_program *program,
+                                        ap_arena *scratch, ap_error *err);
+
+#endif

@@ -1,0 +1,118 @@
+/* Plays the programs' collectives against each other.
+ *
+ * A collective is taken as a barrier among all the programs that have either of its meshes, and
+ * each program as issuing its collectives one at a time, whatever their streams. No transport waits
+ * more than that, so a plan that gets to its end here cannot deadlock. Equal types imply equal
+ * groups, counts and element types, and a receive for every send. */
+#include <inttypes.h>
+
+#include "runtime/plan/check.h"
+#include "runtime/plan/query.h"
+
+typedef struct player {
+  ap_step_cursor cursor;
+  const ap_instruction *next; /* the collective it waits in; NULL once it is done */
+  const ap_type *sides[2];
+  bool queued, suspected;
+} player;
+
+typedef AP_VEC(player *) player_list;
+
+typedef struct game {
+  const ap_plan *plan;
+  player *players;
+  player_list *by_mesh;
+  player **queue;
+  int64_t num_queued;
+} game;
+
+static void advance(game *g, player *p) {
+  do
+    p->next = ap_next_instruction(&p->cursor);
+  while (p->next && p->next->opcode != AP_OP_COLLECTIVE);
+  if (!p->next)
+    return;
+  for (int side = 0; side < 2; side++)
+    p->sides[side] = ap_operand_type(g->plan, p->cursor.program, p->next, side);
+  if (!p->queued)
+    g->queue[g->num_queued++] = p;
+  p->queued = true;
+}
+
+static const player_list *players_of(const game *g, const ap_type *type) {
+  return &g->by_mesh[type->layout.mesh - g->plan->meshes];
+}
+
+/* A player that `p` needs, and that is not at the same collective. */
+static player *find_absent(const game *g, const player *p) {
+  for (int side = 0; side < 2; side++) {
+    const player_list *needed = players_of(g, p->sides[side]);
+    for (int64_t i = 0; i < needed->count; i++) {
+      player *other = needed->items[i];
+      if (other != p && (!other->next || other->next->collective != p->next->collective ||
+                         !ap_type_equal(other->sides[0], p->sides[0]) ||
+                         !ap_type_equal(other->sides[1], p->sides[1])))
+        return other;
+    }
+  }
+  return NULL;
+}
+
+static void complete(game *g, const ap_type *from, const ap_type *to) {
+  const player_list *sources = players_of(g, from), *targets = players_of(g, to);
+  for (int64_t i = 0; i < sources->count; i++)
+    advance(g, sources->items[i]);
+  for (int64_t i = 0; i < targets->count; i++)
+    if (!ap_program_has_mesh(g->plan, targets->items[i]->cursor.program, from->layout.mesh))
+      advance(g, targets->items[i]);
+}
+
+/* Follows who waits for whom, from a player that is stuck, to the cause. */
+static ap_status diagnose(const game *g, player *p, ap_error *err) {
+  for (player *other; (other = find_absent(g, p)); p = other) {
+    int64_t mine = p - g->players, theirs = other - g->players;
+    ap_phrase call = ap_instruction_phrase(g->plan, p->cursor.program, p->next);
+    p->suspected = true;
+    if (!other->next)
+      return ap_fail(err, AP_INVALID,
+                     "program %" PRId64 " issues the %s, which program %" PRId64 " never joins",
+                     mine, call.text, theirs);
+    ap_phrase instead = ap_instruction_phrase(g->plan, other->cursor.program, other->next);
+    if (p->sides[0]->layout.mesh == other->sides[0]->layout.mesh &&
+        p->sides[1]->layout.mesh == other->sides[1]->layout.mesh)
+      return ap_fail(err, AP_INVALID,
+                     "programs %" PRId64 " and %" PRId64 " issue different collectives: the %s, "
+                     "and the %s",
+                     mine, theirs, call.text, instead.text);
+    if (other->suspected)
+      return ap_fail(err, AP_INVALID,
+                     "there is a cycle of waits: the %s of program %" PRId64
+                     " needs program %" PRId64 ", which waits in the %s",
+                     call.text, mine, theirs, instead.text);
+  }
+  return ap_fail(err, AP_INVALID, "the programs' collectives do not match");
+}
+
+ap_status ap_check_collectives(const ap_plan *plan, ap_arena *scratch, ap_error *err) {
+  game g = {.plan = plan};
+  AP_TRY_NEW(scratch, g.players, plan->num_programs, err);
+  AP_TRY_NEW(scratch, g.queue, plan->num_programs, err);
+  AP_TRY_NEW(scratch, g.by_mesh, plan->num_meshes, err);
+  for (int64_t i = 0; i < plan->num_programs; i++) {
+    const ap_plan_program *program = &plan->programs[i];
+    g.players[i].cursor.program = program;
+    for (int64_t j = 0; j < program->num_meshes; j++)
+      AP_TRY_PUSH(scratch, &g.by_mesh[program->meshes[j]], err, &g.players[i]);
+    advance(&g, &g.players[i]);
+  }
+  while (g.num_queued > 0) {
+    player *p = g.queue[--g.num_queued];
+    p->queued = false;
+    if (p->next && !find_absent(&g, p))
+      complete(&g, p->sides[0], p->sides[1]);
+  }
+  for (int64_t i = 0; i < plan->num_programs; i++)
+    if (g.players[i].next)
+      return diagnose(&g, &g.players[i], err);
+  return AP_OK;
+}

@@ -1,0 +1,242 @@
+/* Holds each part of a plan to its own rules, and each index to its table. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/checked.h"
+#include "runtime/plan/check.h"
+#include "runtime/plan/collective.h"
+#include "runtime/plan/query.h"
+#include "runtime/plan/spec.h"
+
+static const int64_t most_arena_bytes = INT64_C(1) << 60;
+static const int64_t most_worker_bytes = INT64_C(1) << 40;
+static const int64_t most_step_instructions = INT64_C(1) << 30;
+
+#define REQUIRE(holds, ...)                                                                        \
+  do {                                                                                             \
+    if (!(holds))                                                                                  \
+      return ap_fail(err, AP_INVALID, __VA_ARGS__);                                                \
+  } while (0)
+
+/* Checks each of `count` items, and says which one failed. `call` may use `i`. */
+#define EACH(count, what, call)                                                                    \
+  for (int64_t i = 0; i < (count); i++) {                                                          \
+    ap_status item_status = (call);                                                                \
+    if (item_status != AP_OK) {                                                                    \
+      ap_error_prefix(err, "%s %" PRId64, (what), i);                                              \
+      return item_status;                                                                          \
+    }                                                                                              \
+  }
+
+static bool below(int64_t index, int64_t count) { return index >= 0 && index < count; }
+
+static ap_status check_type(const ap_plan *plan, const ap_type *type, ap_error *err) {
+  uintptr_t distance = (uintptr_t)type->layout.mesh - (uintptr_t)plan->meshes;
+  REQUIRE(type->layout.mesh && distance / sizeof(ap_mesh) < (uint64_t)plan->num_meshes,
+          "it is not on one of the plan's meshes");
+  return ap_type_check(type, err);
+}
+
+static ap_status check_binding(const ap_plan *plan, const ap_binding *binding, ap_error *err) {
+  REQUIRE(binding->name && below(binding->role, AP_BINDING_GRADIENT + 1),
+          "it lacks a name or a role");
+  REQUIRE(below(binding->type, plan->num_types), "there is no type %" PRId64, binding->type);
+  REQUIRE(isfinite(binding->center) && isfinite(binding->spread) && binding->index_bound >= 0,
+          "its seeded values are out of range");
+  return AP_OK;
+}
+
+static ap_status check_kernel(const ap_plan *plan, const ap_kernel *kernel, ap_error *err) {
+  REQUIRE(kernel->source && plan->prelude, "it has no source");
+  REQUIRE(kernel->work >= 0 && below(kernel->worker_bytes, most_worker_bytes) &&
+              below(kernel->blocks, INT64_C(1) << 31) && below(kernel->threads, INT32_MAX) &&
+              below(kernel->shared_bytes, INT32_MAX),
+          "its sizes are out of range");
+  return AP_OK;
+}
+
+/* Whether the program's ranks hold a block of the buffer's type. */
+static bool is_here(const ap_plan *plan, const ap_plan_program *program, const ap_buffer *buffer) {
+  return buffer->type >= 0 &&
+         ap_program_has_mesh(plan, program, plan->types[buffer->type].layout.mesh);
+}
+
+static ap_status check_buffer(const ap_plan *plan, const ap_plan_program *program,
+                              const ap_buffer *buffer, ap_error *err) {
+  REQUIRE(buffer->type == -1 || below(buffer->type, plan->num_types), "there is no type %" PRId64,
+          buffer->type);
+  REQUIRE(below(buffer->offset, program->arena_bytes + 1) &&
+              below(buffer->bytes, program->arena_bytes - buffer->offset + 1),
+          "its %" PRId64 " bytes at %" PRId64 " are outside the arena of %" PRId64, buffer->bytes,
+          buffer->offset, program->arena_bytes);
+  REQUIRE(buffer->bytes == 0 || buffer->offset >= AP_CONTROL_BYTES,
+          "it overlaps the control block");
+  REQUIRE(buffer->offset % AP_BUFFER_ALIGNMENT == 0, "its offset is not aligned");
+  int64_t needed =
+      is_here(plan, program, buffer) ? ap_type_block_bytes(&plan->types[buffer->type]) : 0;
+  REQUIRE(buffer->bytes >= needed, "it has %" PRId64 " bytes, but its type needs %" PRId64,
+          buffer->bytes, needed);
+  return AP_OK;
+}
+
+static ap_status check_bound_buffer(const ap_plan *plan, const ap_plan_program *program,
+                                    int64_t binding, ap_error *err) {
+  int64_t index = program->bound_buffers[binding];
+  const ap_type *type = &plan->types[plan->bindings[binding].type];
+  if (!ap_program_has_mesh(plan, program, type->layout.mesh)) {
+    REQUIRE(index == -1, "it has a buffer, but lives on another mesh");
+    return AP_OK;
+  }
+  REQUIRE(below(index, program->num_buffers), "it has no buffer");
+  REQUIRE(program->buffers[index].bytes >= ap_type_block_bytes(type), "its buffer is too small");
+  return AP_OK;
+}
+
+static bool overlap(const ap_buffer *a, const ap_buffer *b) {
+  return ap_max(a->offset, b->offset) < ap_min(a->offset + a->bytes, b->offset + b->bytes);
+}
+
+static ap_status check_launch(const ap_plan *plan, const ap_plan_program *program,
+                              const ap_instruction *launch, ap_error *err) {
+  REQUIRE(below(launch->kernel, plan->num_kernels), "there is no kernel %" PRId64, launch->kernel);
+  for (int i = 0; i < launch->num_buffers; i++) {
+    const ap_buffer *buffer = ap_operand(program, launch, i);
+    REQUIRE(buffer->type == -1 || is_here(plan, program, buffer), "operand %d is on another mesh",
+            i);
+  }
+  REQUIRE(below(launch->num_cuts, AP_MAX_KERNEL_CUTS + 1), "it has too many cuts");
+  if (launch->num_cuts == 0)
+    return AP_OK;
+  REQUIRE(below(launch->mesh, plan->num_meshes) &&
+              ap_program_has_mesh(plan, program, &plan->meshes[launch->mesh]),
+          "its cuts are on another mesh");
+  for (int i = 0; i < launch->num_cuts; i++) {
+    const ap_cut *cut = &launch->cuts[i];
+    ap_type line = {.rank = 1,
+                    .shape = {cut->size},
+                    .layout = {.mesh = &plan->meshes[launch->mesh], .dims = {cut->axes}}};
+    AP_TRY(ap_type_check(&line, err));
+  }
+  return AP_OK;
+}
+
+/* The first rank has the largest blocks. The loader holds each other rank to the spec again. */
+static ap_status check_matmul(const ap_plan *plan, const ap_plan_program *program,
+                              const ap_instruction *matmul, ap_error *err) {
+  REQUIRE(matmul->spec && matmul->num_buffers == AP_MATMUL_TENSORS && matmul->num_read == 2,
+          "a matmul has a spec, reads two buffers and writes one");
+  const ap_buffer *result = ap_operand(program, matmul, AP_MATMUL_RESULT);
+  const ap_type *types[AP_MATMUL_TENSORS];
+  for (int i = 0; i < AP_MATMUL_TENSORS; i++) {
+    const ap_buffer *buffer = ap_operand(program, matmul, i);
+    REQUIRE(is_here(plan, program, buffer), "operand %d is not a tensor of these ranks", i);
+    REQUIRE(i == AP_MATMUL_RESULT || !overlap(buffer, result), "the result overlaps an operand");
+    types[i] = &plan->types[buffer->type];
+    REQUIRE(ap_dtype_is_float(types[i]->dtype) && types[i]->dtype == types[0]->dtype,
+            "a matmul's tensors are all f32 or all bf16");
+  }
+  ap_letters letters;
+  return ap_spec_read(matmul->spec, types, ap_mesh_rank(types[0]->layout.mesh, 0), err, &letters);
+}
+
+static ap_status check_collective(const ap_plan *plan, const ap_plan_program *program,
+                                  const ap_instruction *call, ap_error *err) {
+  REQUIRE(below(call->collective, AP_NUM_COLLECTIVES) && call->num_read == 1 &&
+              (call->num_buffers == 2 || call->num_buffers == 3),
+          "a collective has a kind, reads one buffer, and writes a target and perhaps scratch");
+  const ap_buffer *source = ap_operand(program, call, 0), *target = ap_operand(program, call, 1);
+  REQUIRE(is_here(plan, program, source) || is_here(plan, program, target),
+          "these ranks are on neither side of the collective");
+  REQUIRE(source->type >= 0 && target->type >= 0, "a collective's source and target need types");
+  const ap_type *from = &plan->types[source->type], *to = &plan->types[target->type];
+  const char *name = ap_step_name(call->collective);
+  ap_step step;
+  REQUIRE(from->dtype == to->dtype && ap_type_same_shape(from, to) &&
+              ap_step_match(call->collective, from, to, &step),
+          "no %s turns %s %s into %s %s", name, ap_shape_phrase(from).text,
+          ap_layout_phrase(from).text, ap_shape_phrase(to).text, ap_layout_phrase(to).text);
+
+  ap_buffer scratch = call->num_buffers == 3 ? *ap_operand(program, call, 2) : (ap_buffer){0};
+  int64_t needed = ap_collective_scratch_bytes(call->collective, from, to);
+  REQUIRE(scratch.bytes >= needed, "the %s has %" PRId64 " bytes of scratch, but needs %" PRId64,
+          name, scratch.bytes, needed);
+  bool in_place = call->collective == AP_STEP_ALL_REDUCE && source->offset == target->offset;
+  REQUIRE((in_place || !overlap(source, target)) && !overlap(source, &scratch) &&
+              !overlap(target, &scratch),
+          "the buffers of the %s overlap", name);
+  return AP_OK;
+}
+
+static ap_status check_instruction(const ap_plan *plan, const ap_plan_program *program,
+                                   const ap_instruction *instruction, ap_error *err) {
+  REQUIRE(below(instruction->stream, AP_NUM_STREAMS), "there is no such stream");
+  REQUIRE(below(instruction->num_buffers, AP_MAX_KERNEL_BUFFERS + 1) &&
+              below(instruction->num_read, instruction->num_buffers + 1),
+          "it has too many buffers");
+  for (int i = 0; i < instruction->num_buffers; i++)
+    REQUIRE(below(instruction->buffers[i], program->num_buffers), "there is no buffer %" PRId64,
+            instruction->buffers[i]);
+  switch (instruction->opcode) {
+  case AP_OP_LAUNCH:
+    return check_launch(plan, program, instruction, err);
+  case AP_OP_MATMUL:
+    return check_matmul(plan, program, instruction, err);
+  case AP_OP_COLLECTIVE:
+    return check_collective(plan, program, instruction, err);
+  case AP_OP_RECORD:
+  case AP_OP_WAIT:
+    REQUIRE(below(instruction->event, program->num_events), "there is no event %" PRId64,
+            instruction->event);
+    REQUIRE(instruction->num_buffers == 0, "a record or a wait has no buffers");
+    return AP_OK;
+  }
+  return ap_fail(err, AP_INVALID, "there is no such opcode");
+}
+
+static ap_status check_job(const ap_plan_program *program, const ap_job *job, int64_t *total,
+                           ap_error *err) {
+  REQUIRE(job->kind >= 'A' && job->kind <= 'Z' && job->micro_batch >= 0 && job->chunk >= 0,
+          "its kind, micro-batch or chunk is out of range");
+  REQUIRE(below(job->first, program->num_instructions + 1) &&
+              below(job->count, program->num_instructions - job->first + 1),
+          "it runs past the program's instructions");
+  *total += job->count;
+  REQUIRE(*total <= most_step_instructions, "the step is over the limit of 2^30 instructions");
+  return AP_OK;
+}
+
+static ap_status check_program(const ap_plan *plan, const ap_plan_program *program, ap_error *err) {
+  for (int64_t i = 0; i < program->num_meshes; i++)
+    REQUIRE(below(program->meshes[i], plan->num_meshes) &&
+                (i == 0 || program->meshes[i - 1] < program->meshes[i]),
+            "its meshes are not an ascending list of the plan's");
+  REQUIRE(program->arena_bytes >= AP_CONTROL_BYTES && program->arena_bytes <= most_arena_bytes,
+          "an arena of %" PRId64 " bytes is outside the limits", program->arena_bytes);
+  REQUIRE(below(program->num_events, program->num_instructions + 1024),
+          "it has far more events than instructions");
+  int64_t total = 0;
+  EACH(program->num_buffers, "buffer", check_buffer(plan, program, &program->buffers[i], err))
+  EACH(plan->num_bindings, "binding", check_bound_buffer(plan, program, i, err))
+  EACH(program->num_instructions, "instruction",
+       check_instruction(plan, program, &program->instructions[i], err))
+  EACH(program->num_jobs, "job", check_job(program, &program->jobs[i], &total, err))
+  return AP_OK;
+}
+
+ap_status ap_check_structure(const ap_plan *plan, ap_error *err) {
+  REQUIRE(below(plan->target, AP_TARGET_CUDA + 1), "there is no such target");
+  REQUIRE(plan->world_size >= 1 && plan->world_size <= AP_MAX_RANKS,
+          "a world of %" PRId64 " ranks is outside the limits of 1 and %d", plan->world_size,
+          AP_MAX_RANKS);
+  for (int64_t i = 0; i < plan->num_meshes; i++)
+    REQUIRE(plan->meshes[i].highest_rank < plan->world_size,
+            "mesh %" PRId64 " has a rank outside the world", i);
+  EACH(plan->num_types, "type", check_type(plan, &plan->types[i], err))
+  EACH(plan->num_bindings, "binding", check_binding(plan, &plan->bindings[i], err))
+  EACH(plan->num_kernels, "kernel", check_kernel(plan, &plan->kernels[i], err))
+  EACH(plan->num_programs, "program", check_program(plan, &plan->programs[i], err))
+  for (int64_t rank = 0; rank < plan->world_size; rank++)
+    REQUIRE(ap_plan_program_of(plan, rank) || ap_plan_meshes_of(plan, rank) == 0,
+            "rank %" PRId64 " is in a mesh, but has no program", rank);
+  return AP_OK;
+}
