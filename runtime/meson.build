@@ -1,5 +1,14 @@
 runtime_sources = files(
+  'device/c_compiler.c',
+  'device/cpu.c',
+  'device/cpu_blas.c',
+  'device/cpu_kernels.c',
   'device/kernel_cache.c',
+  'device/strided.c',
+  'host/bell.c',
+  'host/elements.c',
+  'host/machine.c',
+  'host/team.c',
   'io/file.c',
   'plan/check.c',
   'plan/check_collectives.c',
@@ -13,6 +22,7 @@ runtime_sources = files(
   'plan/plan.c',
   'plan/query.c',
   'plan/spec.c',
+  'transport/threads.c',
 )
 jansson = cc.find_library('jansson', has_headers: 'jansson.h', static: true, required: false)
 if not jansson.found()
@@ -20,5 +30,10 @@ if not jansson.found()
 endif
 runtime_dependencies = [base, jansson, dependency('threads'), cc.find_library('dl')]
 
-runtime_lib = static_library('autopar-runtime', runtime_sources, dependencies: runtime_dependencies)
+runtime_lib = static_library(
+  'autopar-runtime',
+  runtime_sources,
+  c_args: ['-fopenmp-simd', '-fno-trapping-math'],
+  dependencies: runtime_dependencies,
+)
 runtime = declare_dependency(link_with: runtime_lib, dependencies: runtime_dependencies)

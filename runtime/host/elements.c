@@ -1,0 +1,143 @@
+#include "runtime/host/elements.h"
+
+#include "base/checked.h"
+
+/* Small enough that a tile stays in the first-level cache. */
+enum { TILE = 1024 };
+
+void ap_floats_load(ap_dtype dtype, const void *source, float *floats, int64_t count) {
+  if (dtype == AP_F32) {
+    memcpy(floats, source, (size_t)count * sizeof *floats);
+    return;
+  }
+  const uint16_t *halves = source;
+#pragma omp simd
+  for (int64_t i = 0; i < count; i++)
+    floats[i] = ap_bf16_to_float(halves[i]);
+}
+
+void ap_floats_store(ap_dtype dtype, const float *floats, void *target, int64_t count) {
+  if (dtype == AP_F32) {
+    memcpy(target, floats, (size_t)count * sizeof *floats);
+    return;
+  }
+  uint16_t *halves = target;
+#pragma omp simd
+  for (int64_t i = 0; i < count; i++)
+    halves[i] = ap_float_to_bf16(floats[i]);
+}
+
+double ap_element_get(ap_dtype dtype, const void *data, int64_t index) {
+  switch (dtype) {
+  case AP_F32:
+    return ((const float *)data)[index];
+  case AP_BF16:
+    return ap_bf16_to_float(((const uint16_t *)data)[index]);
+  case AP_I64:
+    return (double)((const int64_t *)data)[index];
+  default:
+    return ((const uint8_t *)data)[index];
+  }
+}
+
+void ap_element_set(ap_dtype dtype, void *data, int64_t index, double value) {
+  if (dtype == AP_F32)
+    ((float *)data)[index] = (float)value;
+  else
+    ((uint16_t *)data)[index] = ap_float_to_bf16((float)value);
+}
+
+#define COMBINE(type, expression)                                                                  \
+  _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                        \
+    type a = ((const type *)left)[i];                                                              \
+    type b = ((const type *)right)[i];                                                             \
+    ((type *)out)[i] = (expression);                                                               \
+  }
+
+/* Floats are f32 here. `out` may be `left`. */
+static void combine(ap_dtype dtype, ap_reduction reduction, const void *left, const void *right,
+                    void *out, int64_t count) {
+  if (dtype == AP_I1 && reduction == AP_MIN) {
+    COMBINE(uint8_t, a &b)
+  } else if (dtype == AP_I1) {
+    COMBINE(uint8_t, a | b)
+  } else if (dtype == AP_I64 && reduction == AP_SUM) {
+    COMBINE(uint64_t, a + b)
+  } else if (dtype == AP_I64) {
+    COMBINE(int64_t, (a > b) == (reduction == AP_MAX) ? a : b)
+  } else if (reduction == AP_SUM) {
+    COMBINE(float, a + b)
+  } else if (reduction == AP_MAX) {
+    COMBINE(float, ((a > b) | (a != a)) ? a : b)
+  } else {
+    COMBINE(float, ((a < b) | (a != a)) ? a : b)
+  }
+}
+
+void ap_reduce_runs(const ap_run_reduction *job) {
+  int64_t item = ap_dtype_bytes(job->dtype);
+  bool widens = job->dtype == AP_BF16;
+  union {
+    float floats[TILE];
+    int64_t integers[TILE];
+  } totals;
+  float widened[TILE];
+  for (int64_t done = 0; done < job->count; done += TILE) {
+    int64_t count = ap_min(TILE, job->count - done);
+    const void *so_far = &totals;
+    for (int64_t i = 0; i < job->num_sources; i++) {
+      const void *next = (const char *)job->sources[i] + (job->source_offset + done) * item;
+      if (widens) {
+        float *floats = i == 0 ? totals.floats : widened;
+        ap_floats_load(AP_BF16, next, floats, count);
+        next = floats;
+      }
+      if (i > 0)
+        combine(job->dtype, job->reduction, so_far, next, &totals, count);
+      so_far = i > 0 ? &totals : next;
+    }
+    for (int64_t i = 0; i < job->num_targets; i++) {
+      void *target = (char *)job->targets[i] + (job->target_offset + done) * item;
+      if (widens)
+        ap_floats_store(AP_BF16, so_far, target, count);
+      else
+        memmove(target, so_far, (size_t)(count * item));
+    }
+  }
+}
+
+static void copy_run(const ap_copy *copy, const char *source, char *target, int64_t count) {
+  if (!copy->reduces) {
+    memcpy(target, source, (size_t)(count * ap_dtype_bytes(copy->dtype)));
+    return;
+  }
+  ap_reduce_runs(&(ap_run_reduction){.dtype = copy->dtype,
+                                     .reduction = copy->reduction,
+                                     .count = count,
+                                     .num_sources = 2,
+                                     .sources = (const void *[]){target, source},
+                                     .num_targets = 1,
+                                     .targets = (void *[]){target}});
+}
+
+void ap_host_copy(const ap_copy *copy) {
+  int64_t item = ap_dtype_bytes(copy->dtype), run = 1;
+  int outer = copy->rank;
+  while (outer > 0 && copy->source_strides[outer - 1] == run &&
+         copy->target_strides[outer - 1] == run)
+    run *= copy->extents[--outer];
+
+  int64_t index[AP_MAX_DIMS] = {0}, source = 0, target = 0;
+  for (int dim = 0; dim >= 0;) {
+    copy_run(copy, (const char *)copy->source + source * item, (char *)copy->target + target * item,
+             run);
+    for (dim = outer - 1; dim >= 0; dim--) {
+      int64_t move = ++index[dim] < copy->extents[dim] ? 1 : 1 - copy->extents[dim];
+      source += move * copy->source_strides[dim];
+      target += move * copy->target_strides[dim];
+      if (move == 1)
+        break;
+      index[dim] = 0;
+    }
+  }
+}

@@ -1,0 +1,17 @@
+/* What this process may use of the machine, within its affinity and its control groups. */
+#ifndef AP_RUNTIME_HOST_MACHINE_H
+#define AP_RUNTIME_HOST_MACHINE_H
+
+#include <stdint.h>
+
+#include "base/text.h"
+
+/* At least 1. */
+int64_t ap_machine_cores(void);
+int64_t ap_machine_memory_bytes(void);
+/* Appends what tells this kind of processor from others. */
+void ap_machine_describe_processor(ap_text *text);
+/* From a fixed point in the past. */
+double ap_seconds_now(void);
+
+#endif

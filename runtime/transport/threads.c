@@ -1,0 +1,318 @@
+/* Ranks that are threads of one process read each other's buffers directly.
+ *
+ * In a collective the members post their calls and meet; each then does its own share, and they
+ * meet again before any buffer may change. An all-reduce's share is one slice, reduced once and
+ * stored to every member, so all get the same bits. In an exchange a sender offers its buffer, and
+ * waits until the receiver has copied it. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/checked.h"
+#include "runtime/host/bell.h"
+#include "runtime/host/elements.h"
+#include "runtime/host/machine.h"
+#include "runtime/transport/transport.h"
+
+enum { MOST_THREADS = 4096, CACHE_LINE_BYTES = 64 };
+
+typedef struct group {
+  _Atomic int64_t arrived, meetings;
+  ap_bell bell;
+} group;
+
+/* A rank is in one exchange at a time, so a pair needs one offer each way. */
+typedef struct offer {
+  _Atomic int64_t bytes; /* 0 while nothing is on offer */
+  const void *data;
+} offer;
+
+typedef struct thread_endpoint {
+  ap_endpoint base;
+  struct thread_fabric *fabric;
+  int64_t rank;
+  ap_bell bell;
+  ap_collective posted;
+  offer *inbox;         /* by sender */
+  bool *received;       /* by sender, during an exchange */
+  const void **sources; /* by member, during a collective; as is `targets` */
+  void **targets;
+} thread_endpoint;
+
+typedef struct thread_fabric {
+  ap_fabric base;
+  ap_arena arena;
+  ap_fabric_config config;
+  bool spin;
+  atomic_bool aborted;
+  thread_endpoint *endpoints;
+  group **groups; /* by grouping, then by the position of the group's first member */
+} thread_fabric;
+
+/* A rank's place in one of the groupings. */
+typedef struct seat {
+  thread_endpoint *self;
+  const ap_grouping *grouping;
+  group *group;
+  int64_t position, index, size;
+} seat;
+
+static thread_endpoint *member_of(const seat *s, int64_t index) {
+  const ap_mesh *mesh = s->grouping->mesh;
+  int64_t position = ap_mesh_move(mesh, s->position, s->grouping->axes, index);
+  return &s->self->fabric->endpoints[ap_mesh_rank(mesh, position)];
+}
+
+static ap_status fail_as_aborted(ap_error *err) {
+  return ap_fail(err, AP_FAILED, "stopped, because another rank failed");
+}
+
+static ap_status fail_as_late(const seat *s, ap_error *err) {
+  ap_text axes = {0};
+  ap_axes_print(&axes, s->grouping->mesh, s->grouping->axes);
+  ap_error_set(err,
+               "timed out after %g s in %s over %s, in the group of %" PRId64
+               " ranks that starts at rank %" PRId64,
+               s->self->fabric->config.timeout_seconds, ap_step_name(s->self->posted.kind),
+               axes.failed ? "?" : axes.data, s->size, member_of(s, 0)->rank);
+  ap_text_release(&axes);
+  return AP_FAILED;
+}
+
+static ap_status meet(const seat *s, ap_error *err) {
+  thread_fabric *fabric = s->self->fabric;
+  group *g = s->group;
+  int64_t meeting = g->meetings;
+  if (++g->arrived == s->size) {
+    g->arrived = 0;
+    g->meetings++;
+    ap_bell_ring(&g->bell);
+    return AP_OK;
+  }
+  double deadline = ap_seconds_now() + fabric->config.timeout_seconds;
+  for (;;) {
+    uint32_t peeked = ap_bell_peek(&g->bell);
+    if (g->meetings != meeting)
+      return AP_OK;
+    if (fabric->aborted)
+      return fail_as_aborted(err);
+    if (!ap_bell_wait(&g->bell, peeked, fabric->spin, deadline))
+      return fail_as_late(s, err);
+  }
+}
+
+static ap_status collect_buffers(const seat *s, const ap_collective *call, ap_error *err) {
+  for (int64_t i = 0; i < s->size; i++) {
+    const thread_endpoint *member = member_of(s, i);
+    const ap_collective *theirs = &member->posted;
+    if (theirs->kind != call->kind || theirs->count != call->count || theirs->dtype != call->dtype)
+      return ap_fail(err, AP_FAILED,
+                     "the %s of %" PRId64 " elements meets rank %" PRId64 "'s %s of %" PRId64,
+                     ap_step_name(call->kind), call->count, member->rank,
+                     ap_step_name(theirs->kind), theirs->count);
+    s->self->sources[i] = theirs->source;
+    s->self->targets[i] = theirs->target;
+  }
+  return AP_OK;
+}
+
+static void do_share(const seat *s, const ap_collective *call) {
+  const thread_endpoint *self = s->self;
+  int64_t item = ap_dtype_bytes(call->dtype), bytes = call->count * item;
+  ap_run_reduction job = {.dtype = call->dtype,
+                          .reduction = call->reduction,
+                          .count = call->count,
+                          .num_sources = s->size,
+                          .source_offset = s->index * call->count,
+                          .sources = self->sources,
+                          .num_targets = 1,
+                          .targets = &call->target};
+  switch (call->kind) {
+  case AP_STEP_ALL_REDUCE: {
+    int64_t line = CACHE_LINE_BYTES / item;
+    ap_range lines = ap_cut_range(ap_ceil_div(call->count, line), s->size, s->index);
+    job.source_offset = job.target_offset = lines.offset * line;
+    job.count = ap_min(lines.extent * line, call->count - job.source_offset);
+    job.num_targets = s->size;
+    job.targets = self->targets;
+    ap_reduce_runs(&job);
+    break;
+  }
+  case AP_STEP_REDUCE_SCATTER:
+    ap_reduce_runs(&job);
+    break;
+  case AP_STEP_BROADCAST:
+    memcpy(call->target, self->sources[call->root], (size_t)bytes);
+    break;
+  default: {
+    int64_t offset = call->kind == AP_STEP_ALL_TO_ALL ? s->index * bytes : 0;
+    for (int64_t i = 0; i < s->size; i++)
+      memcpy((char *)call->target + i * bytes, (const char *)self->sources[i] + offset,
+             (size_t)bytes);
+  }
+  }
+}
+
+static ap_status collective(ap_endpoint *base, ap_stream stream, const ap_collective *call,
+                            ap_error *err) {
+  (void)stream;
+  thread_endpoint *self = (thread_endpoint *)base;
+  thread_fabric *fabric = self->fabric;
+  if (fabric->aborted)
+    return fail_as_aborted(err);
+  const ap_grouping *grouping = &fabric->config.groupings[call->grouping];
+  const ap_mesh *mesh = grouping->mesh;
+  int64_t position = ap_mesh_position(mesh, self->rank);
+  seat s = {.self = self,
+            .grouping = grouping,
+            .group =
+                &fabric->groups[call->grouping][ap_mesh_move(mesh, position, grouping->axes, 0)],
+            .position = position,
+            .index = ap_mesh_index(mesh, position, grouping->axes),
+            .size = ap_mesh_parts(mesh, grouping->axes)};
+  self->posted = *call;
+  AP_TRY(meet(&s, err));
+  AP_TRY(collect_buffers(&s, call, err));
+  do_share(&s, call);
+  return meet(&s, err);
+}
+
+/* Moves the message on if it can, and says whether it is finished. */
+static ap_status advance(thread_endpoint *self, const ap_message *message, ap_error *err,
+                         bool *out_finished) {
+  thread_endpoint *peer = &self->fabric->endpoints[message->peer];
+  if (message->is_send) {
+    *out_finished = peer->inbox[self->rank].bytes == 0;
+    return AP_OK;
+  }
+  offer *offered = &self->inbox[message->peer];
+  int64_t bytes = self->received[message->peer] ? 0 : offered->bytes;
+  if (bytes != 0 && bytes != message->bytes)
+    return ap_fail(err, AP_FAILED,
+                   "an exchange expects %" PRId64 " bytes from rank %" PRId64
+                   ", which sends %" PRId64,
+                   message->bytes, message->peer, bytes);
+  if (bytes != 0) {
+    memcpy(message->data, offered->data, (size_t)bytes);
+    self->received[message->peer] = true;
+    offered->bytes = 0;
+    ap_bell_ring(&peer->bell);
+  }
+  *out_finished = self->received[message->peer];
+  return AP_OK;
+}
+
+static ap_status exchange(ap_endpoint *base, ap_stream stream, int64_t num_messages,
+                          const ap_message *messages, ap_error *err) {
+  (void)stream;
+  thread_endpoint *self = (thread_endpoint *)base;
+  thread_fabric *fabric = self->fabric;
+  if (fabric->aborted)
+    return fail_as_aborted(err);
+  for (int64_t i = 0; i < num_messages; i++) {
+    thread_endpoint *peer = &fabric->endpoints[messages[i].peer];
+    self->received[peer->rank] = false;
+    if (messages[i].is_send) {
+      peer->inbox[self->rank].data = messages[i].data;
+      peer->inbox[self->rank].bytes = messages[i].bytes;
+      ap_bell_ring(&peer->bell);
+    }
+  }
+  double deadline = ap_seconds_now() + fabric->config.timeout_seconds;
+  for (;;) {
+    uint32_t peeked = ap_bell_peek(&self->bell);
+    const ap_message *open = NULL;
+    for (int64_t i = 0; i < num_messages; i++) {
+      bool finished;
+      AP_TRY(advance(self, &messages[i], err, &finished));
+      open = finished ? open : &messages[i];
+    }
+    if (!open)
+      return AP_OK;
+    if (fabric->aborted)
+      return fail_as_aborted(err);
+    if (!ap_bell_wait(&self->bell, peeked, fabric->spin, deadline))
+      return ap_fail(err, AP_FAILED, "timed out after %g s in an exchange, %s rank %" PRId64,
+                     fabric->config.timeout_seconds,
+                     open->is_send ? "sending to" : "receiving from", open->peer);
+  }
+}
+
+/* The memory of these ranks is the host's, and their calls are over when they return. */
+static ap_status drain(ap_endpoint *endpoint, ap_error *err) {
+  (void)endpoint, (void)err;
+  return AP_OK;
+}
+
+/* Endpoints belong to the fabric, since peers may ring them until it closes. */
+static void close_endpoint(ap_endpoint *endpoint) { (void)endpoint; }
+
+static const ap_endpoint_table endpoint_table = {
+    .close = close_endpoint, .collective = collective, .exchange = exchange, .drain = drain};
+
+static void close_fabric(ap_fabric *base) {
+  ap_arena_release(&((thread_fabric *)base)->arena);
+  free(base);
+}
+
+static ap_status connect_rank(ap_fabric *base, int64_t rank, ap_device *device, ap_error *err,
+                              ap_endpoint **out_endpoint) {
+  (void)device, (void)err;
+  *out_endpoint = &((thread_fabric *)base)->endpoints[rank].base;
+  return AP_OK;
+}
+
+static void abort_fabric(ap_fabric *base) {
+  thread_fabric *fabric = (thread_fabric *)base;
+  if (atomic_exchange(&fabric->aborted, true))
+    return;
+  for (int64_t rank = 0; rank < fabric->config.world_size; rank++)
+    ap_bell_ring(&fabric->endpoints[rank].bell);
+  for (int64_t i = 0; i < fabric->config.num_groupings; i++)
+    for (int64_t position = 0; position < fabric->config.groupings[i].mesh->size; position++)
+      ap_bell_ring(&fabric->groups[i][position].bell);
+}
+
+static const ap_fabric_table fabric_table = {
+    .close = close_fabric, .connect = connect_rank, .abort = abort_fabric};
+
+static ap_status furnish(thread_fabric *fabric, ap_error *err) {
+  ap_arena *arena = &fabric->arena;
+  int64_t world = fabric->config.world_size;
+  AP_TRY_NEW(arena, fabric->groups, fabric->config.num_groupings, err);
+  for (int64_t i = 0; i < fabric->config.num_groupings; i++)
+    AP_TRY_NEW(arena, fabric->groups[i], fabric->config.groupings[i].mesh->size, err);
+  AP_TRY_NEW(arena, fabric->endpoints, world, err);
+  for (int64_t rank = 0; rank < world; rank++) {
+    thread_endpoint *endpoint = &fabric->endpoints[rank];
+    endpoint->base.table = &endpoint_table;
+    endpoint->fabric = fabric;
+    endpoint->rank = rank;
+    AP_TRY_NEW(arena, endpoint->inbox, world, err);
+    AP_TRY_NEW(arena, endpoint->received, world, err);
+    AP_TRY_NEW(arena, endpoint->sources, world, err);
+    AP_TRY_NEW(arena, endpoint->targets, world, err);
+  }
+  return AP_OK;
+}
+
+ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_error *err,
+                                ap_fabric **out_fabric) {
+  *out_fabric = NULL;
+  if (config->world_size > MOST_THREADS)
+    return ap_fail(err, AP_UNAVAILABLE,
+                   "the plan has %" PRId64 " ranks, over the limit of %d in one process",
+                   config->world_size, MOST_THREADS);
+  thread_fabric *fabric = calloc(1, sizeof *fabric);
+  if (!fabric)
+    return ap_out_of_memory(err);
+  fabric->base.table = &fabric_table;
+  fabric->config = *config;
+  fabric->spin = config->world_size <= ap_machine_cores();
+  ap_status status = furnish(fabric, err);
+  if (status == AP_OK)
+    *out_fabric = &fabric->base;
+  else
+    close_fabric(&fabric->base);
+  return status;
+}
