@@ -30,6 +30,8 @@ if not jansson.found()
 endif
 runtime_dependencies = [base, jansson, dependency('threads'), cc.find_library('dl')]
 
+subdir('cuda')
+
 runtime_lib = static_library(
   'autopar-runtime',
   runtime_sources,

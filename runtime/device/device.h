@@ -80,4 +80,8 @@ AP_NODISCARD ap_status ap_cpu_backend_open(const ap_plan *plan, int64_t local_ra
 AP_NODISCARD ap_status ap_cuda_backend_open(const ap_plan *plan, int64_t local_ranks, ap_error *err,
                                             ap_backend **out_backend);
 
+/* Builds the plan's kernels for each of a list such as "sm_80,sm_90", and makes them its images.
+ * Needs NVRTC, but no GPU and no driver. On failure the plan keeps the images that it had. */
+AP_NODISCARD ap_status ap_cuda_embed_images(ap_plan *plan, const char *archs, ap_error *err);
+
 #endif

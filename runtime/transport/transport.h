@@ -76,5 +76,8 @@ typedef struct ap_fabric_config {
 
 AP_NODISCARD ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_error *err,
                                              ap_fabric **out_fabric);
+/* For CUDA devices. An endpoint is closed before its device. Max and min may drop a NaN. */
+AP_NODISCARD ap_status ap_nccl_fabric_open(const ap_fabric_config *config, ap_error *err,
+                                           ap_fabric **out_fabric);
 
 #endif

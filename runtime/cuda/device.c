@@ -1,0 +1,162 @@
+/* The device table on the driver API. Every call but `read` and `write` only queues work. */
+#include "runtime/cuda/device.h"
+
+#include <inttypes.h>
+#include <sched.h>
+#include <time.h>
+
+#include "base/checked.h"
+#include "runtime/cuda/copy_kernel.h"
+
+enum { COPY_THREADS = 256, COPY_BLOCKS_PER_MULTIPROCESSOR = 32 };
+
+static ap_cuda_device *cuda(ap_device *device) { return (ap_cuda_device *)device; }
+static CUdeviceptr address(const void *pointer) { return (CUdeviceptr)(uintptr_t)pointer; }
+
+ap_status ap_cuda_activate(ap_cuda_device *device, ap_error *err) {
+  return AP_DRIVER_CALL(device->driver, err, cuCtxSetCurrent, device->context);
+}
+
+ap_status ap_cuda_pause(ap_cuda_device *device, double *began, ap_error *err) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  double now = (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+  if (*began == 0)
+    *began = now;
+  double waited = now - *began;
+  if (device->watch.check)
+    AP_TRY(device->watch.check(device->watch.context, waited, err));
+
+  /* Oversleeps by at most a hundredth of the wait. A shorter sleep than this is not to be had. */
+  const int64_t shortest_nanoseconds = 50000, longest_nanoseconds = 500000;
+  int64_t nanoseconds = ap_min((int64_t)(waited * 1e7), longest_nanoseconds);
+  if (nanoseconds < shortest_nanoseconds)
+    sched_yield();
+  else
+    nanosleep(&(struct timespec){.tv_nsec = nanoseconds}, NULL);
+  return AP_OK;
+}
+
+ap_status ap_cuda_admit(ap_cuda_device *device, ap_stream which, ap_error *err) {
+  AP_TRY(ap_cuda_activate(device, err));
+  ap_cuda_stream *stream = &device->streams[which];
+  if (++stream->num_calls % AP_CALLS_PER_MARK != 0)
+    return AP_OK;
+  /* An event that was never recorded counts as reached. */
+  CUevent oldest = stream->marks[stream->num_calls / AP_CALLS_PER_MARK % AP_NUM_MARKS];
+  CUresult result;
+  for (double began = 0; (result = device->driver->cuEventQuery(oldest)) == CUDA_ERROR_NOT_READY;)
+    AP_TRY(ap_cuda_pause(device, &began, err));
+  AP_TRY(ap_driver_check(device->driver, result, "work on the GPU", err));
+  return AP_DRIVER_CALL(device->driver, err, cuEventRecord, oldest, stream->handle);
+}
+
+/* Both copies go through our own stream. A plain cuMemcpyHtoD may return before its bytes arrive,
+ * and non-blocking streams would not wait for them. */
+static ap_status write_memory(ap_device *base, void *target, const void *host, int64_t bytes,
+                              ap_error *err) {
+  const ap_driver *driver = cuda(base)->driver;
+  CUstream stream = cuda(base)->streams[AP_STREAM_COMPUTE].handle;
+  if (bytes == 0)
+    return AP_OK;
+  AP_TRY(ap_cuda_activate(cuda(base), err));
+  AP_TRY(
+      AP_DRIVER_CALL(driver, err, cuMemcpyHtoDAsync, address(target), host, (size_t)bytes, stream));
+  return AP_DRIVER_CALL(driver, err, cuStreamSynchronize, stream);
+}
+
+static ap_status read_memory(ap_device *base, void *host, const void *source, int64_t bytes,
+                             ap_error *err) {
+  const ap_driver *driver = cuda(base)->driver;
+  CUstream stream = cuda(base)->streams[AP_STREAM_COMPUTE].handle;
+  if (bytes == 0)
+    return AP_OK;
+  AP_TRY(ap_cuda_activate(cuda(base), err));
+  AP_TRY(
+      AP_DRIVER_CALL(driver, err, cuMemcpyDtoHAsync, host, address(source), (size_t)bytes, stream));
+  return AP_DRIVER_CALL(driver, err, cuStreamSynchronize, stream);
+}
+
+static ap_status zero(ap_device *base, ap_stream stream, void *target, int64_t bytes,
+                      ap_error *err) {
+  ap_cuda_device *device = cuda(base);
+  if (bytes == 0)
+    return AP_OK;
+  AP_TRY(ap_cuda_admit(device, stream, err));
+  return AP_DRIVER_CALL(device->driver, err, cuMemsetD8Async, address(target), 0, (size_t)bytes,
+                        device->streams[stream].handle);
+}
+
+static ap_status launch_grid(ap_cuda_device *device, ap_stream stream, CUfunction function,
+                             const ap_kernel *grid, void **parameters, ap_error *err) {
+  if (grid->blocks == 0)
+    return AP_OK;
+  AP_TRY(ap_cuda_admit(device, stream, err));
+  return AP_DRIVER_CALL(device->driver, err, cuLaunchKernel, function, (unsigned)grid->blocks, 1, 1,
+                        (unsigned)grid->threads, 1, 1, (unsigned)grid->shared_bytes,
+                        device->streams[stream].handle, parameters, NULL);
+}
+
+static ap_status copy(ap_device *base, ap_stream stream, const ap_copy *box, ap_error *err) {
+  ap_cuda_device *device = cuda(base);
+  ap_copy_units units = ap_copy_units_of(box);
+  ap_kernel grid = {
+      .blocks = ap_min(ap_ceil_div(units.count, COPY_THREADS),
+                       (int64_t)device->gpu->multiprocessors * COPY_BLOCKS_PER_MULTIPROCESSOR),
+      .threads = ap_min(units.count, COPY_THREADS)};
+  void *parameters[] = {(void *)&box->source, (void *)&box->target, &units};
+  return launch_grid(device, stream, device->copy_kernel, &grid, parameters, err);
+}
+
+static ap_status launch(ap_device *base, ap_stream stream, int64_t kernel, int num_buffers,
+                        void *const *buffers, int num_cuts, const int64_t *cuts, ap_error *err) {
+  ap_cuda_device *device = cuda(base);
+  if (num_buffers > AP_MAX_KERNEL_BUFFERS || num_cuts > AP_MAX_KERNEL_CUTS)
+    return ap_fail(err, AP_INVALID, "kernel %" PRId64 " is given too many arguments", kernel);
+  void *parameters[1 + AP_MAX_KERNEL_BUFFERS + 2 * AP_MAX_KERNEL_CUTS] = {(void *)&base->arena};
+  for (int i = 0; i < num_buffers; i++)
+    parameters[1 + i] = (void *)&buffers[i];
+  for (int i = 0; i < 2 * num_cuts; i++)
+    parameters[1 + num_buffers + i] = (void *)&cuts[i];
+  return launch_grid(device, stream, device->kernels[kernel],
+                     &device->backend->plan->kernels[kernel], parameters, err);
+}
+
+static ap_status record(ap_device *base, ap_stream stream, int64_t event, ap_error *err) {
+  ap_cuda_device *device = cuda(base);
+  AP_TRY(ap_cuda_admit(device, stream, err));
+  return AP_DRIVER_CALL(device->driver, err, cuEventRecord, device->events[event],
+                        device->streams[stream].handle);
+}
+
+static ap_status wait_for(ap_device *base, ap_stream stream, int64_t event, ap_error *err) {
+  ap_cuda_device *device = cuda(base);
+  AP_TRY(ap_cuda_admit(device, stream, err));
+  return AP_DRIVER_CALL(device->driver, err, cuStreamWaitEvent, device->streams[stream].handle,
+                        device->events[event], CU_EVENT_WAIT_DEFAULT);
+}
+
+static ap_status poll_streams(ap_device *base, ap_error *err, bool *out_drained) {
+  ap_cuda_device *device = cuda(base);
+  *out_drained = false;
+  AP_TRY(ap_cuda_activate(device, err));
+  for (int i = 0; i < AP_NUM_STREAMS; i++) {
+    CUresult result = device->driver->cuStreamQuery(device->streams[i].handle);
+    if (result == CUDA_ERROR_NOT_READY)
+      return AP_OK;
+    AP_TRY(ap_driver_check(device->driver, result, "work on the GPU", err));
+  }
+  *out_drained = true;
+  return AP_OK;
+}
+
+const ap_device_table ap_cuda_device_table = {.close = ap_cuda_device_close,
+                                              .write = write_memory,
+                                              .read = read_memory,
+                                              .zero = zero,
+                                              .copy = copy,
+                                              .gemm = ap_cuda_gemm,
+                                              .launch = launch,
+                                              .record = record,
+                                              .wait = wait_for,
+                                              .poll = poll_streams};

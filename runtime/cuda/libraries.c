@@ -1,0 +1,161 @@
+/* Finds NVIDIA's libraries: where the system's loader does, and then in the toolkit's folder. */
+#include "runtime/cuda/libraries.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if CUDA_VERSION < 12000
+#error "the CUDA back end needs the headers of CUDA 12 or later"
+#endif
+
+enum {
+  TOOLKIT_MAJOR = CUDA_VERSION / 1000,
+  /* The first that aborts several communicators at once, which one at a time can deadlock. */
+  OLDEST_NCCL = NCCL_VERSION(2, 22, 0),
+  FIRST_NCCL_WITH_ALL_TO_ALL = NCCL_VERSION(2, 28, 3),
+};
+
+typedef struct symbol {
+  const char *name;
+  size_t offset;
+} symbol;
+
+/* Applied to an argument that the headers' macros have already renamed. */
+#define QUOTED(name) #name
+#define DRIVER_SYMBOL(name) {QUOTED(name), offsetof(ap_driver, name)},
+#define NVRTC_SYMBOL(name) {QUOTED(name), offsetof(ap_nvrtc, name)},
+#define CUBLAS_SYMBOL(name) {QUOTED(name), offsetof(ap_cublas, name)},
+#define NCCL_SYMBOL(name) {QUOTED(name), offsetof(ap_nccl, name)},
+
+static void *open_file(const char *path) { return dlopen(path, RTLD_LAZY | RTLD_NODELETE); }
+
+static void *open_in_toolkit(const char *soname) {
+  const char *roots[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), "/usr/local/cuda"};
+  const char *folders[] = {"lib64", "lib"};
+  for (int i = 0; i < AP_COUNT(roots); i++) {
+    for (int j = 0; roots[i] && *roots[i] && j < AP_COUNT(folders); j++) {
+      char path[PATH_MAX];
+      int length = snprintf(path, sizeof path, "%s/%s/%s", roots[i], folders[j], soname);
+      void *library = length < (int)sizeof path ? open_file(path) : NULL;
+      if (library)
+        return library;
+    }
+  }
+  return NULL;
+}
+
+static ap_status open_library(const char *what, const char *stem, int version, const char *advice,
+                              ap_error *err, void **out_library) {
+  char soname[64], cause[1024];
+  snprintf(soname, sizeof soname, "%s.so.%d", stem, version);
+  if ((*out_library = open_file(soname)))
+    return AP_OK;
+  snprintf(cause, sizeof cause, "%s", dlerror());
+  if ((*out_library = open_in_toolkit(soname)))
+    return AP_OK;
+  return ap_fail(err, AP_UNAVAILABLE, "found no %s (%s); %s", what, cause, advice);
+}
+
+static ap_status bind_symbols(void *library, const char *what, const symbol *symbols, int count,
+                              ap_error *err, void *out_table) {
+  for (int i = 0; i < count; i++) {
+    void *function = dlsym(library, symbols[i].name);
+    if (!function)
+      return ap_fail(err, AP_UNAVAILABLE, "the %s that was found is too old: it lacks %s", what,
+                     symbols[i].name);
+    memcpy((char *)out_table + symbols[i].offset, &function, sizeof function);
+  }
+  return AP_OK;
+}
+
+static const char *file_of(void *function) {
+  Dl_info info;
+  return dladdr(function, &info) && info.dli_fname ? info.dli_fname : "an unknown file";
+}
+
+ap_status ap_driver_check(const ap_driver *driver, CUresult result, const char *call,
+                          ap_error *err) {
+  if (result == CUDA_SUCCESS)
+    return AP_OK;
+  const char *cause = NULL;
+  if (driver->cuGetErrorString(result, &cause) != CUDA_SUCCESS || !cause)
+    cause = "an unknown error";
+  return ap_fail(err, result == CUDA_ERROR_OUT_OF_MEMORY ? AP_NO_MEMORY : AP_FAILED,
+                 "%s failed: %s (CUDA error %d)", call, cause, (int)result);
+}
+
+ap_status ap_driver_load(ap_error *err, ap_driver *out_driver) {
+  static const symbol symbols[] = {AP_DRIVER_FUNCTIONS(DRIVER_SYMBOL)};
+  void *library;
+  AP_TRY(open_library("NVIDIA driver", "libcuda", 1,
+                      "the cuda target needs one, and a GPU; the cpu target needs neither", err,
+                      &library));
+  AP_TRY(bind_symbols(library, "NVIDIA driver", symbols, AP_COUNT(symbols), err, out_driver));
+  int version = 0;
+  if (AP_DRIVER_CALL(out_driver, err, cuDriverGetVersion, &version) != AP_OK)
+    return AP_UNAVAILABLE;
+  if (version / 1000 < TOOLKIT_MAJOR)
+    return ap_fail(err, AP_UNAVAILABLE,
+                   "found an NVIDIA driver for CUDA %d.%d; this build needs CUDA %d.0 or later",
+                   version / 1000, version % 1000 / 10, TOOLKIT_MAJOR);
+  return AP_OK;
+}
+
+/* NVRTC loads this library by its bare name, which fails in a folder unknown to the loader unless
+ * it is loaded already. If it is not beside NVRTC, the first compilation says so. */
+static void preload_builtins(const ap_nvrtc *nvrtc) {
+  const char *slash = strrchr(nvrtc->path, '/');
+  char path[PATH_MAX];
+  if (slash &&
+      snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - nvrtc->path),
+               nvrtc->path, nvrtc->major, nvrtc->minor) < (int)sizeof path)
+    open_file(path);
+}
+
+ap_status ap_nvrtc_load(ap_error *err, ap_nvrtc *out_nvrtc) {
+  static const symbol symbols[] = {AP_NVRTC_FUNCTIONS(NVRTC_SYMBOL)};
+  void *library;
+  AP_TRY(open_library("NVRTC", "libnvrtc", TOOLKIT_MAJOR,
+                      "set CUDA_HOME to the CUDA toolkit, or run a plan compiled with --arch", err,
+                      &library));
+  AP_TRY(bind_symbols(library, "NVRTC", symbols, AP_COUNT(symbols), err, out_nvrtc));
+  out_nvrtc->path = file_of((void *)out_nvrtc->nvrtcVersion);
+  if (out_nvrtc->nvrtcVersion(&out_nvrtc->major, &out_nvrtc->minor) != NVRTC_SUCCESS)
+    return ap_fail(err, AP_UNAVAILABLE, "%s does not tell its version", out_nvrtc->path);
+  preload_builtins(out_nvrtc);
+  return AP_OK;
+}
+
+ap_status ap_cublas_load(ap_error *err, ap_cublas *out_cublas) {
+  static const symbol symbols[] = {AP_CUBLAS_FUNCTIONS(CUBLAS_SYMBOL)};
+  void *library;
+  AP_TRY(open_library("cuBLAS", "libcublas", CUBLAS_VER_MAJOR, "set CUDA_HOME to the CUDA toolkit",
+                      err, &library));
+  return bind_symbols(library, "cuBLAS", symbols, AP_COUNT(symbols), err, out_cublas);
+}
+
+ap_status ap_nccl_load(ap_error *err, ap_nccl *out_nccl) {
+  static const symbol symbols[] = {AP_NCCL_FUNCTIONS(NCCL_SYMBOL)};
+  void *library;
+  AP_TRY(open_library("NCCL", "libnccl", NCCL_MAJOR,
+                      "more than one GPU needs it; add its folder to LD_LIBRARY_PATH", err,
+                      &library));
+  /* First, so that an old library is refused by its version and not by a missing symbol. */
+  __typeof__(ncclGetVersion) *get_version = dlsym(library, "ncclGetVersion");
+  int version = 0;
+  if (!get_version || get_version(&version) != ncclSuccess)
+    return ap_fail(err, AP_UNAVAILABLE, "the NCCL that was found does not tell its version");
+  if (version < OLDEST_NCCL) {
+    int major_unit = version < 10000 ? 1000 : 10000; /* the code gained a digit in 2.9 */
+    return ap_fail(err, AP_UNAVAILABLE, "found NCCL %d.%d.%d in %s; %d.%d or later is needed",
+                   version / major_unit, version % major_unit / 100, version % 100,
+                   file_of((void *)get_version), OLDEST_NCCL / 10000, OLDEST_NCCL % 10000 / 100);
+  }
+  out_nccl->ncclAlltoAll =
+      version >= FIRST_NCCL_WITH_ALL_TO_ALL ? dlsym(library, "ncclAlltoAll") : NULL;
+  return bind_symbols(library, "NCCL", symbols, AP_COUNT(symbols), err, out_nccl);
+}
