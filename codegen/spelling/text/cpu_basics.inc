@@ -4,7 +4,13 @@ typedef long long ap_i64;
 
 #ifdef __GNUC__
 #define AP_INLINE static inline __attribute__((always_inline, unused))
-#define AP_SHARED_CODE static inline __attribute__((unused))
+/* Built once, and only if a kernel uses it. A copy for each caller would make builds slow. */
+#ifdef __clang__
+#define AP_SHARED_CODE static inline __attribute__((noinline, unused))
+#else
+#pragma GCC diagnostic ignored "-Wattributes"
+#define AP_SHARED_CODE static inline __attribute__((noinline, noclone, unused))
+#endif
 #define AP_SIMD _Pragma("omp simd")
 #define AP_UNROLL _Pragma("GCC unroll 16")
 #define ap_sqrt __builtin_sqrtf

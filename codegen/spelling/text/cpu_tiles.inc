@@ -50,7 +50,7 @@ AP_INLINE ap_vector ap_scale_add(float a, ap_vector b, ap_vector c) {
 }
 
 /* result[rows, columns] (+)= a[rows, terms] b[terms, columns]. `b` and `result` are dense, with
- * `columns` a multiple of 16, and `result` has room for a multiple of AP_ROWS rows. */
+ * `columns` a multiple of 16. */
 typedef struct ap_product {
   float *result;
   const float *a;
@@ -77,6 +77,8 @@ AP_INLINE void ap_multiply_block(ap_product p, ap_i64 row, ap_i64 column, int ve
     }
   }
   AP_UNROLL for (int i = 0; i < AP_ROWS; i++) {
+    if (row + i >= p.rows)
+      return;
     ap_vector *result = (ap_vector *)(p.result + (row + i) * p.columns + column);
     AP_UNROLL for (int j = 0; j < vectors; j++) {
       if (p.accumulate)

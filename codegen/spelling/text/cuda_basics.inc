@@ -1,6 +1,11 @@
 /* What the shared text and the generated loops need from CUDA, without any header. */
 typedef long long ap_i64;
 
+/* Warnings about unused names would bury any error. */
+#ifdef __CUDACC__
+#pragma nv_diag_suppress 177, 550
+#endif
+
 #define AP_INLINE static __device__ __forceinline__
 #define AP_UNROLL _Pragma("unroll")
 #define AP_WARP 0xffffffffu
