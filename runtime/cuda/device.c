@@ -7,6 +7,7 @@
 
 #include "base/checked.h"
 #include "runtime/cuda/copy_kernel.h"
+#include "runtime/host/machine.h"
 
 enum { COPY_THREADS = 256, COPY_BLOCKS_PER_MULTIPROCESSOR = 32 };
 
@@ -18,9 +19,7 @@ ap_status ap_cuda_activate(ap_cuda_device *device, ap_error *err) {
 }
 
 ap_status ap_cuda_pause(ap_cuda_device *device, double *began, ap_error *err) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  double now = (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+  double now = ap_seconds_now();
   if (*began == 0)
     *began = now;
   double waited = now - *began;

@@ -75,7 +75,7 @@ static ap_status check_not_aborted(const nccl_endpoint *endpoint, ap_error *err)
   if (endpoint->failed)
     return ap_fail(err, AP_FAILED, "the rank's communicators were aborted by an earlier failure");
   if (atomic_load(&endpoint->fabric->aborted))
-    return ap_fail(err, AP_FAILED, "stopped because another rank failed");
+    return ap_fail(err, AP_FAILED, "stopped, because another rank failed");
   return AP_OK;
 }
 

@@ -1,0 +1,3 @@
+if has_cuda
+  subdir('stand_ins')
+endif

@@ -1,0 +1,171 @@
+/* Device memory. A device pointer is a host address plus a bit that no mapping has, so the host
+ * crashes if it follows one. An allocation starts as garbage and lies between unmapped pages. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "tests/gpu/stand_ins/context.h"
+
+#define DEVICE_BIT (UINT64_C(1) << 54)
+enum { ALIGNMENT = 256, GUARD_BYTES = 1 << 20, TILE_BYTES = 1 << 20 };
+
+typedef struct fake_allocation {
+  struct fake_allocation *next;
+  char *mapping, *data;
+  size_t mapped_bytes, bytes;
+} fake_allocation;
+
+/* Mapping one file of garbage over and over costs nothing for pages that are never touched. */
+static int garbage_file = -1;
+
+static void make_garbage(void) {
+  void *tile = memset(fake_allocate(TILE_BYTES), 0xff, TILE_BYTES); /* NaN as f32 and as bf16 */
+  int file = memfd_create("garbage", MFD_CLOEXEC);
+  if (file >= 0 && write(file, tile, TILE_BYTES) == TILE_BYTES)
+    garbage_file = file;
+  free(tile);
+}
+
+static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+static size_t total_bytes(void) { return (size_t)fake_setting("FAKE_GPU_MEMORY_MIB", 8192) << 20; }
+
+static bool map_garbage(fake_allocation *allocation) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, make_garbage);
+  size_t usable = round_up(allocation->bytes, TILE_BYTES);
+  allocation->mapped_bytes = GUARD_BYTES + usable + GUARD_BYTES;
+  allocation->mapping =
+      mmap(NULL, allocation->mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (allocation->mapping == MAP_FAILED)
+    return false;
+  char *first = allocation->mapping + GUARD_BYTES;
+  allocation->data = first + usable - round_up(allocation->bytes, ALIGNMENT);
+  for (size_t at = 0; at < usable; at += TILE_BYTES) {
+    if (mmap(first + at, TILE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, garbage_file,
+             0) == MAP_FAILED) {
+      munmap(allocation->mapping, allocation->mapped_bytes);
+      return false;
+    }
+  }
+  return true;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
+  FAKE_ENTER(context);
+  if (bytesize == 0)
+    return CUDA_ERROR_INVALID_VALUE;
+  fake_allocation allocation = {.bytes = bytesize};
+  pthread_mutex_lock(&context->lock);
+  bool fits = bytesize <= total_bytes() - context->allocated_bytes && map_garbage(&allocation);
+  if (fits) {
+    allocation.next = context->allocations;
+    context->allocations = fake_allocate(sizeof allocation);
+    *context->allocations = allocation;
+    context->allocated_bytes += bytesize;
+    *dptr = (uintptr_t)allocation.data + DEVICE_BIT;
+  }
+  pthread_mutex_unlock(&context->lock);
+  return fits ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+static void drop(CUcontext context, fake_allocation **link) {
+  fake_allocation *allocation = *link;
+  *link = allocation->next;
+  context->allocated_bytes -= allocation->bytes;
+  munmap(allocation->mapping, allocation->mapped_bytes);
+  free(allocation);
+}
+
+CUresult cuMemFree(CUdeviceptr dptr) {
+  FAKE_ENTER(context);
+  CUresult result = fake_synchronize(context);
+  pthread_mutex_lock(&context->lock);
+  fake_allocation **link = &context->allocations;
+  while (*link && (uintptr_t)(*link)->data + DEVICE_BIT != dptr)
+    link = &(*link)->next;
+  if (*link)
+    drop(context, link);
+  else
+    result = fake_refuse(CUDA_ERROR_INVALID_VALUE, "cuMemFree: not an allocation of this GPU");
+  pthread_mutex_unlock(&context->lock);
+  return result;
+}
+
+void fake_release_memory(CUcontext context) {
+  if (context->allocations && context->fault == CUDA_SUCCESS)
+    fake_complain("%zu bytes of GPU %d were never freed", context->allocated_bytes, context->gpu);
+  while (context->allocations)
+    drop(context, &context->allocations);
+}
+
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+  FAKE_ENTER(context);
+  *total = total_bytes();
+  *free = *total - context->allocated_bytes;
+  return CUDA_SUCCESS;
+}
+
+static void *resolve(CUcontext context, uint64_t address, size_t bytes, const char *what) {
+  char *found = NULL;
+  pthread_mutex_lock(&context->lock);
+  for (fake_allocation *each = context->allocations; each && !found; each = each->next) {
+    uint64_t offset = address - DEVICE_BIT - (uintptr_t)each->data;
+    if (offset <= each->bytes && bytes <= each->bytes - offset)
+      found = each->data + offset;
+  }
+  pthread_mutex_unlock(&context->lock);
+  if (!found)
+    fake_complain("%s: %zu bytes at %#llx are not inside an allocation of GPU %d", what, bytes,
+                  (unsigned long long)address, context->gpu);
+  return found;
+}
+
+void *fake_resolve(CUcontext context, const void *pointer, size_t bytes, const char *what) {
+  return resolve(context, (uintptr_t)pointer, bytes, what);
+}
+
+/* Copies `source`, or fills with `value` where there is none. */
+typedef struct transfer {
+  fake_work work;
+  void *target;
+  const void *source;
+  size_t bytes;
+  int value;
+} transfer;
+
+static CUresult run_transfer(fake_work *work) {
+  transfer *job = (transfer *)work;
+  if (job->source)
+    memcpy(job->target, job->source, job->bytes);
+  else
+    memset(job->target, job->value, job->bytes);
+  return CUDA_SUCCESS;
+}
+
+static CUresult enqueue_transfer(CUcontext context, CUstream stream, transfer job) {
+  job.work.run = run_transfer;
+  return fake_enqueue(context, stream, memcpy(fake_allocate(sizeof job), &job, sizeof job));
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount,
+                           CUstream hStream) {
+  FAKE_ENTER(context);
+  transfer job = {.source = srcHost, .bytes = ByteCount};
+  job.target = resolve(context, dstDevice, ByteCount, "a copy to the GPU");
+  return job.target && srcHost ? enqueue_transfer(context, hStream, job) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount,
+                           CUstream hStream) {
+  FAKE_ENTER(context);
+  transfer job = {.target = dstHost, .bytes = ByteCount};
+  job.source = resolve(context, srcDevice, ByteCount, "a copy from the GPU");
+  return job.source && dstHost ? enqueue_transfer(context, hStream, job) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
+  FAKE_ENTER(context);
+  transfer job = {.target = resolve(context, dstDevice, N, "a fill"), .bytes = N, .value = uc};
+  return job.target ? enqueue_transfer(context, hStream, job) : CUDA_ERROR_INVALID_VALUE;
+}
