@@ -22,6 +22,7 @@ runtime_sources = files(
   'plan/plan.c',
   'plan/query.c',
   'plan/spec.c',
+  'transport/launcher.c',
   'transport/threads.c',
 )
 jansson = cc.find_library('jansson', has_headers: 'jansson.h', static: true, required: false)

@@ -303,6 +303,8 @@ static ap_status make_communicators(nccl_endpoint *endpoint, ap_error *err) {
   ncclResult_t result = endpoint->nccl->ncclCommInitRankConfig(
       world, (int)fabric->world_size, fabric->id, (int)endpoint->rank, &config);
   AP_TRY(settle(endpoint, *world, result, err));
+  if (fabric->launcher)
+    ap_launcher_end_share(fabric->launcher);
   for (int64_t i = 0; i < fabric->num_groupings; i++)
     if (fabric->groupings[i].splits)
       AP_TRY(split(endpoint, i, err));

@@ -66,18 +66,25 @@ static ap_status assign_communicators(ap_nccl_fabric *fabric, const ap_grouping 
   return AP_OK;
 }
 
-static ap_status start_nccl(ap_nccl_fabric *fabric, ap_error *err) {
+static ap_status start_nccl(ap_nccl_fabric *fabric, const ap_launcher *launcher, ap_error *err) {
   const ap_nccl *nccl = &fabric->nccl;
   AP_TRY(ap_nccl_load(err, &fabric->nccl));
-  ncclResult_t result = nccl->ncclGetUniqueId(&fabric->id);
+  ncclResult_t result =
+      !launcher || launcher->rank == 0 ? nccl->ncclGetUniqueId(&fabric->id) : ncclSuccess;
   if (result != ncclSuccess)
     return ap_fail(err, AP_UNAVAILABLE, "NCCL did not start: %s: %s",
                    nccl->ncclGetErrorString(result), nccl->ncclGetLastError(NULL));
+  if (launcher)
+    AP_TRY(ap_launcher_share(launcher, &fabric->id, (int)sizeof fabric->id, fabric->timeout_seconds,
+                             err));
+  fabric->launcher = launcher;
   return AP_OK;
 }
 
 static void close_fabric(ap_fabric *base) {
   ap_nccl_fabric *fabric = (ap_nccl_fabric *)base;
+  if (fabric->launcher)
+    ap_launcher_end_share(fabric->launcher);
   ap_arena_release(&fabric->arena);
   free(fabric);
 }
@@ -103,7 +110,7 @@ ap_status ap_nccl_fabric_open(const ap_fabric_config *config, ap_error *err,
   ap_status status = assign_communicators(fabric, config->groupings, &known, err);
   ap_arena_release(&known.scratch);
   if (status == AP_OK && config->world_size > 1)
-    status = start_nccl(fabric, err);
+    status = start_nccl(fabric, config->launcher, err);
   if (status != AP_OK) {
     close_fabric(&fabric->base);
     return status;

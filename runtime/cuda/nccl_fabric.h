@@ -24,6 +24,7 @@ typedef struct ap_nccl_fabric {
   ap_arena arena;
   ap_nccl nccl; /* not loaded for a world of one */
   ncclUniqueId id;
+  const ap_launcher *launcher; /* through which the id was shared, if it was */
   int64_t world_size;
   double timeout_seconds;
   int64_t num_groupings;

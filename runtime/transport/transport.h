@@ -6,6 +6,7 @@
 #define AP_RUNTIME_TRANSPORT_TRANSPORT_H
 
 #include "runtime/device/device.h"
+#include "runtime/transport/launcher.h"
 
 /* The world cut into groups: those of `mesh` across `axes`, as in ap_step. */
 typedef struct ap_grouping {
@@ -72,6 +73,7 @@ typedef struct ap_fabric_config {
   int64_t num_groupings;
   const ap_grouping *groupings; /* distinct, in the same order everywhere; borrowed */
   double timeout_seconds;       /* for any one wait */
+  const ap_launcher *launcher;  /* NULL where the ranks are threads; borrowed */
 } ap_fabric_config;
 
 AP_NODISCARD ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_error *err,

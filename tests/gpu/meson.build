@@ -1,3 +1,29 @@
-if has_cuda
-  subdir('stand_ins')
+if not has_cuda
+  absent_test = executable('absent_test', 'absent_test.c', dependencies: [unit_main, runtime])
+  test('absent', absent_test, suite: 'gpu')
+  test(
+    'cuda',
+    find_program('sh'),
+    args: ['-c', 'echo "skipped: this build has no CUDA back end"; exit 77'],
+    suite: 'gpu',
+  )
+  subdir_done()
 endif
+
+subdir('stand_ins')
+
+gpu_settings = {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache', 'CK_FORK': 'yes'}
+on_stand_ins = environment(gpu_settings + {'AUTOPAR_TEST_TARGET': 'cuda'})
+on_stand_ins.prepend('LD_LIBRARY_PATH', stand_ins_folder)
+
+rig = declare_dependency(
+  link_with: static_library('gpu-rig', 'rig.c', dependencies: [unit_main, runtime]),
+  dependencies: [unit_main, runtime],
+)
+foreach topic : ['backend', 'launcher', 'nccl', 'stand_ins']
+  program = executable(topic + '_test', topic + '_test.c', dependencies: rig)
+  test(topic, program, suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 600)
+endforeach
+
+toolkit_test = executable('toolkit_test', 'toolkit_test.c', dependencies: rig)
+test('toolkit', toolkit_test, suite: 'gpu', env: gpu_settings, timeout: 600)
