@@ -59,7 +59,7 @@ typedef struct ap_cuda_device {
 
 extern const ap_device_table ap_cuda_device_table;
 
-void ap_cuda_device_close(ap_device *device);
+void ap_cuda_device_close(ap_device *base);
 
 /* Makes the device's context the thread's. */
 AP_NODISCARD ap_status ap_cuda_activate(ap_cuda_device *device, ap_error *err);
@@ -73,7 +73,7 @@ AP_NODISCARD ap_status ap_cuda_pause(ap_cuda_device *device, double *began, ap_e
 int64_t ap_cuda_workspace_bytes(const ap_gpu *gpu);
 AP_NODISCARD ap_status ap_cuda_gemm_open(ap_cuda_device *device, ap_stream stream, void *workspace,
                                          ap_error *err);
-AP_NODISCARD ap_status ap_cuda_gemm(ap_device *device, ap_stream stream, const ap_gemm *gemm,
+AP_NODISCARD ap_status ap_cuda_gemm(ap_device *base, ap_stream stream, const ap_gemm *gemm,
                                     ap_error *err);
 
 #endif

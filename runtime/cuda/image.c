@@ -150,8 +150,10 @@ static ap_status build(const ap_plan *plan, int capability, ap_arena *arena, ap_
   AP_TRY(ap_kernel_cache_open(err, &cache));
   ap_arena scratch = {0};
   ap_status status = find_or_compile(plan, &cache, &scratch, err, &image);
-  if (status == AP_OK && !(image.bytes = ap_arena_copy(arena, image.bytes, image.size, 1)))
-    status = ap_out_of_memory(err);
+  if (status == AP_OK) {
+    image.bytes = ap_arena_copy(arena, image.bytes, image.size, 1);
+    status = image.bytes ? AP_OK : ap_out_of_memory(err);
+  }
   ap_arena_release(&scratch);
   ap_kernel_cache_close(&cache);
   if (status == AP_OK)

@@ -31,7 +31,10 @@ typedef struct symbol {
 #define CUBLAS_SYMBOL(name) {QUOTED(name), offsetof(ap_cublas, name)},
 #define NCCL_SYMBOL(name) {QUOTED(name), offsetof(ap_nccl, name)},
 
-static void *open_file(const char *path) { return dlopen(path, RTLD_LAZY | RTLD_NODELETE); }
+static void *open_file(const char *path) {
+  /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): users choose their toolkit */
+  return dlopen(path, RTLD_LAZY | RTLD_NODELETE);
+}
 
 static void *open_in_toolkit(const char *soname) {
   const char *roots[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), "/usr/local/cuda"};
@@ -52,10 +55,12 @@ static ap_status open_library(const char *what, const char *stem, int version, c
                               ap_error *err, void **out_library) {
   char soname[64], cause[1024];
   snprintf(soname, sizeof soname, "%s.so.%d", stem, version);
-  if ((*out_library = open_file(soname)))
+  *out_library = open_file(soname);
+  if (*out_library)
     return AP_OK;
   snprintf(cause, sizeof cause, "%s", dlerror());
-  if ((*out_library = open_in_toolkit(soname)))
+  *out_library = open_in_toolkit(soname);
+  if (*out_library)
     return AP_OK;
   return ap_fail(err, AP_UNAVAILABLE, "found no %s (%s); %s", what, cause, advice);
 }

@@ -26,10 +26,10 @@ typedef struct nccl_endpoint {
 /* Together, because aborting one waits for the whole GPU, and so for any other that is stuck. */
 static void abort_communicators(nccl_endpoint *endpoint) {
   endpoint->failed = true;
-  if (!endpoint->communicators[AP_WORLD_COMMUNICATOR])
+  if (endpoint->fabric->world_size == 1)
     return;
   endpoint->nccl->ncclGroupStart();
-  for (int64_t i = endpoint->num_communicators - 1; i >= 0; i--)
+  for (int64_t i = 0; i < endpoint->num_communicators; i++)
     if (endpoint->communicators[i])
       endpoint->nccl->ncclCommAbort(endpoint->communicators[i]);
   endpoint->nccl->ncclGroupEnd();
@@ -143,7 +143,7 @@ static ncclResult_t issue(const ap_nccl *nccl, const ap_collective *call, int64_
                           : call->reduction == AP_MAX || call->dtype == AP_I1 ? ncclMax
                                                                               : ncclSum;
   size_t count = (size_t)call->count;
-  const void *source = call->source ? call->source : call->target;
+  const void *source = call->source;
   switch (call->kind) {
   case AP_STEP_ALL_REDUCE:
     return nccl->ncclAllReduce(source, call->target, count, type, reduction, communicator, stream);
@@ -157,8 +157,8 @@ static ncclResult_t issue(const ap_nccl *nccl, const ap_collective *call, int64_
                ? nccl->ncclAlltoAll(source, call->target, count, type, communicator, stream)
                : all_to_all_by_messages(nccl, call, size, communicator, stream);
   case AP_STEP_BROADCAST:
-    return nccl->ncclBroadcast(source, call->target, count, type, (int)call->root, communicator,
-                               stream);
+    return nccl->ncclBroadcast(source ? source : call->target, call->target, count, type,
+                               (int)call->root, communicator, stream);
   default:
     return ncclInvalidArgument;
   }
@@ -248,7 +248,7 @@ static ap_status finish_communicators(nccl_endpoint *endpoint, ap_error *err) {
   AP_TRY(ap_cuda_activate(endpoint->device, err));
   AP_TRY(check_not_aborted(endpoint, err));
   AP_TRY(run_drain(endpoint, err));
-  for (int64_t i = endpoint->num_communicators - 1; i >= 0; i--) {
+  for (int64_t i = 0; i < endpoint->num_communicators; i++) {
     ncclComm_t communicator = endpoint->communicators[i];
     if (!communicator)
       continue;

@@ -98,21 +98,23 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
-  if (check_device(dev) != CUDA_SUCCESS)
+  int gpu = gpu_at(dev);
+  if (!is_initialized || gpu < 0)
     return check_device(dev);
-  CUcontext context = *pctx = &contexts[gpu_at(dev)];
+  CUcontext context = *pctx = &contexts[gpu];
   pthread_mutex_lock(&contexts_lock);
   if (context->references == 0)
-    *context = (struct CUctx_st){.lock = PTHREAD_MUTEX_INITIALIZER, .gpu = gpu_at(dev)};
+    *context = (struct CUctx_st){.lock = PTHREAD_MUTEX_INITIALIZER, .gpu = gpu};
   context->references++;
   pthread_mutex_unlock(&contexts_lock);
   return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
-  if (check_device(dev) != CUDA_SUCCESS)
+  int gpu = gpu_at(dev);
+  if (!is_initialized || gpu < 0)
     return check_device(dev);
-  CUcontext context = &contexts[gpu_at(dev)];
+  CUcontext context = &contexts[gpu];
   pthread_mutex_lock(&contexts_lock);
   bool was_retained = context->references > 0;
   if (was_retained && --context->references == 0) {

@@ -133,7 +133,7 @@ static ncclResult_t submit(fake_comm *comm, CUstream stream, bool reads, bool wr
 
 static ncclResult_t collective(fake_signature signature, const void *source, void *target,
                                fake_comm *comm, CUstream stream) {
-  bool reads = signature.kind != FAKE_BROADCAST || (comm && comm->rank == signature.root);
+  bool reads = signature.kind != FAKE_BROADCAST || comm->rank == signature.root;
   return submit(comm, stream, reads, true, (fake_call){signature, 0, source, target});
 }
 

@@ -166,7 +166,9 @@ static ncclResult_t await_split(fake_comm *parent) {
       return ncclInProgress;
   if (members[parent->rank].splits[number % 2].color == NCCL_SPLIT_NOCOLOR)
     return ncclSuccess;
-  if (!parent->child && !(parent->child = join_child(parent, number)))
+  if (!parent->child)
+    parent->child = join_child(parent, number);
+  if (!parent->child)
     return ncclSystemError;
   ncclResult_t result = await_members(parent->child);
   if (result == ncclSuccess) {

@@ -41,6 +41,10 @@ static size_t share_of(const fake_signature *call) {
   return call->count * fake_type_bytes(call->type);
 }
 
+static bool reduces(fake_call_kind kind) {
+  return kind == FAKE_ALL_REDUCE || kind == FAKE_REDUCE_SCATTER;
+}
+
 static fake_lane *lane_of(fake_comm *comm, const fake_call *call) {
   return call->source ? &comm->sends[call->peer] : &comm->receives[call->peer];
 }
@@ -175,7 +179,7 @@ static void add_collective(operation *job, const fake_call *call) {
   fake_call_kind kind = signature->kind;
   size_t share = share_of(signature);
   bool scatters = kind == FAKE_REDUCE_SCATTER || kind == FAKE_ALL_TO_ALL;
-  char *arrivals = job->reduction.target ? job->addends : call->target;
+  char *arrivals = reduces(kind) ? job->addends : call->target;
   for (int peer = 0; peer < job->comm->size; peer++) {
     size_t offset = (size_t)peer * share;
     const char *source = call->source ? call->source + (scatters ? offset : 0) : "";
@@ -200,14 +204,13 @@ static void inject_faults(operation *job) {
 
 fake_work *fake_operation_of(fake_comm *comm, const fake_call *calls, int num_calls) {
   fake_call_kind kind = calls->signature.kind;
-  bool reduces = kind == FAKE_ALL_REDUCE || kind == FAKE_REDUCE_SCATTER;
   size_t num_messages = (size_t)(kind == FAKE_MESSAGE ? num_calls : 2 * comm->size);
-  size_t addend_bytes = reduces ? (size_t)comm->size * share_of(&calls->signature) : 0;
+  size_t addend_bytes = reduces(kind) ? (size_t)comm->size * share_of(&calls->signature) : 0;
   operation *job = fake_allocate(sizeof *job + num_messages * sizeof(message) + addend_bytes);
   job->work = (fake_work){.run = run_operation, .needs_peers = true};
   job->comm = comm;
   job->addends = (char *)&job->messages[num_messages];
-  if (reduces)
+  if (reduces(kind))
     job->reduction = *calls;
   for (int i = 0; i < num_calls; i++) {
     if (kind == FAKE_MESSAGE)

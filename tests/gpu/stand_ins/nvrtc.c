@@ -192,7 +192,8 @@ static int capability_of(int num_options, const char *const *options) {
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char *const *options) {
-  if (!(prog->capability = capability_of(numOptions, options)))
+  prog->capability = capability_of(numOptions, options);
+  if (!prog->capability)
     return NVRTC_ERROR_INVALID_OPTION;
   char folder[] = "/tmp/fake-nvrtc-XXXXXX", source[64], object[64], log[64];
   if (!mkdtemp(folder))
@@ -213,9 +214,10 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram *prog, const char *src, const char *
                                const char *const *includeNames) {
   if (!name || numHeaders || headers || includeNames)
     return NVRTC_ERROR_INVALID_INPUT;
-  if (!(*prog = calloc(1, sizeof(program))) || !((*prog)->source = strdup(src)))
-    return NVRTC_ERROR_OUT_OF_MEMORY;
-  return NVRTC_SUCCESS;
+  *prog = calloc(1, sizeof(program));
+  if (*prog)
+    (*prog)->source = strdup(src);
+  return *prog && (*prog)->source ? NVRTC_SUCCESS : NVRTC_ERROR_OUT_OF_MEMORY;
 }
 
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram *prog) {
