@@ -55,14 +55,16 @@ static void begin(ap_writer *w) {
     parameters = ap_say(w, "%s, void *scratch", parameters);
   for (int i = 0; i < s->num_cuts; i++)
     parameters = ap_say(w, "%s, ap_i64 offset%d, ap_i64 extent%d", parameters, i, i);
-  ap_line(w, "extern \"C\" __global__ void __launch_bounds__(%d)", BLOCK);
+  ap_line(w, "extern \"C\" __global__ void __launch_bounds__(%d%s)", BLOCK,
+          s->wants_registers ? ", 1" : "");
   ap_open(w, "AP_KERNEL(%s)", parameters);
 }
 
 static void set_grid(ap_writer *w, int64_t items, int64_t team) {
   ap_kernel *kernel = ap_launch_current(w);
-  kernel->threads = ap_max(WARP, team * ap_power_of_two(items, BLOCK / team));
-  kernel->blocks = ap_max(1, ap_min(ap_ceil_div(items, kernel->threads / team), MAX_BLOCKS));
+  int64_t teams = ap_power_of_two(ap_max(items, WARP / team), BLOCK / team);
+  kernel->threads = teams * team;
+  kernel->blocks = ap_max(1, ap_min(ap_ceil_div(items, teams), MAX_BLOCKS));
 }
 
 /* Dividing in 32 bits is several times faster. */

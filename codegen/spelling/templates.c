@@ -25,7 +25,7 @@ ap_signature ap_attention_signature(const ap_attention *attention,
   for (int i = 0; i < count; i++)
     room[i] = (ap_kernel_buffer){.dtype = strcmp(names[i], "lse") == 0 ? AP_F32 : attention->dtype};
   int num_read = (attention->backward ? 6 : 3) + attention->has_mask;
-  return (ap_signature){count, num_read, attention->num_cuts, room};
+  return (ap_signature){count, num_read, attention->num_cuts, room, true};
 }
 
 /* The scale goes in as bits, since how a float prints depends on the locale. */
@@ -65,7 +65,7 @@ ap_signature ap_scatter_signature(const ap_scatter *scatter,
                                   ap_kernel_buffer room[AP_MAX_TEMPLATE_BUFFERS]) {
   room[0] = room[2] = (ap_kernel_buffer){.dtype = scatter->dtype};
   room[1] = (ap_kernel_buffer){.dtype = AP_I64};
-  return (ap_signature){3, 2, scatter->num_cuts, room};
+  return (ap_signature){3, 2, scatter->num_cuts, room, false};
 }
 
 int64_t ap_scatter_ids(ap_writer *w, const ap_scatter *scatter) {

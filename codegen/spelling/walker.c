@@ -87,7 +87,7 @@ static bool is_packed(const ap_walker *k, const ap_kernel_pass *pass, ap_access 
 static const char *say_value(ap_walker *k, int index, bool packed) {
   ap_writer *w = k->w;
   const ap_node *node = &k->loops->nodes[index];
-  const char *value = "";
+  const char *value = NULL;
   switch (node->kind) {
   case AP_NODE_ROW:
     return ap_say(w, "r%d", node->number);
@@ -252,7 +252,8 @@ static ap_status check_formulas(const ap_loops *loops, ap_error *err) {
 ap_status ap_spell_loops(const ap_idiom *idiom, const ap_loops *loops, ap_arena *arena,
                          ap_error *err, ap_launches *out) {
   AP_TRY(check_formulas(loops, err));
-  ap_signature signature = {loops->num_buffers, loops->num_read, loops->num_cuts, loops->buffers};
+  ap_signature signature = {loops->num_buffers, loops->num_read, loops->num_cuts, loops->buffers,
+                            false};
   ap_writer w = ap_writer_start(idiom, signature, arena, out);
   bool *is_live = ap_arena_array(&w.phrases, loops->num_nodes, sizeof *is_live);
   w.failed = !is_live;

@@ -11,6 +11,7 @@
 typedef struct ap_signature {
   int num_buffers, num_read, num_cuts;
   const ap_kernel_buffer *buffers;
+  bool wants_registers; /* rather than more threads at a time */
 } ap_signature;
 
 /* What a target needs to know of fused loops to share them out. */

@@ -1,6 +1,6 @@
 /* Products and transposes of small float matrices, in the widest vectors that the machine has.
- * AP_BLOCK vectors of each of AP_ROWS rows fill half of its registers. */
-#define AP_ROWS 4
+ * AP_BLOCK vectors of each of AP_ROWS rows fill three quarters of its registers. */
+#define AP_ROWS 6
 #if !defined(__GNUC__)
 #define AP_WIDTH 1
 #define AP_BLOCK 4

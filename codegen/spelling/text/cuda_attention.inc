@@ -62,7 +62,8 @@ AP_INLINE void ap_dot(const ap_attention *a, ap_tile *tiles, ap_rows left, ap_ro
     ap_stage<T>(a, tiles[0], left, column);
     ap_stage<T>(a, tiles[1], right, column);
     __syncthreads();
-    const int quads = ap_patch_row(0) < left.count ? ap_min_i64(AP_TILE, a->depth - column + 3) / 4 : 0;
+    const bool has_rows = ap_patch_row(0) < left.count;
+    const int quads = has_rows ? ap_min_i64(AP_TILE, a->depth - column + 3) / 4 : 0;
     _Pragma("unroll 2") for (int quad = 0; quad < quads; quad++) {
       ap_quad x[4], y[4];
       AP_FOR_4(i) x[i] = tiles[0][ap_patch_row(i)][quad], y[i] = tiles[1][ap_patch_column(i)][quad];
@@ -194,7 +195,7 @@ template <typename T, int CHUNKS> AP_INLINE void ap_attend(const ap_attention *a
 /* What the first backward launch finds for each query, and leaves for the second:
  *   weights = exp(scores - shift) norm,   dscores = weights (dout v^T - delta). */
 struct alignas(16) ap_query_facts {
-  float shift, norm, delta;
+  float shift, norm, delta, padding;
 };
 
 template <typename T>
@@ -294,8 +295,10 @@ AP_INLINE void ap_attend_dkv(const ap_attention *a, const ap_query_facts *all_fa
         ap_sum_rows<T, CHUNKS>(a, tiles, dscores, q, at.column, dk);
       }
     }
-    ap_write_sums<T, CHUNKS>(a, ap_rows_of(a->dk, at.plane, a->keys, at.row), at.column, dk, a->scale);
-    ap_write_sums<T, CHUNKS>(a, ap_rows_of(a->dv, at.plane, a->keys, at.row), at.column, dv, 1.0f);
+    ap_rows to = ap_rows_of(a->dk, at.plane, a->keys, at.row);
+    ap_write_sums<T, CHUNKS>(a, to, at.column, dk, a->scale);
+    to.tensor = a->dv;
+    ap_write_sums<T, CHUNKS>(a, to, at.column, dv, 1.0f);
   }
 }
 

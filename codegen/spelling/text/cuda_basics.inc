@@ -33,23 +33,10 @@ struct alignas(sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16) ap_pack {
   T lanes[LANES];
 };
 
-/* Moves whole words: a copy of narrow elements would be split into one access for each. */
-template <typename T, int LANES>
-AP_INLINE void ap_move_pack(ap_pack<T, LANES> *to, const ap_pack<T, LANES> *from) {
-  const int bytes = sizeof(T) * LANES;
-  typedef ap_pack<unsigned, bytes < 4 ? 1 : bytes / 4> words;
-  if (bytes < 4) {
-    *to = *from;
-  } else {
-    const words moved = *(const words *)from;
-    *(words *)to = moved;
-  }
-}
-
 template <int LANES, typename T> AP_INLINE ap_pack<T, LANES> ap_load(const T *from, ap_i64 count) {
   ap_pack<T, LANES> pack = {};
   if (count == LANES)
-    ap_move_pack(&pack, (const ap_pack<T, LANES> *)from);
+    pack = *(const ap_pack<T, LANES> *)from;
   else
     AP_FOR_LANES(lane, LANES, count) pack.lanes[lane] = from[lane];
   return pack;
@@ -58,7 +45,7 @@ template <int LANES, typename T> AP_INLINE ap_pack<T, LANES> ap_load(const T *fr
 template <int LANES, typename T>
 AP_INLINE void ap_store(T *to, const ap_pack<T, LANES> &pack, ap_i64 count) {
   if (count == LANES)
-    ap_move_pack((ap_pack<T, LANES> *)to, &pack);
+    *(ap_pack<T, LANES> *)to = pack;
   else
     AP_FOR_LANES(lane, LANES, count) to[lane] = pack.lanes[lane];
 }

@@ -187,10 +187,9 @@ AP_INLINE ap_i64 ap_kv_plane(const ap_attention *a, ap_i64 plane) {
          a->first_kv_head;
 }
 
-/* The first plane that reads `kv_plane` or a later one of the same batch row, with `later` 0; the
- * end of those that read `kv_plane`, with `later` 1. */
-AP_INLINE ap_i64 ap_reader_plane(const ap_attention *a, ap_i64 kv_plane, int later) {
-  ap_i64 head = (a->first_kv_head + kv_plane % a->kv_heads + later) * a->group - a->first_head;
+/* Where the planes that read `kv_plane` begin or, with `is_end` 1, end. There may be none. */
+AP_INLINE ap_i64 ap_reader_plane(const ap_attention *a, ap_i64 kv_plane, int is_end) {
+  ap_i64 head = (a->first_kv_head + kv_plane % a->kv_heads + is_end) * a->group - a->first_head;
   return kv_plane / a->kv_heads * a->heads + ap_min_i64(ap_max_i64(head, 0), a->heads);
 }
 

@@ -1,0 +1,177 @@
+/* Attention and its gradients, against the definition. */
+#include <math.h>
+
+#include "tests/unit/spelling/draft.h"
+
+typedef struct example {
+  const char *name;
+  dim batch, heads, kv_heads, queries;
+  int64_t keys, depth, group;
+  int64_t first_head, first_kv_head, first_query;
+  const char *mask; /* for each dim of the scores, 'x' if the mask spans it */
+  double hidden;    /* fills the mask's second row and its first 70 columns in the third */
+  ap_dtype dtype;
+  bool causal;
+} example;
+
+static const example examples[] = {
+    {"causal groups", {2}, {4}, {2}, {130}, 130, 64, 2, .causal = true},
+    {"odd sizes", {1}, {2}, {2}, {7}, 67, 5, 1},
+    {"one of each", {1}, {1}, {1}, {1}, 1, 1, 1, .causal = true},
+    {"deep", {1}, {1}, {1}, {20}, 9, 300, 1},
+    {"bf16", {1}, {2}, {1}, {70}, 70, 40, 2, .mask = "..xx", .dtype = AP_BF16, .causal = true},
+    {"later queries",
+     {1},
+     {1},
+     {1},
+     {67, 70},
+     200,
+     16,
+     1,
+     .first_query = 70,
+     .mask = "...x",
+     .causal = true},
+    {"later heads",
+     {1, 2},
+     {3},
+     {3},
+     {5},
+     6,
+     8,
+     4,
+     .first_head = 7,
+     .first_kv_head = 1,
+     .mask = "xx.x"},
+    {"hidden rows", {2}, {2}, {1}, {6}, 80, 8, 2, .mask = "x.xx", .hidden = -INFINITY},
+    {"rows under a finite mask", {1}, {1}, {1}, {6}, 80, 8, 1, .mask = "xxxx", .hidden = -1e30},
+    {"a mask of rows", {1}, {2}, {2}, {66}, 3, 24, 1, .mask = ".xx."},
+    {"no queries", {1}, {2}, {1}, {0, 4}, 4, 8, 2, .causal = true},
+    {"no heads", {1}, {0, 2}, {1}, {4}, 4, 8, 2, .first_head = 2},
+};
+
+enum { Q, K, V, MASK, OUT, LSE, DOUT, DQ, DK, DV, DSCORES, NUM_ROLES };
+
+static int64_t mask_index(const example *e, const int64_t at[4], bool of_largest) {
+  const dim dims[] = {e->batch, e->heads, e->queries, {e->keys}};
+  int64_t index = 0;
+  for (int i = 0; i < 4; i++)
+    if (e->mask[i] == 'x')
+      index = of_largest ? (index + 1) * room_of(dims[i]) - 1 : index * dims[i].size + at[i];
+  return index;
+}
+
+static double dot(const double *a, const double *b, int64_t count) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; i++)
+    sum += a[i] * b[i];
+  return sum;
+}
+
+/* Returns the log-sum-exp. */
+static double weigh(const example *e, double **x, int64_t at[4], const double *q, const double *k,
+                    double *weights) {
+  double top = -INFINITY, total = 0;
+  for (at[3] = 0; at[3] < e->keys; at[3]++) {
+    double score = dot(q, k + at[3] * e->depth, e->depth) / sqrt((double)e->depth);
+    score += e->mask ? x[MASK][mask_index(e, at, false)] : 0;
+    weights[at[3]] = e->causal && at[3] > e->first_query + at[2] ? -INFINITY : score;
+    top = fmax(top, weights[at[3]]);
+  }
+  for (int64_t j = 0; j < e->keys; j++)
+    total += weights[j] = top == -INFINITY ? 0 : exp(weights[j] - top);
+  for (int64_t j = 0; j < e->keys && total > 0; j++)
+    weights[j] /= total;
+  return top + log(total);
+}
+
+static void attend_row(const example *e, double **x, int64_t row, double *weights) {
+  int64_t plane = row / e->queries.size, depth = e->depth;
+  int64_t at[4] = {plane / e->heads.size, plane % e->heads.size, row % e->queries.size};
+  int64_t kv_head = (e->first_head + at[1]) / e->group - e->first_kv_head;
+  int64_t first = (at[0] * e->kv_heads.size + kv_head) * e->keys * depth, own = row * depth;
+  x[LSE][row] = weigh(e, x, at, x[Q] + own, x[K] + first, weights);
+  for (int64_t c = 0; c < depth; c++) {
+    x[OUT][own + c] = x[DQ][own + c] = 0;
+    for (int64_t j = 0; j < e->keys; j++)
+      x[OUT][own + c] += weights[j] * x[V][first + j * depth + c];
+  }
+  double delta = dot(x[OUT] + own, x[DOUT] + own, depth), scale = 1 / sqrt((double)depth);
+  for (int64_t j = 0, key = first; j < e->keys; j++, key += depth) {
+    double dscore = weights[j] * (dot(x[DOUT] + own, x[V] + key, depth) - delta);
+    x[DSCORES][row * e->keys + j] = dscore;
+    for (int64_t c = 0; c < depth; c++) {
+      x[DQ][own + c] += dscore * scale * x[K][key + c];
+      x[DK][key + c] += dscore * scale * x[Q][own + c];
+      x[DV][key + c] += weights[j] * x[DOUT][own + c];
+    }
+  }
+}
+
+static int offset_cut(trial *t, ap_extent extent, int64_t size, int64_t offset) {
+  int cut = extent.cut != AP_NO_CUT || offset == 0 ? extent.cut : t->num_cuts++;
+  if (cut != AP_NO_CUT)
+    t->cuts[cut] = (ap_range){offset, size};
+  return cut;
+}
+
+static void spell(trial *t, const example *e, bool backward) {
+  ap_attention a = {e->dtype, backward, e->causal, e->mask != NULL, backward && e->mask};
+  for (int i = 0; e->mask && i < 4; i++)
+    a.mask_spans[i] = e->mask[i] == 'x';
+  a.batch = extent_of(t, e->batch), a.heads = extent_of(t, e->heads);
+  a.kv_heads = extent_of(t, e->kv_heads), a.queries = extent_of(t, e->queries);
+  a.keys = e->keys, a.depth = e->depth, a.group = e->group;
+  a.head_cut = offset_cut(t, a.heads, e->heads.size, e->first_head);
+  a.kv_head_cut = offset_cut(t, a.kv_heads, e->kv_heads.size, e->first_kv_head);
+  a.query_cut = offset_cut(t, a.queries, e->queries.size, e->first_query);
+  a.num_cuts = t->num_cuts;
+  ap_error err;
+  ASSERT_OK(tested_spelling()->attention(&a, &test_arena, &err, &t->launches));
+}
+
+static void add_trial(const example *e, bool backward) {
+  trial *t = new_trial(e->name), spare = {0};
+  int64_t rows = room_of(e->batch) * room_of(e->heads) * room_of(e->queries);
+  int64_t q = rows * e->depth, k = room_of(e->batch) * room_of(e->kv_heads) * e->keys * e->depth;
+  int64_t mask = e->mask ? mask_index(e, (int64_t[4]){0}, true) + 1 : 0;
+  const int64_t counts[NUM_ROLES] = {q, k, k, mask, q, rows, q, q, k, k, rows * e->keys};
+  tensor *tensors[NUM_ROLES];
+  double *x[NUM_ROLES];
+  for (int role = 0; role < NUM_ROLES; role++) {
+    bool is_used = (backward || role <= LSE) && (e->mask || (role != MASK && role != DSCORES));
+    tensors[role] =
+        add_tensor(is_used ? t : &spare, role == LSE ? AP_F32 : e->dtype, counts[role], -2, 2);
+    x[role] = tensors[role]->expected;
+  }
+  for (int64_t i = e->keys; e->hidden != 0 && i < 2 * e->keys + 70; i++)
+    tensors[MASK]->before[i] = x[MASK][i] = round_to(e->dtype, e->hidden);
+
+  for (int64_t i = 0; i < e->batch.size * e->kv_heads.size * e->keys * e->depth; i++)
+    x[DK][i] = x[DV][i] = 0;
+  double *weights = allocate(e->keys, sizeof *weights);
+  for (int64_t row = 0; row < e->batch.size * e->heads.size * e->queries.size; row++)
+    attend_row(e, x, row, weights);
+
+  /* Under bf16, the gradients see `out` only after it is rounded. */
+  for (int role = backward ? DQ : OUT; role < NUM_ROLES; role++) {
+    bool is_bf16 = tensors[role]->dtype == AP_BF16;
+    tensors[role]->relative = is_bf16 ? 0x1p-8 : 2e-6;
+    tensors[role]->absolute = is_bf16 && backward ? 0.02 : 1e-5;
+  }
+  for (int role = OUT; backward && role <= LSE; role++)
+    for (int64_t i = 0; i < counts[role]; i++)
+      tensors[role]->before[i] = x[role][i] = round_to(tensors[role]->dtype, x[role][i]);
+  spell(t, e, backward);
+}
+
+START_TEST(forward_and_backward) {
+  for (int i = 0; i < 2 * AP_COUNT(examples); i++)
+    add_trial(&examples[i / 2], i % 2);
+  run_trials();
+}
+
+Suite *test_suite(void) {
+  Suite *suite = suite_create("attention");
+  tcase_add_test(trial_case(suite), forward_and_backward);
+  return suite;
+}
