@@ -1,0 +1,58 @@
+#include "runtime/executor/call.h"
+
+#include "runtime/plan/query.h"
+
+ap_region ap_prepared_region(const ap_preparation *p, int operand) {
+  ap_region region = {0};
+  if (operand >= p->instruction->num_buffers)
+    return region;
+  const ap_buffer *buffer = ap_operand(p->program, p->instruction, operand);
+  region.data = p->memory + buffer->offset;
+  if (buffer->type >= 0)
+    ap_type_block(&p->plan->types[buffer->type], p->rank, &region.box);
+  return region;
+}
+
+ap_status ap_add_call(const ap_preparation *p, ap_call call) {
+  AP_TRY_PUSH(p->arena, p->calls, p->err, call);
+  return AP_OK;
+}
+
+ap_status ap_add_copy(const ap_preparation *p, ap_copy copy) {
+  ap_call call = {.kind = AP_CALL_COPY, .copy = ap_arena_copy(p->arena, &copy, 1, sizeof copy)};
+  return call.copy ? ap_add_call(p, call) : ap_out_of_memory(p->err);
+}
+
+static ap_status prepare_launch(const ap_preparation *p) {
+  const ap_instruction *launch = p->instruction;
+  ap_call call = {.kind = AP_CALL_LAUNCH};
+  AP_TRY_NEW(p->arena, call.launch.buffers, launch->num_buffers, p->err);
+  AP_TRY_NEW(p->arena, call.launch.cuts, INT64_C(2) * launch->num_cuts, p->err);
+  for (int i = 0; i < launch->num_buffers; i++)
+    call.launch.buffers[i] = p->memory + ap_operand(p->program, launch, i)->offset;
+  for (int64_t i = 0; i < launch->num_cuts; i++) {
+    const ap_mesh *mesh = &p->plan->meshes[launch->mesh];
+    const ap_cut *cut = &launch->cuts[i];
+    ap_range range = ap_cut_range(cut->size, ap_mesh_parts(mesh, cut->axes),
+                                  ap_mesh_index(mesh, ap_mesh_position(mesh, p->rank), cut->axes));
+    call.launch.cuts[2 * i] = range.offset;
+    call.launch.cuts[2 * i + 1] = range.extent;
+  }
+  return ap_add_call(p, call);
+}
+
+ap_status ap_prepare_instruction(const ap_preparation *p) {
+  switch (p->instruction->opcode) {
+  case AP_OP_LAUNCH:
+    return prepare_launch(p);
+  case AP_OP_MATMUL:
+    return ap_prepare_matmul(p);
+  case AP_OP_COLLECTIVE:
+    return p->instruction->collective == AP_STEP_EXCHANGE ? ap_prepare_exchange(p)
+                                                          : ap_prepare_named_collective(p);
+  case AP_OP_RECORD:
+    return ap_add_call(p, (ap_call){.kind = AP_CALL_RECORD});
+  default:
+    return ap_add_call(p, (ap_call){.kind = AP_CALL_WAIT});
+  }
+}

@@ -1,0 +1,68 @@
+/* A call to a device or a transport with every argument worked out, and how a rank's instructions
+ * become such calls. */
+#ifndef AP_RUNTIME_EXECUTOR_CALL_H
+#define AP_RUNTIME_EXECUTOR_CALL_H
+
+#include "runtime/device/strided.h"
+#include "runtime/executor/groupings.h"
+
+typedef enum ap_call_kind {
+  AP_CALL_LAUNCH,
+  AP_CALL_GEMM,
+  AP_CALL_COPY,
+  AP_CALL_ZERO,
+  AP_CALL_COLLECTIVE,
+  AP_CALL_EXCHANGE,
+  AP_CALL_RECORD,
+  AP_CALL_WAIT,
+} ap_call_kind;
+
+/* The stream, the kernel and the event are those of the call's instruction. */
+typedef struct ap_call {
+  ap_call_kind kind;
+  union {
+    struct {
+      void **buffers;
+      int64_t *cuts;
+    } launch;
+    ap_gemm gemm;
+    const ap_copy *copy;
+    struct {
+      void *target;
+      int64_t bytes;
+    } zero;
+    ap_collective collective;
+    struct {
+      int64_t count;
+      const ap_message *messages;
+    } exchange;
+  };
+} ap_call;
+
+typedef AP_VEC(ap_call) ap_calls;
+
+/* One instruction of one rank, on its way to becoming calls. */
+typedef struct ap_preparation {
+  const ap_plan *plan;
+  const ap_plan_program *program;
+  const ap_groupings *groupings;
+  const ap_instruction *instruction;
+  int64_t rank;
+  char *memory;    /* the device's arena */
+  ap_arena *arena; /* owns the calls */
+  ap_calls *calls; /* appended to */
+  ap_error *err;
+} ap_preparation;
+
+/* The rank's block of an operand. Scratch space has no box. */
+ap_region ap_prepared_region(const ap_preparation *p, int operand);
+
+AP_NODISCARD ap_status ap_add_call(const ap_preparation *p, ap_call call);
+AP_NODISCARD ap_status ap_add_copy(const ap_preparation *p, ap_copy copy);
+
+AP_NODISCARD ap_status ap_prepare_instruction(const ap_preparation *p);
+AP_NODISCARD ap_status ap_prepare_matmul(const ap_preparation *p);
+AP_NODISCARD ap_status ap_prepare_named_collective(const ap_preparation *p);
+AP_NODISCARD ap_status ap_prepare_exchange(const ap_preparation *p);
+
+#endif

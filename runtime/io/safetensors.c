@@ -1,0 +1,276 @@
+#include "runtime/io/safetensors.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <math.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/checked.h"
+#include "runtime/host/elements.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "tensors are stored as they are in memory");
+
+enum { LENGTH_BYTES = 8, MOST_HEADER_BYTES = 100000000 };
+static const int64_t most_piped_bytes = INT64_C(1) << 36;
+static const char metadata_key[] = "__metadata__";
+
+typedef enum number_kind { SIGNED, UNSIGNED, IEEE_FLOAT, BRAIN_FLOAT } number_kind;
+
+typedef struct stored_dtype {
+  const char *name;
+  number_kind kind;
+  int bytes;
+} stored_dtype;
+
+/* Starts with the rows of ap_dtype. */
+static const stored_dtype dtypes[] = {
+    {"F32", IEEE_FLOAT, 4}, {"BF16", BRAIN_FLOAT, 2}, {"I64", SIGNED, 8},   {"BOOL", UNSIGNED, 1},
+    {"F64", IEEE_FLOAT, 8}, {"F16", IEEE_FLOAT, 2},   {"I32", SIGNED, 4},   {"I16", SIGNED, 2},
+    {"I8", SIGNED, 1},      {"U64", UNSIGNED, 8},     {"U32", UNSIGNED, 4}, {"U16", UNSIGNED, 2},
+    {"U8", UNSIGNED, 1}};
+
+const char *ap_stored_dtype_name(ap_dtype dtype) { return dtypes[dtype].name; }
+
+static const stored_dtype *find_dtype(const char *name) {
+  for (int i = 0; i < AP_COUNT(dtypes); i++)
+    if (strcmp(dtypes[i].name, name) == 0)
+      return &dtypes[i];
+  return NULL;
+}
+
+struct ap_tensor_file {
+  const char *path;
+  void *mapping; /* NULL if the bytes are in `piped` */
+  ap_text piped;
+  const char *bytes;
+  int64_t size, data_start;
+  json_t *header;
+};
+
+static ap_status load_bytes(ap_tensor_file *file, ap_error *err) {
+  struct stat info;
+  bool is_plain = strcmp(file->path, "-") != 0 && stat(file->path, &info) == 0 &&
+                  S_ISREG(info.st_mode) && info.st_size > 0;
+  int descriptor = is_plain ? open(file->path, O_RDONLY | O_CLOEXEC) : -1;
+  if (descriptor >= 0) {
+    void *mapping = fstat(descriptor, &info) == 0
+                        ? mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
+                        : MAP_FAILED;
+    close(descriptor);
+    if (mapping != MAP_FAILED) {
+      file->bytes = file->mapping = mapping;
+      file->size = info.st_size;
+      return AP_OK;
+    }
+  }
+  AP_TRY(ap_file_read(file->path, most_piped_bytes, err, &file->piped));
+  file->bytes = file->piped.data;
+  file->size = (int64_t)file->piped.length;
+  return AP_OK;
+}
+
+/* An entry that no plan could use is still valid: its rank or dtype matter only if it is wanted. */
+static ap_status read_entry(const ap_tensor_file *file, const char *name, json_t *entry,
+                            ap_error *err, ap_stored_tensor *tensor) {
+  json_t *shape = NULL;
+  json_int_t begin = 0, end = 0;
+  *tensor = (ap_stored_tensor){.name = name};
+  if (json_unpack(entry, "{sssos[II!]}", "dtype", &tensor->dtype, "shape", &shape, "data_offsets",
+                  &begin, &end) != 0 ||
+      !json_is_array(shape) || begin < 0 || end < begin)
+    return ap_fail(err, AP_INVALID, "'%.200s' lacks a valid dtype, shape or data_offsets", name);
+  if (end > file->size - file->data_start)
+    return ap_fail(err, AP_INVALID, "the file is cut short: it lacks %" PRId64 " bytes of '%.200s'",
+                   (int64_t)end - ap_max(begin, file->size - file->data_start), name);
+  tensor->data = file->bytes + file->data_start + begin;
+  tensor->rank = (int)json_array_size(shape);
+
+  const stored_dtype *dtype = find_dtype(tensor->dtype);
+  int64_t bytes = dtype ? dtype->bytes : 0;
+  for (int dim = 0; dim < tensor->rank; dim++) {
+    const json_t *size = json_array_get(shape, (size_t)dim);
+    if (!json_is_integer(size) || json_integer_value(size) < 0 ||
+        !ap_checked_mul(bytes, json_integer_value(size), &bytes))
+      return ap_fail(err, AP_INVALID, "the shape of '%.200s' is not valid", name);
+    if (dim < AP_COUNT(tensor->shape))
+      tensor->shape[dim] = json_integer_value(size);
+  }
+  if (dtype && bytes != end - begin)
+    return ap_fail(err, AP_INVALID, "'%.200s' has %" PRId64 " bytes, but its shape needs %" PRId64,
+                   name, (int64_t)(end - begin), bytes);
+  return AP_OK;
+}
+
+static ap_status read_header(ap_tensor_file *file, ap_error *err) {
+  uint64_t length = UINT64_MAX;
+  if (file->size >= LENGTH_BYTES)
+    memcpy(&length, file->bytes, LENGTH_BYTES);
+  if (length > MOST_HEADER_BYTES || (int64_t)length > file->size - LENGTH_BYTES)
+    return ap_fail(err, AP_INVALID,
+                   "the file is not in the safetensors format, is cut short, or has a header over "
+                   "the limit of 100 MB");
+  file->data_start = LENGTH_BYTES + (int64_t)length;
+  json_error_t fault;
+  file->header = json_loadb(file->bytes + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, &fault);
+  if (!json_is_object(file->header))
+    return ap_fail(err, AP_INVALID, "the safetensors header is not valid: %s",
+                   file->header ? "it is not an object" : fault.text);
+  json_object_del(file->header, metadata_key);
+  const char *name;
+  json_t *entry;
+  json_object_foreach(file->header, name, entry) {
+    ap_stored_tensor tensor;
+    AP_TRY(read_entry(file, name, entry, err, &tensor));
+  }
+  return AP_OK;
+}
+
+ap_status ap_tensor_file_open(const char *path, ap_error *err, ap_tensor_file **out_file) {
+  ap_tensor_file *file = *out_file = calloc(1, sizeof *file);
+  if (!file)
+    return ap_out_of_memory(err);
+  file->path = path;
+  ap_status status = load_bytes(file, err);
+  if (status == AP_OK) {
+    status = read_header(file, err);
+    if (status != AP_OK)
+      ap_error_prefix(err, "%s", path);
+  }
+  if (status != AP_OK) {
+    ap_tensor_file_close(file);
+    *out_file = NULL;
+  }
+  return status;
+}
+
+void ap_tensor_file_close(ap_tensor_file *file) {
+  if (!file)
+    return;
+  if (file->mapping)
+    munmap(file->mapping, (size_t)file->size);
+  ap_text_release(&file->piped);
+  json_decref(file->header);
+  free(file);
+}
+
+ap_status ap_tensor_file_find(const ap_tensor_file *file, const char *name, ap_error *err,
+                              ap_stored_tensor *out_tensor) {
+  json_t *entry = json_object_get(file->header, name);
+  if (!entry) {
+    ap_nearest nearest = {.wanted = name};
+    const char *known;
+    json_object_foreach(file->header, known, entry) { ap_nearest_offer(&nearest, known); }
+    ap_error_set(err, "%s: there is no tensor '%.200s'", file->path, name);
+    ap_nearest_suggest(&nearest, err);
+    return AP_INVALID;
+  }
+  AP_TRY(read_entry(file, name, entry, err, out_tensor));
+  if (out_tensor->rank > AP_COUNT(out_tensor->shape))
+    return ap_fail(err, AP_INVALID, "%s: '%.200s' is over the limit of %d dims", file->path, name,
+                   AP_MAX_DIMS);
+  if (!find_dtype(out_tensor->dtype))
+    return ap_fail(err, AP_INVALID, "%s: '%.200s' has the dtype %.20s, which cannot be read",
+                   file->path, name, out_tensor->dtype);
+  return AP_OK;
+}
+
+static double half_to_double(uint64_t bits) {
+  int exponent = (int)(bits >> 10 & 31);
+  double fraction = (double)(bits & 1023);
+  double size = exponent == 31  ? (fraction == 0 ? INFINITY : NAN)
+                : exponent == 0 ? fraction * 0x1p-24
+                                : (1024 + fraction) * (double)(1 << exponent) * 0x1p-25;
+  return bits >> 15 ? -size : size;
+}
+
+typedef struct number {
+  double real;
+  int64_t integer;
+  bool is_integer; /* `integer` holds it exactly */
+} number;
+
+static number read_number(const stored_dtype *dtype, const char *data) {
+  union {
+    uint64_t bits;
+    float f32;
+    double f64;
+  } stored = {0};
+  memcpy(&stored, data, (size_t)dtype->bytes);
+  if (dtype->kind == UNSIGNED)
+    return (number){(double)stored.bits, (int64_t)stored.bits, stored.bits <= INT64_MAX};
+  if (dtype->kind == SIGNED) {
+    int unused = 64 - 8 * dtype->bytes;
+    int64_t integer = (int64_t)(stored.bits << unused) >> unused;
+    return (number){(double)integer, integer, true};
+  }
+  double real = dtype->kind == BRAIN_FLOAT ? ap_bf16_to_float((uint16_t)stored.bits)
+                : dtype->bytes == 2        ? half_to_double(stored.bits)
+                : dtype->bytes == 4        ? stored.f32
+                                           : stored.f64;
+  int64_t integer = fabs(real) < 0x1p63 ? (int64_t)real : 0;
+  return (number){real, integer, (double)integer == real};
+}
+
+ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first, int64_t count,
+                                   ap_dtype dtype, void *target, ap_error *err) {
+  const stored_dtype *stored = find_dtype(tensor->dtype);
+  for (int64_t i = 0; i < count; i++) {
+    number n = read_number(stored, tensor->data + (first + i) * stored->bytes);
+    if (ap_dtype_is_float(dtype))
+      ap_element_set(dtype, target, i, n.real);
+    else if (n.is_integer && dtype == AP_I64)
+      ((int64_t *)target)[i] = n.integer;
+    else if (n.is_integer && (n.integer == 0 || n.integer == 1))
+      ((uint8_t *)target)[i] = (uint8_t)n.integer;
+    else
+      return ap_fail(err, AP_INVALID, "element %" PRId64 " of '%.200s' is %g, which is not an %s",
+                     first + i, tensor->name, n.real, ap_dtype_name(dtype));
+  }
+  return AP_OK;
+}
+
+static ap_status describe_entry(json_t *header, const ap_tensor_entry *entry, int64_t *offset,
+                                ap_error *err) {
+  if (json_object_get(header, entry->name) || strcmp(entry->name, metadata_key) == 0)
+    return ap_fail(err, AP_INVALID, "the name '%.200s' is taken, but a file has each name once",
+                   entry->name);
+  int64_t begin = *offset, bytes = ap_dtype_bytes(entry->dtype);
+  json_t *shape = json_array();
+  int failed = 0;
+  for (int dim = 0; dim < entry->rank; dim++) {
+    failed |= json_array_append_new(shape, json_integer(entry->shape[dim]));
+    failed |= !ap_checked_mul(bytes, entry->shape[dim], &bytes);
+  }
+  failed |= !ap_checked_add(begin, bytes, offset);
+  failed |=
+      json_object_set_new(header, entry->name,
+                          json_pack("{sssos[II]}", "dtype", dtypes[entry->dtype].name, "shape",
+                                    shape, "data_offsets", (json_int_t)begin, (json_int_t)*offset));
+  if (failed)
+    return ap_fail(err, AP_INVALID, "cannot store '%.200s': it is too large, or not named in UTF-8",
+                   entry->name);
+  return AP_OK;
+}
+
+ap_status ap_tensor_file_header(const ap_tensor_entry *entries, int64_t num_entries, ap_error *err,
+                                ap_text *out_header) {
+  *out_header = (ap_text){0};
+  json_t *header = json_object();
+  ap_status status = AP_OK;
+  for (int64_t i = 0, offset = 0; status == AP_OK && i < num_entries; i++)
+    status = describe_entry(header, &entries[i], &offset, err);
+  char *text = status == AP_OK ? json_dumps(header, JSON_COMPACT) : NULL;
+  json_decref(header);
+  if (!text)
+    return status == AP_OK ? ap_out_of_memory(err) : status;
+  int64_t length = ap_round_up((int64_t)strlen(text), LENGTH_BYTES);
+  ap_text_append(out_header, &length, LENGTH_BYTES);
+  ap_text_printf(out_header, "%-*s", (int)length, text);
+  free(text);
+  return out_header->failed ? ap_out_of_memory(err) : AP_OK;
+}

@@ -1,0 +1,51 @@
+/* safetensors files: a little-endian length, a JSON header of that length, then the tensors' bytes.
+ */
+#ifndef AP_RUNTIME_IO_SAFETENSORS_H
+#define AP_RUNTIME_IO_SAFETENSORS_H
+
+#include "autopar/tensor.h"
+#include "runtime/io/file.h"
+
+typedef struct ap_tensor_file ap_tensor_file;
+
+/* Valid while its file is open. */
+typedef struct ap_stored_tensor {
+  const char *name;
+  const char *dtype; /* as the file spells it, such as "F16" */
+  int rank;
+  int64_t shape[AP_MAX_DIMS + 1];
+  const char *data; /* may be unaligned */
+} ap_stored_tensor;
+
+/* Maps the file and checks its header. Borrows `path`. Messages name the file. */
+AP_NODISCARD ap_status ap_tensor_file_open(const char *path, ap_error *err,
+                                           ap_tensor_file **out_file);
+/* Accepts NULL. */
+void ap_tensor_file_close(ap_tensor_file *file);
+
+/* The message for a missing tensor suggests the nearest name. */
+AP_NODISCARD ap_status ap_tensor_file_find(const ap_tensor_file *file, const char *name,
+                                           ap_error *err, ap_stored_tensor *out_tensor);
+
+/* As "F32". */
+const char *ap_stored_dtype_name(ap_dtype dtype);
+
+/* Converts `count` elements from number `first` on. Floats are rounded; a value that an integer or
+ * an i1 cannot hold exactly is refused. */
+AP_NODISCARD ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first,
+                                                int64_t count, ap_dtype dtype, void *target,
+                                                ap_error *err);
+
+typedef struct ap_tensor_entry {
+  const char *name;
+  ap_dtype dtype;
+  int rank;
+  const int64_t *shape;
+} ap_tensor_entry;
+
+/* The start of a file whose tensors' bytes follow in the entries' order. Fails if two entries have
+ * one name. The caller releases `*out_header`. */
+AP_NODISCARD ap_status ap_tensor_file_header(const ap_tensor_entry *entries, int64_t num_entries,
+                                             ap_error *err, ap_text *out_header);
+
+#endif

@@ -1,0 +1,72 @@
+/* Puts a whole tensor together from the ranks' blocks, and reduces what is pending on the way. */
+#include <stdlib.h>
+
+#include "runtime/host/elements.h"
+#include "runtime/session/session.h"
+
+static bool is_first_on(const ap_mesh *mesh, int64_t position, ap_axis_set axes) {
+  return ap_mesh_index(mesh, position, ap_axes_of(axes)) == 0;
+}
+
+void ap_session_assemble(ap_session *session, const ap_type *type, void *whole) {
+  const ap_layout *layout = &type->layout;
+  const ap_mesh *mesh = layout->mesh;
+  ap_axes pending = ap_axes_of(layout->pending);
+  int64_t parts = ap_mesh_parts(mesh, pending);
+  ap_region target = {whole, ap_whole_box(type)};
+  for (int64_t position = 0; position < mesh->size; position++) {
+    int64_t rank = ap_mesh_rank(mesh, position);
+    ap_region block = {.data = session->blocks[rank]};
+    ap_type_block(type, rank, &block.box);
+    if (ap_box_elements(&block.box) == 0 ||
+        !is_first_on(mesh, position, ap_layout_copy_axes(layout) | layout->pending))
+      continue;
+    for (int64_t i = 0; i < parts; i++)
+      session->addends[i] =
+          session->blocks[ap_mesh_rank(mesh, ap_mesh_move(mesh, position, pending, i))];
+    if (parts > 1)
+      ap_reduce_runs(&(ap_run_reduction){.dtype = type->dtype,
+                                         .reduction = layout->reduction,
+                                         .count = ap_box_elements(&block.box),
+                                         .num_sources = parts,
+                                         .sources = session->addends,
+                                         .num_targets = 1,
+                                         .targets = &session->blocks[rank]});
+    ap_copy copy = ap_copy_between(type->dtype, &block.box, &block, &target);
+    ap_host_copy(&copy);
+  }
+}
+
+static ap_status read_block(ap_session *session, ap_hosted_rank *rank, void *context,
+                            ap_error *err) {
+  int64_t tensor = *(const int64_t *)context, own = rank->executor.rank;
+  const ap_type *type = &session->plan->types[session->plan->bindings[tensor].type];
+  const ap_mesh *mesh = type->layout.mesh;
+  ap_region bound = ap_bound_region(&rank->executor, tensor);
+  if (!bound.data ||
+      !is_first_on(mesh, ap_mesh_position(mesh, own), ap_layout_copy_axes(&type->layout)))
+    return AP_OK;
+  int64_t bytes = ap_box_elements(&bound.box) * ap_dtype_bytes(type->dtype);
+  session->blocks[own] = malloc((size_t)bytes);
+  if (!session->blocks[own])
+    return ap_out_of_memory(err);
+  ap_device *device = rank->executor.device;
+  return device->table->read(device, session->blocks[own], bound.data, bytes, err);
+}
+
+ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int64_t bytes,
+                           ap_error *err) {
+  AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
+  const ap_plan *plan = session->plan;
+  const ap_binding *binding = &plan->bindings[tensor];
+  if ((binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT) &&
+      session->steps.count == 0)
+    return ap_fail(err, AP_INVALID, "'%s' has no value before the first step", binding->name);
+  memset(session->blocks, 0, (size_t)plan->world_size * sizeof *session->blocks);
+  ap_status status = ap_session_each_rank(session, read_block, &tensor, err);
+  if (status == AP_OK)
+    ap_session_assemble(session, &plan->types[binding->type], data);
+  for (int64_t rank = 0; rank < plan->world_size; rank++)
+    free(session->blocks[rank]);
+  return status;
+}

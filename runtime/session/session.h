@@ -1,0 +1,62 @@
+/* What the parts of a session share. A session hosts a run of the world's ranks, each on a thread
+ * that lives as long as the session does. */
+#ifndef AP_RUNTIME_SESSION_SESSION_H
+#define AP_RUNTIME_SESSION_SESSION_H
+
+#include <stdatomic.h>
+
+#include "autopar/runtime.h"
+#include "runtime/executor/executor.h"
+#include "runtime/host/team.h"
+
+typedef struct ap_hosted_rank {
+  ap_executor executor;
+  ap_control control;
+  float loss; /* room for this rank's addend, in the loss's dtype */
+} ap_hosted_rank;
+
+typedef struct ap_step_record {
+  double loss, seconds;
+} ap_step_record;
+
+struct ap_session {
+  const ap_plan *plan;
+  ap_session_config config;
+  ap_arena arena;
+  ap_groupings groupings;
+  ap_backend *backend;
+  ap_fabric *fabric;
+  ap_team *team;
+  int64_t first_rank, num_ranks; /* those that this process hosts */
+  ap_hosted_rank *ranks;
+  void **blocks;        /* by rank of the world: its block of the tensor being fetched */
+  const void **addends; /* room for one pointer a rank */
+  bool *fed;            /* by binding */
+  int64_t loss_binding; /* -1 if the first result is not a float scalar */
+  AP_VEC(ap_step_record) steps;
+  atomic_bool failed;
+};
+
+typedef ap_status ap_rank_task(ap_session *session, ap_hosted_rank *rank, void *context,
+                               ap_error *err);
+
+/* Runs the task on each hosted rank's own thread. The first failure stops the others' waits, is the
+ * one reported, and ends the session. */
+AP_NODISCARD ap_status ap_session_each_rank(ap_session *session, ap_rank_task *task, void *context,
+                                            ap_error *err);
+
+/* Where the rank's device holds its block of a binding; a NULL `data` if it holds no elements. */
+ap_region ap_bound_region(const ap_executor *executor, int64_t binding);
+
+/* Checks a caller's tensor number and, unless `bytes` is NULL, the size of its data. */
+AP_NODISCARD ap_status ap_session_check_tensor(const ap_session *session, int64_t tensor,
+                                               const int64_t *bytes, ap_error *err);
+
+/* Builds a whole tensor from `session->blocks`, which it may overwrite. Of the ranks that hold
+ * copies of a block, it reads only the first. */
+void ap_session_assemble(ap_session *session, const ap_type *type, void *whole);
+
+/* The box of a whole tensor. */
+ap_box ap_whole_box(const ap_type *type);
+
+#endif
