@@ -20,6 +20,7 @@ subdir('base')
 subdir('runtime')
 subdir('codegen')
 subdir('passes')
+subdir('tools')
 
 check = dependency('check', required: get_option('tests'))
 if check.found()

@@ -1,0 +1,207 @@
+/* Flags that concern only running are rows of a table here. Any other goes to the options. */
+#include "tools/autopar/command.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+
+typedef enum value_kind { SWITCH, PATH, INTEGER, SECONDS } value_kind;
+
+typedef struct flag {
+  ap_option_info info;
+  value_kind kind;
+  size_t offset;
+  int64_t least; /* of an integer */
+} flag;
+
+#define AT(field) offsetof(command, field)
+static const flag flags[] = {
+    {{"input", "FILE", "safetensors of whole tensors; without it, seeded values"},
+     PATH,
+     AT(input),
+     0},
+    {{"output", "FILE", "safetensors of results and trained parameters"}, PATH, AT(output), 0},
+    {{"grads", NULL, "add NAME.grad to the output"}, SWITCH, AT(grads), 0},
+    {{"steps", "N", "how many steps to run (1)"}, INTEGER, AT(steps), 1},
+    {{"seed", "N", "of dropout and of seeded values (0)"}, INTEGER, AT(seed), INT64_MIN},
+    {{"check", NULL, "also run on one rank, and fail if they differ"}, SWITCH, AT(check), 0},
+    {{"report", "FILE", "write the run's report as JSON"}, PATH, AT(report), 0},
+    {{"json", NULL, "print the report as JSON"}, SWITCH, AT(json), 0},
+    {{"rank", "N", "report on this rank only"}, INTEGER, AT(rank), 0},
+    {{"timeout", "SECONDS", "how long to wait for a rank (600)"}, SECONDS, AT(timeout_seconds), 0},
+    {{"o", "PLAN", "where compile writes the plan"}, PATH, AT(plan_path), 0},
+    {{"help", NULL, "print this text"}, SWITCH, AT(help), 0},
+    {{"version", NULL, "print the version"}, SWITCH, AT(version), 0},
+};
+
+static const char *const verbs[] = {
+    [VERB_RUN] = "run", [VERB_COMPILE] = "compile", [VERB_EXPLAIN] = "explain"};
+
+/* Reserved names. The verbs that would ignore the first list's flags do so already. */
+static const char *const future_running_flags[] = {"trace", "checkpoint", "resume"};
+static const char *const future_strategy_flags[] = {
+    "zero",      "zero-axis",     "keep-gathered", "sequence-parallel", "micro-batches",
+    "recompute", "pipeline-axis", "chunks",        "schedule",          "amp"};
+
+static int index_in(const char *const *names, int count, const char *name) {
+  while (--count >= 0 && strcmp(names[count], name) != 0)
+    continue;
+  return count;
+}
+
+static const char *dashes(const char *name) { return name[0] && !name[1] ? "-" : "--"; }
+
+static ap_status store(command *c, const flag *f, const char *value, ap_error *err) {
+  void *field = (char *)c + f->offset;
+  char *end = NULL;
+  const char *expected = NULL;
+  errno = 0;
+  switch (f->kind) {
+  case SWITCH:
+    *(bool *)field = strcmp(value, "true") == 0;
+    expected = *(bool *)field || strcmp(value, "false") == 0 ? NULL : "true or false";
+    break;
+  case PATH:
+    *(const char **)field = value;
+    expected = *value ? NULL : "a file name";
+    break;
+  case INTEGER:
+    *(int64_t *)field = strtoll(value, &end, 10);
+    if (end == value || *end || errno || *(int64_t *)field < f->least)
+      expected = f->least < 0 ? "a whole number"
+                 : f->least   ? "a whole number, 1 or more"
+                              : "a whole number, 0 or more";
+    break;
+  case SECONDS:
+    *(double *)field = strtod(value, &end);
+    expected = end == value || *end || !(*(double *)field > 0) ? "a number above 0" : NULL;
+    break;
+  }
+  if (expected)
+    return ap_fail(err, AP_BAD_OPTION, "%s%s '%.200s': expected %s", dashes(f->info.name),
+                   f->info.name, value, expected);
+  return AP_OK;
+}
+
+/* The table's flags, and then the options. NULL after the last. */
+static const ap_option_info *info_at(int index) {
+  return index < AP_COUNT(flags) ? &flags[index].info : ap_option_info_at(index - AP_COUNT(flags));
+}
+
+static ap_status refuse_unknown(const char *name, ap_error *err) {
+  if (index_in(future_strategy_flags, AP_COUNT(future_strategy_flags), name) >= 0)
+    return ap_fail(err, AP_BAD_OPTION, "--%s is not supported yet", name);
+  ap_nearest nearest = {.wanted = name};
+  for (int i = 0; info_at(i); i++)
+    ap_nearest_offer(&nearest, info_at(i)->name);
+  if (nearest.best)
+    return ap_fail(err, AP_BAD_OPTION, "there is no flag '%s%s'; did you mean '%s%s'?",
+                   dashes(name), name, dashes(nearest.best), nearest.best);
+  return ap_fail(err, AP_BAD_OPTION, "there is no flag '%s%s'", dashes(name), name);
+}
+
+typedef struct parser {
+  command *command;
+  char **next; /* ends with NULL */
+  const char *future_flag;
+} parser;
+
+static ap_status parse_flag(parser *p, const char *word, ap_error *err) {
+  char name[64];
+  word = strcmp(word, "-h") == 0 ? "help" : word + (word[1] == '-' ? 2 : 1);
+  const char *value = strchr(word, '=');
+  snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
+  int index = 0, future = index_in(future_running_flags, AP_COUNT(future_running_flags), name);
+  while (info_at(index) && strcmp(info_at(index)->name, name) != 0)
+    index++;
+  const ap_option_info *info = info_at(index);
+  if (!info && future < 0)
+    return refuse_unknown(name, err);
+
+  if (value)
+    value++;
+  else if (info && !info->value_name)
+    value = "true";
+  else if (*p->next && strncmp(*p->next, "--", 2) != 0)
+    value = *p->next++;
+  else
+    return ap_fail(err, AP_BAD_OPTION, "%s%s needs a value", dashes(name), name);
+
+  if (!info) {
+    p->future_flag = future_running_flags[future];
+    return AP_OK;
+  }
+  return index < AP_COUNT(flags) ? store(p->command, &flags[index], value, err)
+                                 : ap_options_set(p->command->options, name, value, err);
+}
+
+static ap_status parse_verb(const char *word, ap_error *err, verb *out_verb) {
+  if (!word)
+    return ap_fail(err, AP_BAD_OPTION, "expected run, compile or explain");
+  int index = index_in(verbs, AP_COUNT(verbs), word);
+  if (index >= 0) {
+    *out_verb = (verb)index;
+    return AP_OK;
+  }
+  ap_nearest nearest = {.wanted = word};
+  for (int i = 0; i < AP_COUNT(verbs); i++)
+    ap_nearest_offer(&nearest, verbs[i]);
+  ap_error_set(err, "expected run, compile or explain, not '%.200s'", word);
+  ap_nearest_suggest(&nearest, err);
+  return AP_BAD_OPTION;
+}
+
+ap_status command_parse(int argc, char **argv, ap_error *err, command *out_command) {
+  command *c = out_command;
+  *c = (command){.steps = 1, .rank = AP_ALL_RANKS};
+  AP_TRY(ap_options_create(err, &c->options));
+  parser p = {.command = c, .next = argv + (argc > 0)};
+  const char *words[3] = {0};
+  int num_words = 0;
+  for (bool flags_ended = false; *p.next;) {
+    const char *word = *p.next++;
+    if (!flags_ended && strcmp(word, "--") == 0)
+      flags_ended = true;
+    else if (!flags_ended && word[0] == '-' && word[1])
+      AP_TRY(parse_flag(&p, word, err));
+    else if (num_words < AP_COUNT(words))
+      words[num_words++] = word;
+  }
+  c->help |= words[0] && strcmp(words[0], "help") == 0;
+  if (c->help || c->version)
+    return AP_OK;
+
+  AP_TRY(parse_verb(words[0], err, &c->verb));
+  c->source = words[1];
+  if (!c->source)
+    return ap_fail(err, AP_BAD_OPTION, "%s needs a program", verbs[c->verb]);
+  if (words[2])
+    return ap_fail(err, AP_BAD_OPTION, "expected one program, but got '%.200s' and '%.200s'",
+                   words[1], words[2]);
+  if (c->verb == VERB_COMPILE && !c->plan_path)
+    return ap_fail(err, AP_BAD_OPTION, "compile needs -o PLAN");
+  if (c->verb == VERB_RUN && p.future_flag)
+    return ap_fail(err, AP_BAD_OPTION, "--%s is not supported yet", p.future_flag);
+  return AP_OK;
+}
+
+void command_print_help(FILE *stream) {
+  fputs("autopar turns a training step for one device into a plan for many, and runs it.\n\n"
+        "  autopar run     PROGRAM|PLAN [flags]      compile if needed, then run\n"
+        "  autopar compile PROGRAM -o PLAN [flags]   a plan runs without the compiler\n"
+        "  autopar explain PROGRAM|PLAN [flags]      what a run would do and cost\n\n"
+        "PROGRAM is an .mlir file, or - for standard input.\n\nRunning:\n",
+        stream);
+  for (int i = 0; info_at(i); i++) {
+    const ap_option_info *info = info_at(i);
+    char usage[128];
+    snprintf(usage, sizeof usage, "%s%s %s", dashes(info->name), info->name,
+             info->value_name ? info->value_name : "");
+    fprintf(stream, "%s  %-28s %s\n", i == AP_COUNT(flags) ? "\nStrategy:\n" : "", usage,
+            info->help);
+  }
+}

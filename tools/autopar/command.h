@@ -1,0 +1,31 @@
+/* What the command line asks for. */
+#ifndef AP_TOOLS_AUTOPAR_COMMAND_H
+#define AP_TOOLS_AUTOPAR_COMMAND_H
+
+#include <stdio.h>
+
+#include "autopar/options.h"
+#include "autopar/runtime.h"
+#include "base/error.h"
+
+typedef enum verb { VERB_RUN, VERB_COMPILE, VERB_EXPLAIN } verb;
+
+/* Text is borrowed from the arguments, and NULL where a flag was not given. */
+typedef struct command {
+  verb verb;
+  const char *source; /* a program or a plan */
+  const char *input, *output, *report, *plan_path;
+  int64_t steps, seed, rank;
+  double timeout_seconds;
+  bool grads, check, json, help, version;
+  ap_options *options; /* the strategy */
+} command;
+
+/* Whether or not it fails, the caller destroys `out_command->options`. */
+AP_NODISCARD ap_status command_parse(int argc, char **argv, ap_error *err, command *out_command);
+void command_print_help(FILE *stream);
+
+/* Where lines for people go: standard output, unless that carries JSON. */
+static inline FILE *command_log(const command *c) { return c->json ? stderr : stdout; }
+
+#endif

@@ -1,0 +1,207 @@
+/* A tensor passes if it is within a fraction of its norm. That is no yardstick for one that is
+ * mostly rounding noise, as a sum that cancels is, so for a tensor that misses it the reference
+ * runs again with its inputs nudged in their last bits: a difference of the size that this alone
+ * causes says nothing against the plan. */
+#include "tools/autopar/compare.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "runtime/host/elements.h"
+#include "tools/autopar/outputs.h"
+
+static const double f32_tolerance = 1e-4, bf16_tolerance = 3e-2;
+/* An all-zero reference has no scale, so each element may be this part of the tolerance. */
+static const double part_for_zeros = 1e-2;
+enum { NUDGED_RUNS = 3, NOISE_MARGIN = 4 };
+
+typedef struct difference {
+  double distance, norm; /* over the elements that are finite in both */
+  int64_t mismatches;    /* integers that differ, and floats of which one is not finite */
+  int64_t first_mismatch;
+} difference;
+
+typedef struct verdict {
+  int64_t tensor; /* of the reference */
+  difference found;
+  double allowed, noise;
+} verdict;
+
+typedef struct comparison {
+  ap_arena arena;
+  trial reference;
+  AP_VEC(verdict) verdicts;
+} comparison;
+
+static difference measure(const ap_type *type, const void *got, const void *want) {
+  difference d = {0};
+  for (int64_t i = 0, count = ap_type_elements(type); i < count; i++) {
+    double a = ap_element_get(type->dtype, got, i), b = ap_element_get(type->dtype, want, i);
+    if (ap_dtype_is_float(type->dtype) && isfinite(a) && isfinite(b)) {
+      d.distance += (a - b) * (a - b);
+      d.norm += b * b;
+      continue;
+    }
+    bool same = type->dtype == AP_I64 ? ((const int64_t *)got)[i] == ((const int64_t *)want)[i]
+                                      : a == b || (isnan(a) && isnan(b));
+    if (!same && d.mismatches++ == 0)
+      d.first_mismatch = i;
+  }
+  d.distance = sqrt(d.distance);
+  d.norm = sqrt(d.norm);
+  return d;
+}
+
+static const ap_type *type_of(const ap_plan *plan, int64_t tensor) {
+  return &plan->types[plan->bindings[tensor].type];
+}
+
+static ap_status measure_tensor(const trial *run, int64_t tensor, const trial *reference,
+                                int64_t wanted, ap_error *err, difference *out_difference) {
+  void *got = NULL, *want = NULL;
+  ap_status status = fetch_whole(run->plan, run->session, tensor, err, &got);
+  if (status == AP_OK)
+    status = fetch_whole(reference->plan, reference->session, wanted, err, &want);
+  if (status == AP_OK)
+    *out_difference = measure(type_of(reference->plan, wanted), got, want);
+  free(got);
+  free(want);
+  return status;
+}
+
+static bool is_compared(const ap_binding *binding) {
+  return binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT;
+}
+
+static const char *suffix_of(const ap_binding *binding) {
+  return binding->role == AP_BINDING_GRADIENT ? ".grad" : "";
+}
+
+static ap_status find_twin(const ap_plan *plan, int64_t tensor, const ap_plan *other, ap_error *err,
+                           int64_t *out_twin) {
+  const ap_binding *binding = &plan->bindings[tensor];
+  for (*out_twin = 0; *out_twin < other->num_bindings; ++*out_twin) {
+    const ap_binding *twin = &other->bindings[*out_twin];
+    const ap_type *a = type_of(plan, tensor), *b = type_of(other, *out_twin);
+    if (twin->role == binding->role && strcmp(twin->name, binding->name) == 0 &&
+        a->dtype == b->dtype && ap_type_same_shape(a, b))
+      return AP_OK;
+  }
+  return ap_fail(err, AP_FAILED, "check failed: only one of the two runs has '%s%s'", binding->name,
+                 suffix_of(binding));
+}
+
+static double tolerance_of(const ap_plan *plan) {
+  for (int64_t i = 0; i < plan->num_types; i++)
+    if (plan->types[i].dtype == AP_BF16)
+      return bf16_tolerance;
+  return f32_tolerance;
+}
+
+static ap_status judge_all(comparison *c, const trial *run, ap_error *err) {
+  const ap_plan *reference = c->reference.plan;
+  double tolerance = tolerance_of(run->plan);
+  int64_t twin;
+  for (int64_t i = 0; i < run->plan->num_bindings; i++)
+    if (is_compared(&run->plan->bindings[i]))
+      AP_TRY(find_twin(run->plan, i, reference, err, &twin));
+  for (int64_t i = 0; i < reference->num_bindings; i++) {
+    if (!is_compared(&reference->bindings[i]))
+      continue;
+    verdict v = {.tensor = i};
+    AP_TRY(find_twin(reference, i, run->plan, err, &twin));
+    AP_TRY(measure_tensor(run, twin, &c->reference, i, err, &v.found));
+    double elements = (double)ap_type_elements(type_of(reference, i));
+    v.allowed = tolerance * (v.found.norm > 0 ? v.found.norm : part_for_zeros * sqrt(elements));
+    AP_TRY_PUSH(&c->arena, &c->verdicts, err, v);
+  }
+  return AP_OK;
+}
+
+/* Above 1 for a tensor that fails. */
+static double severity(const verdict *v) {
+  if (v->found.mismatches > 0)
+    return INFINITY;
+  return v->found.distance == 0 ? 0 : v->found.distance / fmax(v->allowed, NOISE_MARGIN * v->noise);
+}
+
+static const verdict *find_worst(const comparison *c) {
+  const verdict *worst = NULL;
+  for (int64_t i = 0; i < c->verdicts.count; i++)
+    if (!worst || severity(&c->verdicts.items[i]) > severity(worst))
+      worst = &c->verdicts.items[i];
+  return worst;
+}
+
+static ap_status measure_noise(comparison *c, const trial *nudged, ap_error *err) {
+  for (int64_t i = 0; i < c->verdicts.count; i++) {
+    verdict *v = &c->verdicts.items[i];
+    difference moved = {0};
+    if (severity(v) > 1)
+      AP_TRY(measure_tensor(nudged, v->tensor, &c->reference, v->tensor, err, &moved));
+    v->noise = fmax(v->noise, moved.distance);
+  }
+  return AP_OK;
+}
+
+static ap_phrase describe(const comparison *c, const verdict *v) {
+  const ap_binding *binding = &c->reference.plan->bindings[v->tensor];
+  const difference *d = &v->found;
+  ap_phrase phrase;
+  if (d->mismatches > 0)
+    snprintf(phrase.text, sizeof phrase.text,
+             "'%.120s%s' differs in %" PRId64 " elements, first in element %" PRId64, binding->name,
+             suffix_of(binding), d->mismatches, d->first_mismatch);
+  else
+    snprintf(phrase.text, sizeof phrase.text, "'%.120s%s' differs by %.2g%s", binding->name,
+             suffix_of(binding), d->norm > 0 ? d->distance / d->norm : d->distance,
+             d->norm > 0 ? " of its norm" : "");
+  return phrase;
+}
+
+static ap_status conclude(const comparison *c, FILE *log, ap_error *err) {
+  const verdict *worst = find_worst(c);
+  if (!worst)
+    return ap_fail(err, AP_FAILED, "check failed: the program has no result to compare");
+  if (severity(worst) > 1)
+    return ap_fail(err, AP_FAILED, "check against one rank failed: %s", describe(c, worst).text);
+  int64_t noisy = 0;
+  for (int64_t i = 0; i < c->verdicts.count; i++)
+    noisy += c->verdicts.items[i].found.distance > c->verdicts.items[i].allowed;
+  fprintf(log, "check against one rank passed for %" PRId64 " tensor%s; at worst, %s\n",
+          c->verdicts.count, c->verdicts.count == 1 ? "" : "s", describe(c, worst).text);
+  if (noisy > 0)
+    fprintf(log,
+            "note: %" PRId64 " of them missed the tolerance, but one rank moves about as far when "
+            "the last bits of its inputs change\n",
+            noisy);
+  return AP_OK;
+}
+
+static ap_status compare_in(comparison *c, const trial *run, const command *cmd, const inputs *in,
+                            ap_error *err) {
+  AP_TRY(trial_run(&c->reference, cmd, in, err));
+  AP_TRY(judge_all(c, run, err));
+  for (uint64_t seed = 1; seed <= NUDGED_RUNS; seed++) {
+    const verdict *worst = find_worst(c);
+    if (!worst || severity(worst) <= 1 || worst->found.mismatches > 0)
+      break;
+    trial nudged = {.plan = c->reference.plan, .nudge = seed};
+    ap_status status = trial_run(&nudged, cmd, in, err);
+    if (status == AP_OK)
+      status = measure_noise(c, &nudged, err);
+    ap_session_close(nudged.session);
+    AP_TRY(status);
+  }
+  return conclude(c, command_log(cmd), err);
+}
+
+ap_status compare_with_reference(const trial *run, const ap_plan *reference, const command *c,
+                                 const inputs *in, ap_error *err) {
+  comparison state = {.reference = {.plan = reference}};
+  ap_status status = compare_in(&state, run, c, in, err);
+  ap_session_close(state.reference.session);
+  ap_arena_release(&state.arena);
+  return status;
+}

@@ -1,0 +1,101 @@
+#include "tools/autopar/inputs.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool is_fed(const ap_tensor_info *info) {
+  return info->role == AP_BINDING_INPUT || info->role == AP_BINDING_PARAM;
+}
+
+static bool has_batches(const ap_tensor_info *info, const ap_stored_tensor *stored) {
+  return info->is_batch && stored->rank == info->rank + 1;
+}
+
+static bool needs_converting(const ap_tensor_info *info, const ap_stored_tensor *stored) {
+  return strcmp(stored->dtype, ap_stored_dtype_name(info->dtype)) != 0;
+}
+
+static ap_phrase shape_phrase(int rank, const int64_t *shape) {
+  ap_text text = {0};
+  for (int dim = 0; dim < rank; dim++)
+    ap_text_printf(&text, "%s%" PRId64, dim ? ", " : "", shape[dim]);
+  ap_phrase phrase;
+  snprintf(phrase.text, sizeof phrase.text, "[%s]", text.data ? text.data : "");
+  ap_text_release(&text);
+  return phrase;
+}
+
+static ap_status check_shape(const command *c, const ap_tensor_info *info,
+                             const ap_stored_tensor *stored, ap_error *err) {
+  int skipped = has_batches(info, stored);
+  if (stored->rank - skipped != info->rank ||
+      memcmp(stored->shape + skipped, info->shape, (size_t)info->rank * sizeof *info->shape) != 0)
+    return ap_fail(err, AP_INVALID, "%s: '%s' has the shape %s, but the program needs %s%s",
+                   c->input, info->name, shape_phrase(stored->rank, stored->shape).text,
+                   shape_phrase(info->rank, info->shape).text,
+                   info->is_batch ? ", or that after a leading dim of steps" : "");
+  if (skipped && stored->shape[0] < c->steps)
+    return ap_fail(err, AP_INVALID,
+                   "%s: '%s' holds a batch for each of %" PRId64
+                   " steps, too few for --steps %" PRId64,
+                   c->input, info->name, stored->shape[0], c->steps);
+  return AP_OK;
+}
+
+ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inputs *out_inputs) {
+  enum { MOST_NOTES = 4 };
+  *out_inputs = (inputs){.path = c->input};
+  if (!c->input)
+    return AP_OK;
+  AP_TRY(ap_tensor_file_open(c->input, err, &out_inputs->file));
+  int64_t converted = 0;
+  ap_tensor_info info;
+  for (int64_t i = 0; ap_plan_tensor(plan, i, &info); i++) {
+    if (!is_fed(&info))
+      continue;
+    ap_stored_tensor stored;
+    AP_TRY(ap_tensor_file_find(out_inputs->file, info.name, err, &stored));
+    AP_TRY(check_shape(c, &info, &stored, err));
+    if (needs_converting(&info, &stored) && converted++ < MOST_NOTES)
+      fprintf(stderr, "note: converting '%.200s' from %s to %s\n", info.name, stored.dtype,
+              ap_stored_dtype_name(info.dtype));
+  }
+  if (converted > MOST_NOTES)
+    fprintf(stderr, "note: converting %" PRId64 " more\n", converted - MOST_NOTES);
+  return AP_OK;
+}
+
+void inputs_close(inputs *in) { ap_tensor_file_close(in->file); }
+
+ap_status inputs_feed(const inputs *in, const ap_plan *plan, ap_session *session, int64_t tensor,
+                      int64_t step, ap_error *err, bool *out_fed) {
+  ap_tensor_info info;
+  *out_fed = false;
+  if (!ap_plan_tensor(plan, tensor, &info) || !is_fed(&info) ||
+      (step > 0 && !(in->file && info.is_batch)))
+    return AP_OK;
+  if (!in->file) {
+    *out_fed = true;
+    return ap_session_feed_seeded(session, tensor, err);
+  }
+  ap_stored_tensor stored;
+  AP_TRY(ap_tensor_file_find(in->file, info.name, err, &stored));
+  *out_fed = step == 0 || has_batches(&info, &stored);
+  if (!*out_fed)
+    return AP_OK;
+  if (!needs_converting(&info, &stored))
+    return ap_session_feed(session, tensor, stored.data + step * info.bytes, info.bytes, err);
+
+  void *data = malloc((size_t)info.bytes + 1);
+  if (!data)
+    return ap_out_of_memory(err);
+  int64_t count = info.bytes / ap_dtype_bytes(info.dtype);
+  ap_status status = ap_stored_tensor_convert(&stored, step * count, count, info.dtype, data, err);
+  if (status == AP_OK)
+    status = ap_session_feed(session, tensor, data, info.bytes, err);
+  else
+    ap_error_prefix(err, "%s", in->path);
+  free(data);
+  return status;
+}

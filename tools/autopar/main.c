@@ -1,0 +1,70 @@
+/* autopar: runs, compiles and explains programs. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/device/device.h"
+#include "tools/autopar/verbs.h"
+
+enum { EXIT_WRONG_COMMAND_LINE = 2 };
+
+static ap_status compile_plan(const command *c, const source *s, ap_error *err) {
+  const char *archs = ap_options_get(c->options, "arch");
+  if (archs && s->plan->target != AP_TARGET_CUDA)
+    return ap_fail(err, AP_BAD_OPTION, "--arch needs --target cuda");
+  if (archs)
+    AP_TRY(ap_cuda_embed_images(s->plan, archs, err));
+  return ap_plan_save(s->plan, c->plan_path, err);
+}
+
+static ap_status explain_plan(const command *c, const source *s, ap_error *err) {
+  if (!c->json)
+    return explain_print(stdout, s->plan, c->rank, err);
+  char *report;
+  AP_TRY(ap_plan_report(s->plan, c->rank, s->compile_seconds, err, &report));
+  puts(report);
+  free(report);
+  return AP_OK;
+}
+
+static ap_status apply_verb(const command *c, const source *s, ap_error *err) {
+  if (c->verb == VERB_COMPILE)
+    return compile_plan(c, s, err);
+  if (c->rank >= s->plan->world_size)
+    return ap_fail(err, AP_BAD_OPTION, "--rank %" PRId64 ": the plan has ranks 0 to %" PRId64,
+                   c->rank, s->plan->world_size - 1);
+  return c->verb == VERB_RUN ? run_plan(c, s, err) : explain_plan(c, s, err);
+}
+
+static ap_status obey(const command *c, ap_error *err) {
+  ap_status status = AP_OK;
+  if (c->help) {
+    command_print_help(stdout);
+  } else if (c->version) {
+    puts("autopar " AP_VERSION);
+  } else {
+    source s;
+    status = source_open(c, err, &s);
+    if (status == AP_OK)
+      status = apply_verb(c, &s, err);
+    source_close(&s);
+  }
+  if ((fflush(stdout) != 0 || ferror(stdout)) && status == AP_OK)
+    return ap_fail(err, AP_IO, "cannot write to standard output: %s", strerror(errno));
+  return status;
+}
+
+int main(int argc, char **argv) {
+  ap_error err;
+  command c;
+  ap_status status = command_parse(argc, argv, &err, &c);
+  bool understood = status == AP_OK;
+  if (understood)
+    status = obey(&c, &err);
+  ap_options_destroy(c.options);
+  if (status == AP_OK)
+    return EXIT_SUCCESS;
+  fprintf(stderr, "autopar: %s\n%s", err.message, understood ? "" : "See 'autopar --help'.\n");
+  return status == AP_BAD_OPTION ? EXIT_WRONG_COMMAND_LINE : EXIT_FAILURE;
+}

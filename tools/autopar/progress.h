@@ -1,0 +1,23 @@
+/* Shows training as it goes: a line that stays for some of the steps, and on a terminal a line that
+ * follows every step. */
+#ifndef AP_TOOLS_AUTOPAR_PROGRESS_H
+#define AP_TOOLS_AUTOPAR_PROGRESS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+typedef struct progress {
+  FILE *log;
+  int64_t steps;
+  bool on_terminal, line_is_open;
+  double start, previous, last_shown;
+} progress;
+
+progress progress_start(FILE *log, int64_t steps);
+/* `step` counts from 1. */
+void progress_show(progress *p, int64_t step, double loss);
+/* Clears the terminal's line. */
+void progress_clear(progress *p);
+
+#endif

@@ -1,0 +1,69 @@
+/* The verb `run`. What can be refused is refused before the first step, and the output file is
+ * replaced last, so a failed run leaves the old one. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "autopar/compiler.h"
+#include "tools/autopar/compare.h"
+#include "tools/autopar/outputs.h"
+#include "tools/autopar/verbs.h"
+
+typedef struct run {
+  inputs inputs;
+  outputs outputs;
+  ap_plan *reference;
+  trial trial;
+  char *report;
+} run;
+
+static ap_status write_report(run *r, const command *c, const source *s, ap_error *err) {
+  AP_TRY(ap_session_report(r->trial.session, c->rank, s->compile_seconds, err, &r->report));
+  if (c->json)
+    puts(r->report);
+  if (!c->report)
+    return AP_OK;
+  ap_file_writer writer;
+  AP_TRY(ap_file_begin(c->report, err, &writer));
+  ap_file_append(&writer, r->report, strlen(r->report));
+  ap_file_append(&writer, "\n", 1);
+  return ap_file_commit(&writer, false, err);
+}
+
+static void note_idle_flags(const command *c, const ap_plan *plan) {
+  if (c->plan_path)
+    fputs("note: run ignores -o; its tensors go to --output\n", stderr);
+  if (c->grads && !(plan->trains && c->output))
+    fprintf(stderr, "note: --grads does nothing without %s\n",
+            plan->trains ? "--output" : "--optimizer");
+}
+
+static ap_status run_in(run *r, const command *c, const source *s, ap_error *err) {
+  const ap_plan *plan = s->plan;
+  note_idle_flags(c, plan);
+  AP_TRY(inputs_open(c, plan, err, &r->inputs));
+  AP_TRY(outputs_prepare(&r->outputs, c, plan, err));
+  if (c->check)
+    AP_TRY(ap_compile_reference(s->program.data, s->program.length, s->name, c->options, err,
+                                &r->reference));
+
+  r->trial = (trial){.plan = plan, .shows_progress = plan->trains};
+  AP_TRY(trial_run(&r->trial, c, &r->inputs, err));
+  if (!c->output && !plan->trains)
+    AP_TRY(outputs_summarize(command_log(c), plan, r->trial.session, err));
+  if (c->report || c->json)
+    AP_TRY(write_report(r, c, s, err));
+  if (c->check)
+    AP_TRY(compare_with_reference(&r->trial, r->reference, c, &r->inputs, err));
+  return c->output ? outputs_write(&r->outputs, c->output, plan, r->trial.session, err) : AP_OK;
+}
+
+ap_status run_plan(const command *c, const source *s, ap_error *err) {
+  run r = {0};
+  ap_status status = run_in(&r, c, s, err);
+  free(r.report);
+  ap_session_close(r.trial.session);
+  ap_plan_destroy(r.reference);
+  outputs_release(&r.outputs);
+  inputs_close(&r.inputs);
+  return status;
+}

@@ -1,0 +1,64 @@
+#include "tools/autopar/source.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "autopar/compiler.h"
+#include "runtime/host/machine.h"
+#include "runtime/io/file.h"
+#include "runtime/plan/format.h"
+
+static bool is_plan(const char *name, const ap_text *bytes) {
+  const char *extension = strrchr(name, '.');
+  return ap_plan_recognize(bytes->data, bytes->length) ||
+         (extension && strcmp(extension, ".plan") == 0);
+}
+
+/* NULL if the plan was compiled without it. */
+static const char *setting_of(const ap_plan *plan, const ap_option_info *option) {
+  for (int64_t i = 0; i < plan->num_settings; i++)
+    if (strcmp(plan->settings[i].name, option->name) == 0)
+      return plan->settings[i].value;
+  if (strcmp(option->name, "target") == 0)
+    return plan->target == AP_TARGET_CUDA ? "cuda" : "cpu";
+  return option->value_name ? NULL : "false";
+}
+
+/* The learning rate is an input of a step. Every other option is part of the plan. */
+static ap_status apply_options(const command *c, source *s, ap_error *err) {
+  const ap_option_info *option;
+  for (int i = 0; (option = ap_option_info_at(i)); i++) {
+    const char *given = ap_options_get(c->options, option->name);
+    const char *compiled = setting_of(s->plan, option);
+    if (given && strcmp(option->name, "lr") == 0)
+      s->plan->learning_rate = strtod(given, NULL);
+    else if (given && (!compiled || strcmp(given, compiled) != 0))
+      return ap_fail(err, AP_BAD_OPTION,
+                     "--%s %.500s contradicts %s, which was compiled %s --%s%s%.500s", option->name,
+                     given, s->name, compiled ? "with" : "without", option->name,
+                     compiled ? " " : "", compiled ? compiled : "");
+  }
+  if (c->verb == VERB_RUN && c->check)
+    return ap_fail(err, AP_BAD_OPTION, "--check needs the program, but %s is a plan", s->name);
+  return AP_OK;
+}
+
+ap_status source_open(const command *c, ap_error *err, source *out_source) {
+  source *s = out_source;
+  *s = (source){.name = strcmp(c->source, "-") == 0 ? "<stdin>" : c->source};
+  AP_TRY(ap_file_read(c->source, AP_MAX_PLAN_BYTES, err, &s->program));
+  if (is_plan(s->name, &s->program)) {
+    AP_TRY(ap_plan_decode(s->program.data, s->program.length, s->name, err, &s->plan));
+    ap_text_release(&s->program);
+    return apply_options(c, s, err);
+  }
+  double start = ap_seconds_now();
+  AP_TRY(ap_compile(s->program.data, s->program.length, s->name, c->options, err, &s->plan));
+  s->compile_seconds = ap_seconds_now() - start;
+  return AP_OK;
+}
+
+void source_close(source *s) {
+  ap_text_release(&s->program);
+  ap_plan_destroy(s->plan);
+}

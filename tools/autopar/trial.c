@@ -1,0 +1,64 @@
+#include "tools/autopar/trial.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/hash.h"
+#include "runtime/host/elements.h"
+#include "tools/autopar/outputs.h"
+#include "tools/autopar/progress.h"
+
+/* Moves a value by up to a few units in its last place. Equal sizes move equally, so ties survive,
+ * and round numbers stay, since a program may compare them with its constants. */
+static double nudged(ap_dtype dtype, double value, uint64_t seed) {
+  int exponent;
+  double digits = frexp(value, &exponent) * (dtype == AP_F32 ? 0x1p12 : 0x1p6);
+  if (!isfinite(value) || digits == floor(digits))
+    return value;
+  double key[] = {fabs(value), (double)seed};
+  double noise = 0x1p-63 * (double)(int64_t)ap_hash(key, sizeof key);
+  return value * (1 + noise * (dtype == AP_F32 ? 0x1p-22 : 0x1p-8));
+}
+
+static ap_status nudge_tensor(const trial *t, int64_t tensor, ap_error *err) {
+  ap_tensor_info info;
+  if (!ap_plan_tensor(t->plan, tensor, &info) || !ap_dtype_is_float(info.dtype))
+    return AP_OK;
+  void *data;
+  ap_status status = fetch_whole(t->plan, t->session, tensor, err, &data);
+  if (status == AP_OK) {
+    for (int64_t i = 0, count = info.bytes / ap_dtype_bytes(info.dtype); i < count; i++)
+      ap_element_set(info.dtype, data, i,
+                     nudged(info.dtype, ap_element_get(info.dtype, data, i), t->nudge));
+    status = ap_session_feed(t->session, tensor, data, info.bytes, err);
+  }
+  free(data);
+  return status;
+}
+
+static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_error *err) {
+  for (int64_t tensor = 0; tensor < t->plan->num_bindings; tensor++) {
+    bool fed;
+    AP_TRY(inputs_feed(in, t->plan, t->session, tensor, step, err, &fed));
+    if (fed && t->nudge)
+      AP_TRY(nudge_tensor(t, tensor, err));
+  }
+  return AP_OK;
+}
+
+ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err) {
+  ap_session_config config = {.seed = c->seed, .timeout_seconds = c->timeout_seconds};
+  AP_TRY(ap_session_open(t->plan, &config, err, &t->session));
+  ap_status status = feed_step(t, in, 0, err);
+  progress shown = progress_start(command_log(c), c->steps);
+  for (int64_t step = 1; status == AP_OK && step <= c->steps; step++) {
+    double loss;
+    status = ap_session_step(t->session, ap_plan_learning_rate(t->plan), err, &loss);
+    if (status == AP_OK && t->shows_progress)
+      progress_show(&shown, step, loss);
+    if (status == AP_OK && step < c->steps)
+      status = feed_step(t, in, step, err);
+  }
+  progress_clear(&shown);
+  return status;
+}

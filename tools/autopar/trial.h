@@ -1,0 +1,16 @@
+/* One plan run for the command's steps on the command's inputs. */
+#ifndef AP_TOOLS_AUTOPAR_TRIAL_H
+#define AP_TOOLS_AUTOPAR_TRIAL_H
+
+#include "tools/autopar/inputs.h"
+
+typedef struct trial {
+  const ap_plan *plan;
+  bool shows_progress;
+  uint64_t nudge; /* if not 0, the seed of small changes to the last bits of the float inputs */
+  ap_session *session; /* set by trial_run(); the caller closes it, even on failure */
+} trial;
+
+AP_NODISCARD ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err);
+
+#endif

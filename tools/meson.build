@@ -1,0 +1,26 @@
+# All of the command that needs no compiler, so that tests can link it.
+command_parts = declare_dependency(
+  link_with: static_library(
+    'autopar-command',
+    files(
+      'autopar/command.c',
+      'autopar/compare.c',
+      'autopar/inputs.c',
+      'autopar/outputs.c',
+      'autopar/progress.c',
+      'autopar/trial.c',
+    ),
+    dependencies: [options, runtime],
+  ),
+  dependencies: [options, runtime],
+)
+
+if is_variable('compiler')
+  autopar = executable(
+    'autopar',
+    files('autopar/explain.c', 'autopar/main.c', 'autopar/run.c', 'autopar/source.c'),
+    c_args: '-DAP_VERSION="@0@"'.format(meson.project_version()),
+    dependencies: [command_parts, compiler],
+    install: true,
+  )
+endif
