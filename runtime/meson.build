@@ -31,6 +31,7 @@ runtime_sources = files(
   'plan/spec.c',
   'session/feed.c',
   'session/fetch.c',
+  'session/processes.c',
   'session/report.c',
   'session/session.c',
   'session/step.c',

@@ -44,6 +44,7 @@ double ap_plan_learning_rate(const ap_plan *plan);
 typedef struct ap_session_config {
   int64_t seed;           /* of dropout masks and of seeded tensors */
   double timeout_seconds; /* for any one wait on other ranks; 0 for the default */
+  bool ignores_launcher;  /* all ranks are threads of this process, even under mpirun or srun */
 } ap_session_config;
 
 /* Builds the kernels, starts the ranks and gives each its memory, all zeros.
@@ -70,7 +71,8 @@ AP_NODISCARD ap_status ap_session_feed_seeded(ap_session *session, int64_t tenso
 AP_NODISCARD ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *err,
                                        double *out_loss);
 
-/* Assembles a tensor in the caller's `data`. Results and gradients are those of the last step. */
+/* Assembles a tensor in the caller's `data`. Results and gradients are those of the last step.
+ * Under a launcher, only the `data` of rank 0 is written. */
 AP_NODISCARD ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data,
                                         int64_t bytes, ap_error *err);
 

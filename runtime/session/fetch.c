@@ -37,21 +37,37 @@ void ap_session_assemble(ap_session *session, const ap_type *type, void *whole) 
   }
 }
 
-static ap_status read_block(ap_session *session, ap_hosted_rank *rank, void *context,
-                            ap_error *err) {
-  int64_t tensor = *(const int64_t *)context, own = rank->executor.rank;
-  const ap_type *type = &session->plan->types[session->plan->bindings[tensor].type];
+/* 0 for a rank whose block is empty, or is a copy of an earlier rank's. */
+static int64_t fetched_bytes(const ap_type *type, int64_t rank) {
   const ap_mesh *mesh = type->layout.mesh;
-  ap_region bound = ap_bound_region(&rank->executor, tensor);
-  if (!bound.data ||
-      !is_first_on(mesh, ap_mesh_position(mesh, own), ap_layout_copy_axes(&type->layout)))
-    return AP_OK;
-  int64_t bytes = ap_box_elements(&bound.box) * ap_dtype_bytes(type->dtype);
-  session->blocks[own] = malloc((size_t)bytes);
-  if (!session->blocks[own])
-    return ap_out_of_memory(err);
-  ap_device *device = rank->executor.device;
-  return device->table->read(device, session->blocks[own], bound.data, bytes, err);
+  ap_box box;
+  if (!ap_type_block(type, rank, &box) ||
+      !is_first_on(mesh, ap_mesh_position(mesh, rank), ap_layout_copy_axes(&type->layout)))
+    return 0;
+  return ap_box_elements(&box) * ap_dtype_bytes(type->dtype);
+}
+
+/* Under a launcher, rank 0 takes every other rank's block too. */
+static ap_status read_blocks(ap_session *session, ap_hosted_rank *rank, void *context,
+                             ap_error *err) {
+  ap_executor *executor = &rank->executor;
+  int64_t tensor = *(const int64_t *)context, own = executor->rank;
+  const ap_type *type = &session->plan->types[session->plan->bindings[tensor].type];
+  char *block = ap_bound_region(executor, tensor).data;
+  if (session->first_rank > 0)
+    return ap_processes_send_block(executor, block, fetched_bytes(type, own), err);
+  int64_t end = session->launcher ? session->plan->world_size : own + 1;
+  for (int64_t holder = own; holder < end; holder++) {
+    int64_t bytes = fetched_bytes(type, holder);
+    if (bytes == 0)
+      continue;
+    char *host = session->blocks[holder] = malloc((size_t)bytes);
+    if (!host)
+      return ap_out_of_memory(err);
+    AP_TRY(holder == own ? executor->device->table->read(executor->device, host, block, bytes, err)
+                         : ap_processes_receive_block(executor, holder, host, bytes, err));
+  }
+  return AP_OK;
 }
 
 ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int64_t bytes,
@@ -63,8 +79,8 @@ ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int6
       session->steps.count == 0)
     return ap_fail(err, AP_INVALID, "'%s' has no value before the first step", binding->name);
   memset(session->blocks, 0, (size_t)plan->world_size * sizeof *session->blocks);
-  ap_status status = ap_session_each_rank(session, read_block, &tensor, err);
-  if (status == AP_OK)
+  ap_status status = ap_session_each_rank(session, read_blocks, &tensor, err);
+  if (status == AP_OK && session->first_rank == 0)
     ap_session_assemble(session, &plan->types[binding->type], data);
   for (int64_t rank = 0; rank < plan->world_size; rank++)
     free(session->blocks[rank]);

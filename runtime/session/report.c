@@ -31,8 +31,7 @@ static json_t *describe_lists(report *r, const ap_plan_program *program) {
 static ap_status add_rank(report *r, int64_t rank, json_t *ranks, ap_error *err) {
   ap_figures figures;
   AP_TRY(ap_forecast_rank(&r->forecast, rank, err, &figures));
-  ap_figures calls =
-      r->session ? r->session->ranks[rank - r->session->first_rank].executor.counted : figures;
+  ap_figures calls = r->session ? r->session->outcomes[rank].counted : figures;
   json_t *collectives = json_object();
   for (int kind = 0; kind < AP_NUM_COLLECTIVES; kind++)
     if (calls.collectives[kind] > 0)

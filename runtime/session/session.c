@@ -76,8 +76,11 @@ static ap_status open_device(ap_session *session, ap_hosted_rank *rank, void *co
                              ap_error *err) {
   (void)context;
   ap_executor *e = &rank->executor;
-  AP_TRY(session->backend->table->open_device(session->backend, rank - session->ranks, e->program,
-                                              err, &e->device));
+  ap_plan_program needs = *e->program;
+  if (session->launcher)
+    needs.arena_bytes = ap_processes_arena_bytes(session, e->program);
+  int64_t index = session->launcher ? session->launcher->local_rank : rank - session->ranks;
+  AP_TRY(session->backend->table->open_device(session->backend, index, &needs, err, &e->device));
   return ap_executor_prepare(e, err);
 }
 
@@ -100,13 +103,17 @@ static int64_t find_loss(const ap_plan *plan) {
 static ap_status open_target(ap_session *session, ap_error *err) {
   const ap_plan *plan = session->plan;
   AP_TRY(ap_groupings_collect(&session->groupings, plan, &session->arena, err));
+  session->num_ranks = plan->world_size;
+  if (!session->config.ignores_launcher)
+    AP_TRY(ap_processes_join(session, err));
   ap_fabric_config config = {.world_size = plan->world_size,
                              .num_groupings = session->groupings.list.count,
                              .groupings = session->groupings.list.items,
-                             .timeout_seconds = session->config.timeout_seconds};
-  session->num_ranks = plan->world_size;
+                             .timeout_seconds = session->config.timeout_seconds,
+                             .launcher = session->launcher};
   if (plan->target == AP_TARGET_CUDA) {
-    AP_TRY(ap_cuda_backend_open(plan, session->num_ranks, err, &session->backend));
+    int64_t local_ranks = session->launcher ? session->launcher->local_size : session->num_ranks;
+    AP_TRY(ap_cuda_backend_open(plan, local_ranks, err, &session->backend));
     return ap_nccl_fabric_open(&config, err, &session->fabric);
   }
   AP_TRY(ap_thread_fabric_open(&config, err, &session->fabric));
@@ -119,6 +126,7 @@ static ap_status start(ap_session *session, ap_error *err) {
   AP_TRY_NEW(&session->arena, session->fed, plan->num_bindings, err);
   AP_TRY_NEW(&session->arena, session->blocks, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->addends, plan->world_size, err);
+  AP_TRY_NEW(&session->arena, session->outcomes, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->ranks, session->num_ranks, err);
   for (int64_t i = 0; i < session->num_ranks; i++) {
     const ap_plan_program *program = ap_plan_program_of(plan, session->first_rank + i);

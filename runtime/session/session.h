@@ -11,9 +11,14 @@
 
 typedef struct ap_hosted_rank {
   ap_executor executor;
-  ap_control control;
-  float loss; /* room for this rank's addend, in the loss's dtype */
 } ap_hosted_rank;
+
+/* What a rank's last step left. */
+typedef struct ap_rank_outcome {
+  ap_control control;
+  ap_figures counted;
+  float loss; /* room for the rank's addend, in the loss's dtype */
+} ap_rank_outcome;
 
 typedef struct ap_step_record {
   double loss, seconds;
@@ -29,10 +34,13 @@ struct ap_session {
   ap_team *team;
   int64_t first_rank, num_ranks; /* those that this process hosts */
   ap_hosted_rank *ranks;
-  void **blocks;        /* by rank of the world: its block of the tensor being fetched */
-  const void **addends; /* room for one pointer a rank */
-  bool *fed;            /* by binding */
-  int64_t loss_binding; /* -1 if the first result is not a float scalar */
+  const ap_launcher *launcher; /* NULL unless other processes host the other ranks */
+  int64_t world_grouping;      /* with a launcher: the grouping that has all ranks in one group */
+  ap_rank_outcome *outcomes;   /* by rank of the world */
+  void **blocks;               /* by rank of the world: its block of the tensor being fetched */
+  const void **addends;        /* room for one pointer a rank */
+  bool *fed;                   /* by binding */
+  int64_t loss_binding;        /* -1 if the first result is not a float scalar */
   AP_VEC(ap_step_record) steps;
   atomic_bool failed;
 };
@@ -58,5 +66,17 @@ void ap_session_assemble(ap_session *session, const ap_type *type, void *whole);
 
 /* The box of a whole tensor. */
 ap_box ap_whole_box(const ap_type *type);
+
+/* Under a launcher, narrows the session to this process's rank, or refuses a wrong launch. */
+AP_NODISCARD ap_status ap_processes_join(ap_session *session, ap_error *err);
+/* The program's arena, and the staging space that the calls below need. */
+int64_t ap_processes_arena_bytes(const ap_session *session, const ap_plan_program *program);
+/* These three run on the rank's thread. A block goes from a device to rank 0's host. */
+AP_NODISCARD ap_status ap_processes_share_outcomes(ap_session *session, ap_executor *executor,
+                                                   ap_error *err);
+AP_NODISCARD ap_status ap_processes_send_block(ap_executor *executor, char *block, int64_t bytes,
+                                               ap_error *err);
+AP_NODISCARD ap_status ap_processes_receive_block(ap_executor *executor, int64_t sender, char *host,
+                                                  int64_t bytes, ap_error *err);
 
 #endif

@@ -10,16 +10,18 @@
 static ap_status step_rank(ap_session *session, ap_hosted_rank *rank, void *context,
                            ap_error *err) {
   ap_executor *executor = &rank->executor;
-  rank->control = *(const ap_control *)context;
-  AP_TRY(ap_executor_step(executor, &rank->control, err));
+  ap_rank_outcome *outcome = &session->outcomes[executor->rank];
+  outcome->control = *(const ap_control *)context;
+  AP_TRY(ap_executor_step(executor, &outcome->control, err));
+  outcome->counted = executor->counted;
   int64_t loss = session->loss_binding;
   const char *addend = loss < 0 ? NULL : ap_bound_region(executor, loss).data;
-  if (!addend)
-    return AP_OK;
-  ap_dtype dtype = session->plan->types[session->plan->bindings[loss].type].dtype;
-  session->blocks[executor->rank] = &rank->loss;
-  return executor->device->table->read(executor->device, &rank->loss, addend, ap_dtype_bytes(dtype),
-                                       err);
+  if (addend) {
+    ap_dtype dtype = session->plan->types[session->plan->bindings[loss].type].dtype;
+    AP_TRY(executor->device->table->read(executor->device, &outcome->loss, addend,
+                                         ap_dtype_bytes(dtype), err));
+  }
+  return session->launcher ? ap_processes_share_outcomes(session, executor, err) : AP_OK;
 }
 
 static double assemble_loss(ap_session *session) {
@@ -30,12 +32,14 @@ static double assemble_loss(ap_session *session) {
     float f32;
     uint16_t bf16;
   } loss = {0};
+  for (int64_t rank = 0; rank < session->plan->world_size; rank++)
+    session->blocks[rank] = &session->outcomes[rank].loss;
   ap_session_assemble(session, type, &loss);
   return ap_element_get(type->dtype, &loss, 0);
 }
 
-/* Appends the place, as "ids[2, 7]", if the tensor holds the value. */
-static bool find_value(ap_session *session, int64_t tensor, int64_t value, ap_text *place) {
+/* Writes the place, as "ids[2, 7]", if there is none yet and the tensor holds the value. */
+static void find_value(ap_session *session, int64_t tensor, int64_t value, ap_text *place) {
   const ap_binding *binding = &session->plan->bindings[tensor];
   const ap_type *type = &session->plan->types[binding->type];
   int64_t count = ap_type_elements(type), index = 0;
@@ -47,31 +51,30 @@ static bool find_value(ap_session *session, int64_t tensor, int64_t value, ap_te
   while (index < count && values[index] != value)
     index++;
   free(values);
-  if (index == count)
-    return false;
+  if (index == count || place->length > 0 || session->first_rank > 0)
+    return;
   ap_text_printf(place, "%.200s[", binding->name);
   for (int dim = 0; dim < type->rank; dim++) {
     count /= type->shape[dim];
     ap_text_printf(place, "%s%" PRId64, dim ? ", " : "", index / count % type->shape[dim]);
   }
   ap_text_puts(place, "]");
-  return true;
 }
 
-/* The value may be valid in another input, so those made for this bound are searched first. */
+/* The value may be valid in another input, so those made for this bound are searched first. All
+ * are fetched, since under a launcher only rank 0 sees whether the value was found. */
 static ap_status explain_fault(ap_session *session, const ap_control *fault, ap_error *err) {
   const ap_plan *plan = session->plan;
   ap_text place = {0};
-  bool found = false;
   for (int pass = 0; pass < 2; pass++)
-    for (int64_t i = 0; !found && i < plan->num_bindings; i++) {
+    for (int64_t i = 0; i < plan->num_bindings; i++) {
       const ap_binding *binding = &plan->bindings[i];
-      found = binding->role == AP_BINDING_INPUT && plan->types[binding->type].dtype == AP_I64 &&
-              (binding->index_bound == fault->fault_bound) == (pass == 0) &&
-              find_value(session, i, fault->fault_value, &place);
+      if (binding->role == AP_BINDING_INPUT && plan->types[binding->type].dtype == AP_I64 &&
+          (binding->index_bound == fault->fault_bound) == (pass == 0))
+        find_value(session, i, fault->fault_value, &place);
     }
   ap_error_set(err, "step %" PRId64 ": %s is %" PRId64 ", outside the range 0 to %" PRId64,
-               fault->step, found && !place.failed ? place.data : "an id or a label",
+               fault->step, place.data && !place.failed ? place.data : "an id or a label",
                fault->fault_value, fault->fault_bound - 1);
   ap_text_release(&place);
   session->failed = true;
@@ -92,9 +95,9 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
                         .seed = session->config.seed,
                         .learning_rate = learning_rate};
   AP_TRY(ap_session_each_rank(session, step_rank, &control, err));
-  for (int64_t i = 0; i < session->num_ranks; i++)
-    if (session->ranks[i].control.faulted)
-      return explain_fault(session, &session->ranks[i].control, err);
+  for (int64_t rank = 0; rank < plan->world_size; rank++)
+    if (session->outcomes[rank].control.faulted)
+      return explain_fault(session, &session->outcomes[rank].control, err);
   *out_loss = assemble_loss(session);
   AP_TRY_PUSH(&session->arena, &session->steps, err,
               (ap_step_record){*out_loss, ap_seconds_now() - start});

@@ -18,6 +18,7 @@ typedef struct command {
   int64_t steps, seed, rank;
   double timeout_seconds;
   bool grads, check, json, help, version;
+  bool is_follower; /* a launcher's rank other than 0, which writes and prints nothing but errors */
   ap_options *options; /* the strategy */
 } command;
 

@@ -187,7 +187,7 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
     const verdict *worst = find_worst(c);
     if (!worst || severity(worst) <= 1 || worst->found.mismatches > 0)
       break;
-    trial nudged = {.plan = c->reference.plan, .nudge = seed};
+    trial nudged = {.plan = c->reference.plan, .is_reference = true, .nudge = seed};
     ap_status status = trial_run(&nudged, cmd, in, err);
     if (status == AP_OK)
       status = measure_noise(c, &nudged, err);
@@ -197,9 +197,25 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
   return conclude(c, command_log(cmd), err);
 }
 
+/* The fetches of judge_all(), for a rank that only supplies its blocks. */
+static ap_status follow_judging(const trial *run, const ap_plan *reference, ap_error *err) {
+  for (int64_t i = 0, twin; i < reference->num_bindings; i++) {
+    if (!is_compared(&reference->bindings[i]))
+      continue;
+    AP_TRY(find_twin(reference, i, run->plan, err, &twin));
+    void *unwritten;
+    ap_status status = fetch_whole(run->plan, run->session, twin, err, &unwritten);
+    free(unwritten);
+    AP_TRY(status);
+  }
+  return AP_OK;
+}
+
 ap_status compare_with_reference(const trial *run, const ap_plan *reference, const command *c,
                                  const inputs *in, ap_error *err) {
-  comparison state = {.reference = {.plan = reference}};
+  if (c->is_follower)
+    return follow_judging(run, reference, err);
+  comparison state = {.reference = {.plan = reference, .is_reference = true}};
   ap_status status = compare_in(&state, run, c, in, err);
   ap_session_close(state.reference.session);
   ap_arena_release(&state.arena);

@@ -57,7 +57,7 @@ ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inpu
     ap_stored_tensor stored;
     AP_TRY(ap_tensor_file_find(out_inputs->file, info.name, err, &stored));
     AP_TRY(check_shape(c, &info, &stored, err));
-    if (needs_converting(&info, &stored) && converted++ < MOST_NOTES)
+    if (!c->is_follower && needs_converting(&info, &stored) && converted++ < MOST_NOTES)
       fprintf(stderr, "note: converting '%.200s' from %s to %s\n", info.name, stored.dtype,
               ap_stored_dtype_name(info.dtype));
   }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "autopar/compiler.h"
+#include "runtime/transport/launcher.h"
 #include "tools/autopar/compare.h"
 #include "tools/autopar/outputs.h"
 #include "tools/autopar/verbs.h"
@@ -39,14 +40,15 @@ static void note_idle_flags(const command *c, const ap_plan *plan) {
 
 static ap_status run_in(run *r, const command *c, const source *s, ap_error *err) {
   const ap_plan *plan = s->plan;
-  note_idle_flags(c, plan);
+  if (!c->is_follower)
+    note_idle_flags(c, plan);
   AP_TRY(inputs_open(c, plan, err, &r->inputs));
   AP_TRY(outputs_prepare(&r->outputs, c, plan, err));
   if (c->check)
     AP_TRY(ap_compile_reference(s->program.data, s->program.length, s->name, c->options, err,
                                 &r->reference));
 
-  r->trial = (trial){.plan = plan, .shows_progress = plan->trains};
+  r->trial = (trial){.plan = plan, .shows_progress = plan->trains && !c->is_follower};
   AP_TRY(trial_run(&r->trial, c, &r->inputs, err));
   if (!c->output && !plan->trains)
     AP_TRY(outputs_summarize(command_log(c), plan, r->trial.session, err));
@@ -57,9 +59,25 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
   return c->output ? outputs_write(&r->outputs, c->output, plan, r->trial.session, err) : AP_OK;
 }
 
+/* A follower goes through the same fetches as rank 0, which needs its blocks, and keeps nothing. */
+static ap_status follow_if_launched(command *c, ap_error *err) {
+  static const char nowhere[] = "/dev/null";
+  ap_launcher launcher;
+  AP_TRY(ap_launcher_detect(err, &launcher));
+  c->is_follower = launcher.rank > 0;
+  if (!c->is_follower)
+    return AP_OK;
+  c->output = c->output ? nowhere : NULL;
+  c->report = NULL;
+  c->json = false;
+  return freopen(nowhere, "w", stdout) ? AP_OK : ap_fail(err, AP_IO, "cannot open %s", nowhere);
+}
+
 ap_status run_plan(const command *c, const source *s, ap_error *err) {
+  command own = *c;
+  AP_TRY(follow_if_launched(&own, err));
   run r = {0};
-  ap_status status = run_in(&r, c, s, err);
+  ap_status status = run_in(&r, &own, s, err);
   free(r.report);
   ap_session_close(r.trial.session);
   ap_plan_destroy(r.reference);

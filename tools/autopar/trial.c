@@ -47,7 +47,8 @@ static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_er
 }
 
 ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err) {
-  ap_session_config config = {.seed = c->seed, .timeout_seconds = c->timeout_seconds};
+  ap_session_config config = {
+      .seed = c->seed, .timeout_seconds = c->timeout_seconds, .ignores_launcher = t->is_reference};
   AP_TRY(ap_session_open(t->plan, &config, err, &t->session));
   ap_status status = feed_step(t, in, 0, err);
   progress shown = progress_start(command_log(c), c->steps);
