@@ -25,5 +25,9 @@ foreach topic : ['backend', 'launcher', 'nccl', 'stand_ins']
   test(topic, program, suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 600)
 endforeach
 
+foreach name : ['conformance', 'collectives', 'matmul']
+  test(name, runtime_tests[name], suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 600)
+endforeach
+
 toolkit_test = executable('toolkit_test', 'toolkit_test.c', dependencies: rig)
 test('toolkit', toolkit_test, suite: 'gpu', env: gpu_settings, timeout: 600)

@@ -185,7 +185,11 @@ static void check_absent_member(rig_rank *r) {
     ASSERT_REFUSED(reduce_over_world(r, AP_SUM, 4, &err), "all_reduce");
 }
 
-START_TEST(an_absent_member_times_out_by_name) { rig_run(2, 1, 0, check_absent_member); }
+/* The timeout also holds for connecting, which takes a real NCCL several seconds. */
+START_TEST(an_absent_member_times_out_by_name) {
+  const char *seconds = getenv("AUTOPAR_TEST_TIMEOUT");
+  rig_run(2, seconds ? strtod(seconds, NULL) : 1, 0, check_absent_member);
+}
 END_TEST
 
 static void check_abort(rig_rank *r) {

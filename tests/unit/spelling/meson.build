@@ -34,7 +34,7 @@ foreach topic : ['attention', 'loops', 'math', 'scatter']
       'spelling-' + topic + '-' + name,
       program,
       env: settings + {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache'},
-      suite: 'unit',
+      suite: name == 'stand-ins' ? 'gpu' : 'unit',
       timeout: 600,
     )
   endforeach
