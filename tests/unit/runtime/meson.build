@@ -1,5 +1,5 @@
 sketch = declare_dependency(
-  link_with: static_library('sketch', 'sketch.c', dependencies: [runtime, unit_main]),
+  link_with: static_library('sketch', 'sample.c', 'sketch.c', dependencies: [runtime, unit_main]),
   dependencies: [runtime, unit_main],
 )
 runtime_test_environment = {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'kernel-cache'}
@@ -14,6 +14,17 @@ runtime_tests = {
 }
 foreach name : ['collectives', 'matmul']
   runtime_tests += {name: executable(name, name + '.c', dependencies: sketch)}
+endforeach
+
+foreach name : ['command', 'files', 'plan_check', 'plan_file', 'session']
+  runtime_tests += {
+    name: executable(
+      name,
+      name + '.c',
+      c_args: '-DAP_TEST_DATA="@0@"'.format(meson.current_source_dir() / 'data'),
+      dependencies: [command_parts, sketch],
+    ),
+  }
 endforeach
 
 foreach name, program : runtime_tests
