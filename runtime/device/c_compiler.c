@@ -36,12 +36,14 @@ ap_status ap_c_compiler_find(ap_error *err, ap_path *out_compiler) {
   const char *name = getenv("AUTOPAR_CC"), *folders = getenv("PATH");
   name = name && *name ? name : "cc";
   folders = strchr(name, '/') ? "" : folders ? folders : "/usr/bin:/bin";
-  for (size_t length = 0; folders; folders = folders[length] ? folders + length + 1 : NULL) {
-    length = strcspn(folders, ":");
+  while (folders) {
+    size_t length = strcspn(folders, ":");
     snprintf(out_compiler->text, sizeof out_compiler->text, "%.*s%s%s", (int)length, folders,
              length ? "/" : "", name);
     if (is_program(out_compiler->text))
       return AP_OK;
+    const char *colon = strchr(folders, ':');
+    folders = colon ? colon + 1 : NULL;
   }
   return ap_fail(err, AP_UNAVAILABLE,
                  "kernels for the CPU need a C compiler, but '%s' was not found; install gcc or "

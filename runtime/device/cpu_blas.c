@@ -12,7 +12,11 @@
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 }; /* from the CBLAS standard */
 enum { FEWEST_BUFFERS = 50, SHARE_MULTIPLE = 16 };
 
-#define FIND(library, name, pointer) (*(void **)&(pointer) = dlsym((library), (name)))
+static bool find(void *library, const char *name, void *out_function) {
+  void *symbol = dlsym(library, name);
+  memcpy(out_function, &symbol, sizeof symbol);
+  return symbol;
+}
 
 static void *load_without_threads(void) {
   static const char name[] = "OPENBLAS_NUM_THREADS";
@@ -51,9 +55,9 @@ static void choose_core(void *library) {
   static const char name[] = "OPENBLAS_CORETYPE";
   const char *(*core_name)(void);
   void (*forget_core)(void), (*detect_core)(void);
-  if (getenv(name) || !FIND(library, "openblas_get_corename", core_name) ||
-      !FIND(library, "gotoblas_dynamic_quit", forget_core) ||
-      !FIND(library, "gotoblas_dynamic_init", detect_core))
+  if (getenv(name) || !find(library, "openblas_get_corename", &core_name) ||
+      !find(library, "gotoblas_dynamic_quit", &forget_core) ||
+      !find(library, "gotoblas_dynamic_init", &detect_core))
     return;
   const char *core = better_core(core_name());
   if (!core || setenv(name, core, 1) != 0)
@@ -68,15 +72,15 @@ static int64_t most_callers(void *library) {
   static const char label[] = "MAX_THREADS=";
   const char *(*configuration)(void);
   const char *threads =
-      FIND(library, "openblas_get_config", configuration) ? strstr(configuration(), label) : NULL;
+      find(library, "openblas_get_config", &configuration) ? strstr(configuration(), label) : NULL;
   return threads ? ap_max(2 * strtol(threads + strlen(label), NULL, 10), FEWEST_BUFFERS) : 1;
 }
 
 ap_status ap_blas_open(ap_blas *blas, int64_t cores, ap_error *err) {
   void *library = load_without_threads();
   void (*set_threads)(int);
-  if (!library || !FIND(library, "openblas_set_num_threads", set_threads) ||
-      !FIND(library, "cblas_sgemm", blas->sgemm))
+  if (!library || !find(library, "openblas_set_num_threads", &set_threads) ||
+      !find(library, "cblas_sgemm", &blas->sgemm))
     return ap_fail(err, AP_UNAVAILABLE,
                    "matrix products on the CPU need OpenBLAS (on Debian, libopenblas0): %s",
                    dlerror());
@@ -177,7 +181,7 @@ static ap_range share_of(int64_t size, int64_t parts, int64_t index) {
 void ap_blas_multiply(ap_blas *blas, const ap_gemm *g, int64_t worker, int64_t workers,
                       void *workspace) {
   int64_t teams = g->batch >= 8 * workers ? workers : ap_gcd(g->batch, workers);
-  int64_t team_size = workers / teams, row_parts = 1;
+  int64_t team_size = ap_max(workers / teams, 1), row_parts = 1;
   for (int64_t parts = 2; parts <= team_size; parts++)
     if (team_size % parts == 0 &&
         g->m / parts + g->n * parts / team_size <= g->m / row_parts + g->n * row_parts / team_size)

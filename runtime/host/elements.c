@@ -47,32 +47,33 @@ void ap_element_set(ap_dtype dtype, void *data, int64_t index, double value) {
     ((uint16_t *)data)[index] = ap_float_to_bf16((float)value);
 }
 
-#define COMBINE(type, expression)                                                                  \
-  _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                        \
-    type a = ((const type *)left)[i];                                                              \
-    type b = ((const type *)right)[i];                                                             \
-    ((type *)out)[i] = (expression);                                                               \
+/* `out` may be `left`. */
+typedef void combiner(const void *left, const void *right, void *out, int64_t count);
+
+#define COMBINER(name, type, expression)                                                           \
+  static void name(const void *left, const void *right, void *out, int64_t count) {                \
+    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                      \
+      type a = ((const type *)left)[i];                                                            \
+      type b = ((const type *)right)[i];                                                           \
+      ((type *)out)[i] = (expression);                                                             \
+    }                                                                                              \
   }
 
-/* Floats are f32 here. `out` may be `left`. */
-static void combine(ap_dtype dtype, ap_reduction reduction, const void *left, const void *right,
-                    void *out, int64_t count) {
-  if (dtype == AP_I1 && reduction == AP_MIN) {
-    COMBINE(uint8_t, a &b)
-  } else if (dtype == AP_I1) {
-    COMBINE(uint8_t, a | b)
-  } else if (dtype == AP_I64 && reduction == AP_SUM) {
-    COMBINE(uint64_t, a + b)
-  } else if (dtype == AP_I64) {
-    COMBINE(int64_t, (a > b) == (reduction == AP_MAX) ? a : b)
-  } else if (reduction == AP_SUM) {
-    COMBINE(float, a + b)
-  } else if (reduction == AP_MAX) {
-    COMBINE(float, ((a > b) | (a != a)) ? a : b)
-  } else {
-    COMBINE(float, ((a < b) | (a != a)) ? a : b)
-  }
-}
+COMBINER(float_sum, float, a + b)
+COMBINER(float_max, float, ((a > b) | (a != a)) ? a : b)
+COMBINER(float_min, float, ((a < b) | (a != a)) ? a : b)
+COMBINER(integer_sum, uint64_t, a + b)
+COMBINER(integer_max, int64_t, a > b ? a : b)
+COMBINER(integer_min, int64_t, a < b ? a : b)
+COMBINER(either, uint8_t, (a | b))
+COMBINER(both, uint8_t, (a & b))
+
+/* By dtype and reduction. bf16 has been widened by then. */
+static combiner *const combiners[][AP_MIN + 1] = {
+    [AP_F32] = {float_sum, float_max, float_min},
+    [AP_BF16] = {float_sum, float_max, float_min},
+    [AP_I64] = {integer_sum, integer_max, integer_min},
+    [AP_I1] = {either, either, both}};
 
 void ap_reduce_runs(const ap_run_reduction *job) {
   int64_t item = ap_dtype_bytes(job->dtype);
@@ -93,7 +94,7 @@ void ap_reduce_runs(const ap_run_reduction *job) {
         next = floats;
       }
       if (i > 0)
-        combine(job->dtype, job->reduction, so_far, next, &totals, count);
+        combiners[job->dtype][job->reduction](so_far, next, &totals, count);
       so_far = i > 0 ? &totals : next;
     }
     for (int64_t i = 0; i < job->num_targets; i++) {
@@ -122,7 +123,7 @@ static void copy_run(const ap_copy *copy, const char *source, char *target, int6
 
 void ap_host_copy(const ap_copy *copy) {
   int64_t item = ap_dtype_bytes(copy->dtype), run = 1;
-  int outer = copy->rank;
+  int outer = (int)ap_min(copy->rank, AP_MAX_DIMS);
   while (outer > 0 && copy->source_strides[outer - 1] == run &&
          copy->target_strides[outer - 1] == run)
     run *= copy->extents[--outer];

@@ -60,7 +60,7 @@ static int64_t apply_group_limits(int64_t most, limit_reader *read_limit) {
     if (!path)
       continue;
     *path++ = '\0';
-    for (char *end = path + strcspn(path, "\n"); end; end = strrchr(path, '/')) {
+    for (char *end = strchr(path, '\n'); end; end = strrchr(path, '/')) {
       *end = '\0';
       snprintf(folder, sizeof folder, "/sys/fs/cgroup/%s%s", controllers, path);
       int64_t limit = read_limit(folder);

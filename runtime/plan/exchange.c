@@ -31,13 +31,14 @@ static sides describe(const ap_type *from, const ap_type *to) {
 /* The blocks of a type that meet a box that is not empty, numbered row-major. */
 typedef struct grid {
   const ap_type *type;
+  int rank;
   int64_t count;
   ap_range indices[AP_MAX_DIMS];
 } grid;
 
 static grid blocks_meeting(const ap_type *type, const ap_box *box) {
-  grid g = {.type = type, .count = 1};
-  for (int dim = 0; dim < type->rank; dim++) {
+  grid g = {.type = type, .rank = type->rank, .count = 1};
+  for (int dim = 0; dim < g.rank; dim++) {
     int64_t block = ap_type_block_extent(type, dim), first = box->dims[dim].offset / block;
     int64_t end = ap_ceil_div(box->dims[dim].offset + box->dims[dim].extent, block);
     g.indices[dim] = (ap_range){first, end - first};
@@ -49,7 +50,7 @@ static grid blocks_meeting(const ap_type *type, const ap_box *box) {
 /* Moves `position` along the splitting axes to block `number`. */
 static int64_t move_to_block(const grid *g, int64_t position, int64_t number) {
   const ap_layout *layout = &g->type->layout;
-  for (int dim = g->type->rank - 1; dim >= 0; dim--) {
+  for (int dim = g->rank - 1; dim >= 0; dim--) {
     ap_range indices = g->indices[dim];
     position = ap_mesh_move(layout->mesh, position, layout->dims[dim],
                             indices.offset + number % indices.extent);
@@ -64,7 +65,7 @@ static int64_t place_of(const sides *s, const grid *needing, int64_t rank) {
   int64_t position = ap_mesh_position(s->target, rank), number = 0;
   if (position < 0)
     return -1;
-  for (int dim = 0; dim < s->to->rank; dim++) {
+  for (int dim = 0; dim < needing->rank; dim++) {
     ap_range indices = needing->indices[dim];
     int64_t index = ap_mesh_index(s->target, position, s->to->layout.dims[dim]) - indices.offset;
     if (index < 0 || index >= indices.extent)

@@ -29,20 +29,21 @@ static int64_t global_index(const ap_type *type, const ap_box *box, int64_t loca
 static void fill_seeded(const ap_binding *binding, const ap_type *type, int64_t seed,
                         const ap_region *block) {
   uint64_t key = random_bits(ap_hash(binding->name, strlen(binding->name)), (uint64_t)seed);
-  int64_t count = ap_box_elements(&block->box);
-  int64_t row = type->rank > 0 ? block->box.dims[type->rank - 1].extent : 1;
-  for (int64_t start = 0; start < count; start += row) {
-    uint64_t index = (uint64_t)global_index(type, &block->box, start);
-    for (int64_t i = start; i < start + row; i++) {
-      uint64_t bits = random_bits(key, index++);
-      if (type->dtype == AP_I1)
-        block->data[i] = (char)(bits >> 63);
-      else if (type->dtype == AP_I64)
-        ((uint64_t *)block->data)[i] = bits % (uint64_t)ap_max(binding->index_bound, 1);
-      else
-        ap_element_set(type->dtype, block->data, i,
-                       binding->center + binding->spread * 0x1p-63 * (double)(int64_t)bits);
+  int64_t count = ap_box_elements(&block->box), left_in_row = 0;
+  uint64_t index = 0;
+  for (int64_t i = 0; i < count; i++, left_in_row--) {
+    if (left_in_row == 0) {
+      index = (uint64_t)global_index(type, &block->box, i);
+      left_in_row = type->rank > 0 ? block->box.dims[type->rank - 1].extent : 1;
     }
+    uint64_t bits = random_bits(key, index++);
+    if (type->dtype == AP_I1)
+      block->data[i] = (char)(bits >> 63);
+    else if (type->dtype == AP_I64)
+      ((uint64_t *)block->data)[i] = bits % (uint64_t)ap_max(binding->index_bound, 1);
+    else
+      ap_element_set(type->dtype, block->data, i,
+                     binding->center + binding->spread * 0x1p-63 * (double)(int64_t)bits);
   }
 }
 
@@ -91,16 +92,16 @@ typedef struct meal {
   const void *whole; /* NULL for seeded values */
 } meal;
 
-static ap_status feed_rank(ap_session *session, ap_hosted_rank *rank, void *context,
+static ap_status feed_rank(ap_session *session, ap_executor *executor, void *context,
                            ap_error *err) {
   const meal *m = context;
   const ap_binding *binding = &session->plan->bindings[m->tensor];
   const ap_type *type = &session->plan->types[binding->type];
-  ap_region bound = ap_bound_region(&rank->executor, m->tensor);
+  ap_region bound = ap_bound_region(executor, m->tensor);
   if (!bound.data)
     return AP_OK;
-  int64_t bytes = ap_box_elements(&bound.box) * ap_dtype_bytes(type->dtype);
-  ap_region block = {calloc((size_t)bytes, 1), bound.box};
+  int64_t count = ap_box_elements(&bound.box), item = ap_dtype_bytes(type->dtype);
+  ap_region block = {calloc((size_t)count, (size_t)item), bound.box};
   if (!block.data)
     return ap_out_of_memory(err);
   if (m->whole) {
@@ -110,11 +111,11 @@ static ap_status feed_rank(ap_session *session, ap_hosted_rank *rank, void *cont
   } else {
     fill_seeded(binding, type, session->config.seed, &block);
   }
-  for (int64_t i = 0; type->dtype == AP_I1 && i < bytes; i++)
+  for (int64_t i = 0; type->dtype == AP_I1 && i < count; i++)
     block.data[i] = (char)(block.data[i] != 0);
-  keep_share(type, rank->executor.rank, &block);
-  ap_device *device = rank->executor.device;
-  ap_status status = device->table->write(device, bound.data, block.data, bytes, err);
+  keep_share(type, executor->rank, &block);
+  ap_device *device = executor->device;
+  ap_status status = device->table->write(device, bound.data, block.data, count * item, err);
   free(block.data);
   return status;
 }

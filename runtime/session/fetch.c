@@ -48,9 +48,8 @@ static int64_t fetched_bytes(const ap_type *type, int64_t rank) {
 }
 
 /* Under a launcher, rank 0 takes every other rank's block too. */
-static ap_status read_blocks(ap_session *session, ap_hosted_rank *rank, void *context,
+static ap_status read_blocks(ap_session *session, ap_executor *executor, void *context,
                              ap_error *err) {
-  ap_executor *executor = &rank->executor;
   int64_t tensor = *(const int64_t *)context, own = executor->rank;
   const ap_type *type = &session->plan->types[session->plan->bindings[tensor].type];
   char *block = ap_bound_region(executor, tensor).data;

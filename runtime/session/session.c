@@ -72,22 +72,18 @@ ap_status ap_session_check_tensor(const ap_session *session, int64_t tensor, con
   return AP_OK;
 }
 
-static ap_status open_device(ap_session *session, ap_hosted_rank *rank, void *context,
-                             ap_error *err) {
+static ap_status open_device(ap_session *session, ap_executor *e, void *context, ap_error *err) {
   (void)context;
-  ap_executor *e = &rank->executor;
   ap_plan_program needs = *e->program;
   if (session->launcher)
     needs.arena_bytes = ap_processes_arena_bytes(session, e->program);
-  int64_t index = session->launcher ? session->launcher->local_rank : rank - session->ranks;
+  int64_t index = session->launcher ? session->launcher->local_rank : e - session->ranks;
   AP_TRY(session->backend->table->open_device(session->backend, index, &needs, err, &e->device));
   return ap_executor_prepare(e, err);
 }
 
-static ap_status connect_rank(ap_session *session, ap_hosted_rank *rank, void *context,
-                              ap_error *err) {
+static ap_status connect_rank(ap_session *session, ap_executor *e, void *context, ap_error *err) {
   (void)context;
-  ap_executor *e = &rank->executor;
   return session->fabric->table->connect(session->fabric, e->rank, e->device, err, &e->endpoint);
 }
 
@@ -130,10 +126,10 @@ static ap_status start(ap_session *session, ap_error *err) {
   AP_TRY_NEW(&session->arena, session->ranks, session->num_ranks, err);
   for (int64_t i = 0; i < session->num_ranks; i++) {
     const ap_plan_program *program = ap_plan_program_of(plan, session->first_rank + i);
-    session->ranks[i].executor = (ap_executor){.plan = plan,
-                                               .program = program ? program : &idle_program,
-                                               .groupings = &session->groupings,
-                                               .rank = session->first_rank + i};
+    session->ranks[i] = (ap_executor){.plan = plan,
+                                      .program = program ? program : &idle_program,
+                                      .groupings = &session->groupings,
+                                      .rank = session->first_rank + i};
   }
   AP_TRY(ap_team_start(session->num_ranks, false, err, &session->team));
   AP_TRY(ap_session_each_rank(session, open_device, NULL, err));
@@ -160,14 +156,14 @@ ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, 
 
 static void close_endpoint(void *context, int64_t member, int64_t members) {
   (void)members;
-  ap_endpoint *endpoint = ((ap_session *)context)->ranks[member].executor.endpoint;
+  ap_endpoint *endpoint = ((ap_session *)context)->ranks[member].endpoint;
   if (endpoint)
     endpoint->table->close(endpoint);
 }
 
 static void close_device(void *context, int64_t member, int64_t members) {
   (void)members;
-  ap_executor *executor = &((ap_session *)context)->ranks[member].executor;
+  ap_executor *executor = &((ap_session *)context)->ranks[member];
   if (executor->device)
     executor->device->table->close(executor->device);
   ap_executor_release(executor);

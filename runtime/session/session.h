@@ -9,10 +9,6 @@
 #include "runtime/executor/executor.h"
 #include "runtime/host/team.h"
 
-typedef struct ap_hosted_rank {
-  ap_executor executor;
-} ap_hosted_rank;
-
 /* What a rank's last step left. */
 typedef struct ap_rank_outcome {
   ap_control control;
@@ -33,7 +29,7 @@ struct ap_session {
   ap_fabric *fabric;
   ap_team *team;
   int64_t first_rank, num_ranks; /* those that this process hosts */
-  ap_hosted_rank *ranks;
+  ap_executor *ranks;
   const ap_launcher *launcher; /* NULL unless other processes host the other ranks */
   int64_t world_grouping;      /* with a launcher: the grouping that has all ranks in one group */
   ap_rank_outcome *outcomes;   /* by rank of the world */
@@ -45,7 +41,7 @@ struct ap_session {
   atomic_bool failed;
 };
 
-typedef ap_status ap_rank_task(ap_session *session, ap_hosted_rank *rank, void *context,
+typedef ap_status ap_rank_task(ap_session *session, ap_executor *executor, void *context,
                                ap_error *err);
 
 /* Runs the task on each hosted rank's own thread. The first failure stops the others' waits, is the

@@ -7,9 +7,8 @@
 #include "runtime/host/machine.h"
 #include "runtime/session/session.h"
 
-static ap_status step_rank(ap_session *session, ap_hosted_rank *rank, void *context,
+static ap_status step_rank(ap_session *session, ap_executor *executor, void *context,
                            ap_error *err) {
-  ap_executor *executor = &rank->executor;
   ap_rank_outcome *outcome = &session->outcomes[executor->rank];
   outcome->control = *(const ap_control *)context;
   AP_TRY(ap_executor_step(executor, &outcome->control, err));

@@ -48,9 +48,10 @@ static const char *const future_strategy_flags[] = {
     "recompute", "pipeline-axis", "chunks",        "schedule",          "amp"};
 
 static int index_in(const char *const *names, int count, const char *name) {
-  while (--count >= 0 && strcmp(names[count], name) != 0)
-    continue;
-  return count;
+  for (int i = 0; i < count; i++)
+    if (strcmp(names[i], name) == 0)
+      return i;
+  return -1;
 }
 
 static const char *dashes(const char *name) { return name[0] && !name[1] ? "-" : "--"; }

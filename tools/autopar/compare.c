@@ -127,9 +127,9 @@ static double severity(const verdict *v) {
 }
 
 static const verdict *find_worst(const comparison *c) {
-  const verdict *worst = NULL;
-  for (int64_t i = 0; i < c->verdicts.count; i++)
-    if (!worst || severity(&c->verdicts.items[i]) > severity(worst))
+  const verdict *worst = c->verdicts.items;
+  for (int64_t i = 1; i < c->verdicts.count; i++)
+    if (severity(&c->verdicts.items[i]) > severity(worst))
       worst = &c->verdicts.items[i];
   return worst;
 }
@@ -160,15 +160,18 @@ static ap_phrase describe(const comparison *c, const verdict *v) {
   return phrase;
 }
 
-static ap_status conclude(const comparison *c, FILE *log, ap_error *err) {
-  const verdict *worst = find_worst(c);
-  if (!worst)
-    return ap_fail(err, AP_FAILED, "check failed: the program has no result to compare");
-  if (severity(worst) > 1)
-    return ap_fail(err, AP_FAILED, "check against one rank failed: %s", describe(c, worst).text);
+static int64_t count_noisy(const comparison *c) {
   int64_t noisy = 0;
   for (int64_t i = 0; i < c->verdicts.count; i++)
     noisy += c->verdicts.items[i].found.distance > c->verdicts.items[i].allowed;
+  return noisy;
+}
+
+static ap_status conclude(const comparison *c, FILE *log, ap_error *err) {
+  const verdict *worst = find_worst(c);
+  if (severity(worst) > 1)
+    return ap_fail(err, AP_FAILED, "check against one rank failed: %s", describe(c, worst).text);
+  int64_t noisy = count_noisy(c);
   fprintf(log, "check against one rank passed for %" PRId64 " tensor%s; at worst, %s\n",
           c->verdicts.count, c->verdicts.count == 1 ? "" : "s", describe(c, worst).text);
   if (noisy > 0)
@@ -183,9 +186,11 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
                             ap_error *err) {
   AP_TRY(trial_run(&c->reference, cmd, in, err));
   AP_TRY(judge_all(c, run, err));
+  if (!c->verdicts.items)
+    return ap_fail(err, AP_FAILED, "check failed: the program has no result to compare");
   for (uint64_t seed = 1; seed <= NUDGED_RUNS; seed++) {
     const verdict *worst = find_worst(c);
-    if (!worst || severity(worst) <= 1 || worst->found.mismatches > 0)
+    if (severity(worst) <= 1 || worst->found.mismatches > 0)
       break;
     trial nudged = {.plan = c->reference.plan, .is_reference = true, .nudge = seed};
     ap_status status = trial_run(&nudged, cmd, in, err);

@@ -57,10 +57,8 @@ static int64_t expected(const ap_type *from, const ap_type *to, int64_t rank, in
   return total;
 }
 
-static ap_status write_source(ap_session *session, ap_hosted_rank *rank, void *context,
-                              ap_error *err) {
+static ap_status write_source(ap_session *session, ap_executor *e, void *context, ap_error *err) {
   (void)context;
-  const ap_executor *e = &rank->executor;
   const ap_type *type = &session->plan->types[SOURCE];
   ap_region block = ap_bound_region(e, SOURCE);
   if (!block.data)
@@ -108,10 +106,8 @@ static ap_status check_arena(const ap_executor *e, char *arena, ap_error *err) {
   return AP_OK;
 }
 
-static ap_status check_rank(ap_session *session, ap_hosted_rank *rank, void *context,
-                            ap_error *err) {
+static ap_status check_rank(ap_session *session, ap_executor *e, void *context, ap_error *err) {
   (void)session, (void)context;
-  const ap_executor *e = &rank->executor;
   char *arena = malloc((size_t)e->program->arena_bytes);
   if (!arena)
     return ap_out_of_memory(err);
@@ -259,7 +255,7 @@ START_TEST(holders_of_copies_share_the_sending) {
     sketch s;
     ap_type from, to;
     draw(&s, AP_STEP_EXCHANGE, &state, &from, &to);
-    const ap_mesh *mesh = from.layout.mesh;
+    const ap_mesh *mesh = &s.plan->meshes[0];
     ap_axes copies = ap_axes_of(ap_layout_copy_axes(&from.layout));
     int64_t sent[MOST_RANKS] = {0}, spread = 0;
     for (int64_t i = 0; i < mesh->size; i++)

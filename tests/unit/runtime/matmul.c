@@ -90,11 +90,11 @@ static int64_t check_product(const product *p, uint64_t *state) {
   for (int64_t rank = 0; rank < plan->world_size; rank++) {
     ap_figures predicted;
     ASSERT_OK(ap_forecast_rank(&forecast, rank, &err, &predicted));
-    ck_assert_int_eq(session->ranks[rank].executor.counted.matmul_flops, predicted.matmul_flops);
+    ck_assert_int_eq(session->ranks[rank].counted.matmul_flops, predicted.matmul_flops);
     flops -= predicted.matmul_flops;
   }
   ck_assert_int_eq(flops, 0);
-  int64_t calls = session->ranks[0].executor.calls.count;
+  int64_t calls = session->ranks[0].calls.count;
   ap_arena_release(&forecast.arena);
   ap_session_close(session);
   ap_plan_destroy(plan);

@@ -63,8 +63,8 @@ START_TEST(a_pending_argument_is_fed_in_unequal_shares) {
     ap_plan *plan = one_tensor("a", "x3 y2", dtype, layouts[layout]);
     ap_session *session = sketch_open(plan, 0);
     ASSERT_OK(ap_session_feed(session, 0, fed, bytes, &err));
-    ck_assert_mem_ne(ap_bound_region(&session->ranks[0].executor, 0).data,
-                     ap_bound_region(&session->ranks[2].executor, 0).data,
+    ck_assert_mem_ne(ap_bound_region(&session->ranks[0], 0).data,
+                     ap_bound_region(&session->ranks[2], 0).data,
                      (size_t)(20 * ap_dtype_bytes(dtype)));
     ASSERT_OK(ap_session_fetch(session, 0, fetched, bytes, &err));
     for (int i = 0; dtype == AP_F32 && layout == AP_SUM && i < COUNT; i++) {
