@@ -121,24 +121,24 @@ static void copy_run(const ap_copy *copy, const char *source, char *target, int6
                                      .targets = (void *[]){target}});
 }
 
+/* Loops over the dims from `dim` to `outer`; those after them are one dense run. */
+static void copy_runs(const ap_copy *copy, int dim, int outer, int64_t run, const char *source,
+                      char *target) {
+  if (dim == outer) {
+    copy_run(copy, source, target, run);
+    return;
+  }
+  int64_t item = ap_dtype_bytes(copy->dtype);
+  for (int64_t i = 0; i < copy->extents[dim]; i++)
+    copy_runs(copy, dim + 1, outer, run, source + i * copy->source_strides[dim] * item,
+              target + i * copy->target_strides[dim] * item);
+}
+
 void ap_host_copy(const ap_copy *copy) {
-  int64_t item = ap_dtype_bytes(copy->dtype), run = 1;
-  int outer = (int)ap_min(copy->rank, AP_MAX_DIMS);
+  int64_t run = 1;
+  int outer = copy->rank;
   while (outer > 0 && copy->source_strides[outer - 1] == run &&
          copy->target_strides[outer - 1] == run)
     run *= copy->extents[--outer];
-
-  int64_t index[AP_MAX_DIMS] = {0}, source = 0, target = 0;
-  for (int dim = 0; dim >= 0;) {
-    copy_run(copy, (const char *)copy->source + source * item, (char *)copy->target + target * item,
-             run);
-    for (dim = outer - 1; dim >= 0; dim--) {
-      int64_t move = ++index[dim] < copy->extents[dim] ? 1 : 1 - copy->extents[dim];
-      source += move * copy->source_strides[dim];
-      target += move * copy->target_strides[dim];
-      if (move == 1)
-        break;
-      index[dim] = 0;
-    }
-  }
+  copy_runs(copy, 0, outer, run, copy->source, copy->target);
 }

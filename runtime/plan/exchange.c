@@ -50,11 +50,12 @@ static grid blocks_meeting(const ap_type *type, const ap_box *box) {
 /* Moves `position` along the splitting axes to block `number`. */
 static int64_t move_to_block(const grid *g, int64_t position, int64_t number) {
   const ap_layout *layout = &g->type->layout;
-  for (int dim = g->rank - 1; dim >= 0; dim--) {
+  int64_t stride = g->count;
+  for (int dim = 0; dim < g->rank; dim++) {
     ap_range indices = g->indices[dim];
+    stride /= indices.extent;
     position = ap_mesh_move(layout->mesh, position, layout->dims[dim],
-                            indices.offset + number % indices.extent);
-    number /= indices.extent;
+                            indices.offset + number / stride % indices.extent);
   }
   return position;
 }

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "runtime/device/cpu_blas.h"
 #include "runtime/host/elements.h"
 #include "runtime/session/session.h"
 #include "tests/unit/runtime/sketch.h"
@@ -146,12 +147,50 @@ START_TEST(random_sizes_and_splits_are_right) {
 }
 END_TEST
 
+/* More workers than this machine may have take their turns here. An element that two of them, or
+ * none, computed would not have grown by exactly one product. */
+START_TEST(any_number_of_workers_covers_the_result_once) {
+  enum { M = 70, N = 45, MOST_BATCH = 50 };
+  static float a[MOST_BATCH * M], b[N], result[MOST_BATCH * M * N];
+  ap_error err;
+  ap_blas blas = {0};
+  ASSERT_OK(ap_blas_open(&blas, 1, &err));
+  for (int i = 0; i < AP_COUNT(a); i++)
+    a[i] = b[i % N] = 1;
+  for (int64_t batch = 1; batch <= MOST_BATCH; batch += batch < 6 ? 1 : 22)
+    for (int64_t workers = 1; workers <= 12; workers++) {
+      ap_gemm g = {.accumulate = true,
+                   .m = M,
+                   .n = N,
+                   .k = 1,
+                   .batch = batch,
+                   .a = a,
+                   .b = b,
+                   .result = result,
+                   .a_row_stride = 1,
+                   .b_row_stride = N,
+                   .result_row_stride = N,
+                   .a_batch_stride = M,
+                   .result_batch_stride = (int64_t)M * N};
+      memset(result, 0, sizeof result);
+      for (int64_t worker = 0; worker < workers; worker++)
+        ap_blas_multiply(&blas, &g, worker, workers, NULL);
+      int64_t wrong = 0;
+      for (int i = 0; i < AP_COUNT(result); i++)
+        wrong += result[i] != (float)(i < batch * M * N);
+      ck_assert_int_eq(wrong, 0);
+    }
+  ap_blas_close(&blas);
+}
+END_TEST
+
 Suite *test_suite(void) {
   Suite *suite = suite_create("matmul");
   TCase *tests = tcase_create("matmul");
   tcase_set_timeout(tests, 240);
   tcase_add_test(tests, each_form_takes_few_calls);
   tcase_add_test(tests, random_sizes_and_splits_are_right);
+  tcase_add_test(tests, any_number_of_workers_covers_the_result_once);
   suite_add_tcase(suite, tests);
   return suite;
 }
