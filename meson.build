@@ -15,9 +15,13 @@ add_project_arguments(
 includes = include_directories('.', 'include')
 libm = cc.find_library('m')
 xxhash = dependency('libxxhash')
+mlir_project = subproject('mlir')
+mlir = mlir_project.get_variable('mlir')
 
 subdir('base')
 subdir('runtime')
+subdir('dialects')
+subdir('ir')
 subdir('codegen')
 subdir('passes')
 subdir('tools')

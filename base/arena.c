@@ -56,16 +56,24 @@ char *ap_arena_string(ap_arena *arena, const char *text, size_t length) {
   return copy;
 }
 
+char *ap_arena_printf_list(ap_arena *arena, const char *format, va_list arguments) {
+  char brief[128];
+  va_list again;
+  va_copy(again, arguments);
+  int length = vsnprintf(brief, sizeof brief, format, arguments);
+  char *text = length < 0 ? NULL : ap_arena_array(arena, (int64_t)length + 1, 1);
+  if (text && length < (int)sizeof brief)
+    memcpy(text, brief, (size_t)length);
+  else if (text)
+    vsnprintf(text, (size_t)length + 1, format, again);
+  va_end(again);
+  return text;
+}
+
 char *ap_arena_printf(ap_arena *arena, const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  int length = vsnprintf(NULL, 0, format, arguments);
-  va_end(arguments);
-  char *text = length < 0 ? NULL : ap_arena_array(arena, (int64_t)length + 1, 1);
-  if (!text)
-    return NULL;
-  va_start(arguments, format);
-  vsnprintf(text, (size_t)length + 1, format, arguments);
+  char *text = ap_arena_printf_list(arena, format, arguments);
   va_end(arguments);
   return text;
 }

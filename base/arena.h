@@ -20,6 +20,7 @@ void *ap_arena_copy(ap_arena *arena, const void *items, int64_t count, size_t it
 /* A terminated copy of `length` bytes. */
 char *ap_arena_string(ap_arena *arena, const char *text, size_t length);
 AP_PRINTF(2, 3) char *ap_arena_printf(ap_arena *arena, const char *format, ...);
+AP_PRINTF(2, 0) char *ap_arena_printf_list(ap_arena *arena, const char *format, va_list arguments);
 /* Leaves the arena empty and usable. */
 void ap_arena_release(ap_arena *arena);
 

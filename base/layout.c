@@ -123,6 +123,11 @@ ap_range ap_cut_range(int64_t size, int64_t parts, int64_t index) {
   return (ap_range){offset, ap_min(block, size - offset)};
 }
 
+bool ap_cuts_nest(int64_t size, int64_t coarse, int64_t fine) {
+  int64_t fine_span = ap_ceil_div(size, fine) * (fine / coarse);
+  return ap_min(fine_span, size) == ap_ceil_div(size, coarse);
+}
+
 bool ap_type_block(const ap_type *type, int64_t rank, ap_box *out_box) {
   const ap_mesh *mesh = type->layout.mesh;
   int64_t position = ap_mesh_position(mesh, rank);

@@ -54,6 +54,16 @@ static inline ap_layout ap_layout_resolved(ap_layout layout) {
   return ap_layout_with_pending(layout, 0, AP_SUM);
 }
 
+static inline ap_type ap_type_in(const ap_type *type, const ap_layout *layout) {
+  ap_type moved = *type;
+  moved.layout = *layout;
+  return moved;
+}
+
+/* Whether `fine` parts cut each of `coarse` parts on its own. 10 in 3,3,3,1 does not nest in 5,5.
+ */
+bool ap_cuts_nest(int64_t size, int64_t coarse, int64_t fine);
+
 /* Holds a type from outside to the limits above, and its layout, if any, to its mesh. */
 AP_NODISCARD ap_status ap_type_check(const ap_type *type, ap_error *err);
 bool ap_type_equal(const ap_type *a, const ap_type *b);

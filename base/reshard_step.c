@@ -18,12 +18,6 @@ typedef struct difference {
   bool even;                  /* the dims that change are cut into equal blocks */
 } difference;
 
-/* Whether `fine` cuts each block of `coarse` on its own. 10 in 3,3,3,1 does not nest in 5,5. */
-static bool nests(int64_t size, int64_t coarse, int64_t fine) {
-  int64_t fine_span = ap_ceil_div(size, fine) * (fine / coarse);
-  return ap_min(fine_span, size) == ap_ceil_div(size, coarse);
-}
-
 static difference compare(const ap_type *from, const ap_type *to) {
   const ap_mesh *mesh = to->layout.mesh;
   ap_axis_set wide = ap_mesh_wide_axes(mesh);
@@ -46,7 +40,7 @@ static difference compare(const ap_type *from, const ap_type *to) {
     d.joined = ap_axes_join(d.joined, joined);
     int64_t old_parts = ap_mesh_parts(mesh, old), new_parts = ap_mesh_parts(mesh, new);
     int64_t fine = ap_max(old_parts, new_parts);
-    d.nests &= nests(from->shape[dim], ap_min(old_parts, new_parts), fine);
+    d.nests &= ap_cuts_nest(from->shape[dim], ap_min(old_parts, new_parts), fine);
     d.even &= from->shape[dim] % fine == 0;
   }
   return d;

@@ -40,6 +40,7 @@ typedef struct ap_access {
  *   control->step, control->learning_rate, the type ap_i64, AP_INFINITY, AP_NAN,
  *   ap_exp, ap_log, ap_sqrt, ap_tanh, ap_erf   float, within a few ulp, IEEE at the edges
  *   ap_max, ap_min                             float, NaN if either is
+ *   ap_from_bits(unsigned)                     the float with those bits
  *   ap_power(double, ap_i64)                   double, for an exponent that is not negative
  *   ap_uniform(control, id, index)             float in [0, 1), Philox on seed, step, id and index
  *   ap_check_index(control, value, bound)      value, or 0 after reporting it as out of range */

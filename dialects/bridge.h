@@ -1,0 +1,69 @@
+/* What MLIR's C API cannot do: dialects with their own syntax, named passes with options, and the
+ * opt driver. Every decision is forwarded to C. */
+#ifndef AP_DIALECTS_BRIDGE_H
+#define AP_DIALECTS_BRIDGE_H
+
+#include <mlir-c/IR.h>
+#include <mlir-c/Pass.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "autopar/options.h"
+
+/* The verifiers emit their own diagnostics. */
+typedef struct ap_dialect_hooks {
+  bool (*verify_op)(MlirOperation op);
+  /* Runs on a module that has a mesh, after each of its ops has been verified alone. */
+  bool (*verify_module)(MlirOperation module);
+  const struct ap_op_table *op_table;
+} ap_dialect_hooks;
+
+/* Adds ap, plan, and the stock dialects that programs may use. `hooks` must be static. */
+void ap_bridge_add_dialects(MlirDialectRegistry registry, const ap_dialect_hooks *hooks);
+const ap_dialect_hooks *ap_bridge_hooks(MlirContext context);
+
+/* The parameters of #ap.dist. `dims` is an array of arrays of axis names, and `pending` an array of
+ * axis names. `reduction` is the string "sum", "max" or "min". */
+typedef struct ap_dist_fields {
+  MlirAttribute mesh, dims, reduction, pending;
+} ap_dist_fields;
+
+MlirAttribute ap_bridge_dist_get(ap_dist_fields fields);
+/* False if `attribute` is of another kind. */
+bool ap_bridge_dist_read(MlirAttribute attribute, ap_dist_fields *out_fields);
+
+/* Text, which must be followed by a zero byte, or bytecode. A null module on failure. */
+MlirModule ap_bridge_parse(MlirContext context, MlirStringRef source, const char *name);
+
+/* A pass on a module, or a pipeline of them: it has `run` or `populate`. */
+typedef struct ap_pass_def {
+  const char *name, *summary;
+  /* Which options of ap_option_info_at() it takes. NULL for none. */
+  bool (*takes_option)(const struct ap_pass_def *def, const char *name);
+  bool (*run)(const struct ap_pass_def *def, MlirOperation module, const ap_options *options);
+  void (*populate)(MlirOpPassManager manager, const ap_options *options);
+} ap_pass_def;
+
+/* Makes a pass or pipeline known to the command line and to textual pipelines. `def` is static. */
+void ap_bridge_register_pass(const ap_pass_def *def);
+
+/* Appends a pass. Its options are those of the `count` names and values that it takes. */
+void ap_bridge_add_pass(MlirOpPassManager manager, const ap_pass_def *def, int64_t count,
+                        const char *const *names, const char *const *values);
+
+/* Looks at a file before the parser does. Gives text that the caller frees, or NULL and an error.
+ */
+typedef char *(*ap_source_filter)(const void *bytes, size_t size, const char *name, ap_error *err,
+                                  size_t *out_size);
+
+/* MLIR's opt driver, with the stock flags and general passes. Returns the exit status. */
+int ap_bridge_opt_main(int argc, char **argv, MlirDialectRegistry registry,
+                       ap_source_filter filter);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

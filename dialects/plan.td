@@ -1,0 +1,86 @@
+// The `plan` dialect: runtime/plan/plan.h as IR. Lowering emits it and the plan writer reads it.
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+
+def Plan_Dialect : Dialect {
+  let name = "plan";
+  let summary = "Buffers, kernels, library calls, streams and events";
+  let cppNamespace = "::ap::plan";
+  let useDefaultTypePrinterParser = 1;
+}
+
+def Plan_Buffer : TypeDef<Plan_Dialect, "Buffer"> { let mnemonic = "buffer"; }
+
+class Plan_Op<string mnemonic, list<Trait> traits = []> : Op<Plan_Dialect, mnemonic, traits>;
+
+def Plan_HeaderOp : Plan_Op<"header"> {
+  let arguments = (ins StrAttr:$target, OptionalAttr<F64Attr>:$learning_rate, UnitAttr:$trains,
+                       UnitAttr:$tf32, OptionalAttr<StrArrayAttr>:$warnings);
+  let assemblyFormat = "$target attr-dict";
+}
+
+def Plan_BindingOp : Plan_Op<"binding"> {
+  let summary = "A tensor that is fed or fetched; buffers refer to it by its place in the list";
+  let arguments = (ins StrAttr:$role, StrAttr:$name, TypeAttr:$type, UnitAttr:$batch,
+                       OptionalAttr<F64Attr>:$center, OptionalAttr<F64Attr>:$spread,
+                       OptionalAttr<I64Attr>:$index_bound);
+  let assemblyFormat = "$role $name attr-dict `:` $type";
+}
+
+def Plan_KernelOp : Plan_Op<"kernel", [Symbol]> {
+  let arguments = (ins SymbolNameAttr:$sym_name, StrAttr:$source, I64Attr:$work,
+                       OptionalAttr<I64Attr>:$worker_bytes, OptionalAttr<I64Attr>:$blocks,
+                       OptionalAttr<I64Attr>:$threads, OptionalAttr<I64Attr>:$shared_bytes);
+  let assemblyFormat = "$sym_name attr-dict";
+}
+
+def Plan_ProgramOp : Plan_Op<"program", [NoTerminator, SingleBlock, IsolatedFromAbove]> {
+  let summary = "What the ranks run that are in these meshes and in no other";
+  let arguments = (ins FlatSymbolRefArrayAttr:$meshes, I64Attr:$arena_bytes);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = "$meshes `arena` $arena_bytes attr-dict-with-keyword $body";
+}
+
+def Plan_BufferOp : Plan_Op<"buffer", [HasParent<"ProgramOp">]> {
+  let arguments = (ins I64Attr:$offset, I64Attr:$bytes, OptionalAttr<TypeAttr>:$holds,
+                       OptionalAttr<DenseI64ArrayAttr>:$bindings);
+  let results = (outs Plan_Buffer:$buffer);
+  let assemblyFormat = [{
+    `at` $offset `bytes` $bytes (`binds` $bindings^)? attr-dict (`:` $holds^)?
+  }];
+}
+
+def Plan_JobOp : Plan_Op<"job", [NoTerminator, SingleBlock, HasParent<"ProgramOp">]> {
+  let arguments = (ins StrAttr:$kind, I64Attr:$micro_batch, I64Attr:$chunk);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = [{
+    $kind `micro_batch` $micro_batch `chunk` $chunk attr-dict-with-keyword $body
+  }];
+}
+
+class Plan_CallOp<string mnemonic, dag own, string format>
+    : Plan_Op<mnemonic, [AttrSizedOperandSegments, HasParent<"JobOp">]> {
+  let arguments = !con(own, (ins Variadic<Plan_Buffer>:$reads, Variadic<Plan_Buffer>:$writes,
+                                 StrAttr:$stream));
+  let assemblyFormat = format # " `reads` `(` $reads `)` `writes` `(` $writes `)` `on` $stream attr-dict";
+}
+
+// Each cut is a pair: a dim's size, and the names of the axes that split it.
+def Plan_LaunchOp : Plan_CallOp<"launch", (ins FlatSymbolRefAttr:$kernel, FlatSymbolRefAttr:$mesh,
+                                               OptionalAttr<ArrayAttr>:$cuts), "$kernel">;
+
+foreach library = ["blas", "cublas"] in
+  def Plan_#library#_gemmOp : Plan_CallOp<library # ".gemm", (ins StrAttr:$spec), "$spec">;
+
+foreach library = ["host", "nccl"] in
+  foreach call = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast",
+                  "exchange"] in
+    def Plan_#library#_#call#Op
+        : Plan_CallOp<library # "." # call, (ins StrArrayAttr:$axes), "`over` $axes">;
+
+foreach name = ["record", "wait"] in
+  def Plan_#name#Op : Plan_Op<name, [HasParent<"JobOp">]> {
+    let arguments = (ins I64Attr:$event, StrAttr:$stream);
+    let assemblyFormat = "`event` $event `on` $stream attr-dict";
+  }

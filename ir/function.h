@@ -1,0 +1,45 @@
+/* A program's function: its named arguments and results, and how far the passes have taken it. */
+#ifndef AP_IR_FUNCTION_H
+#define AP_IR_FUNCTION_H
+
+#include "ir/program.h"
+
+/* What the verifier holds a function to. Kept in its `ap.stage` attribute. */
+typedef enum ap_stage {
+  AP_STAGE_WRITTEN,     /* layouts are optional */
+  AP_STAGE_PROPAGATED,  /* every value has one, and every op a placement that fits its rule */
+  AP_STAGE_PARTITIONED, /* every op runs on its ranks' own blocks, with no communication */
+} ap_stage;
+
+ap_stage ap_function_stage(MlirOperation function);
+void ap_function_set_stage(MlirOperation function, ap_stage stage);
+
+/* Whether `op` is a func.func with a body. */
+bool ap_is_function(MlirOperation op);
+/* The one public function. */
+AP_NODISCARD ap_status ap_find_entry(ap_program *program, MlirOperation *out_function);
+
+static inline MlirOperation ap_return_of(MlirOperation function) {
+  return mlirBlockGetTerminator(ap_body_of(function));
+}
+
+typedef enum ap_side { AP_ARGUMENTS, AP_RESULTS } ap_side;
+
+/* An attribute of an argument or a result; null if absent. */
+MlirAttribute ap_function_get(MlirOperation function, ap_side side, int64_t index,
+                              const char *name);
+/* Its `ap.name`, or the default. NULL if memory ran out. */
+const char *ap_function_name(ap_program *program, MlirOperation function, ap_side side,
+                             int64_t index);
+
+/* Makes the function's type that of its block and its return. Arguments or results that are new
+ * since the last call take the dictionaries of `added`, in order. */
+typedef AP_VEC(MlirAttribute) ap_attributes;
+AP_NODISCARD ap_status ap_function_retype(ap_program *program, MlirOperation function,
+                                          const ap_attributes *added_arguments,
+                                          const ap_attributes *added_results);
+
+/* The dictionary {ap.name = name, mark}; `mark` may be NULL. */
+MlirAttribute ap_name_dictionary(MlirContext context, const char *name, const char *mark);
+
+#endif

@@ -1,0 +1,73 @@
+#include "ir/mlir.h"
+
+MlirStringRef ap_string_of(MlirAttribute attribute) {
+  return attribute.ptr && mlirAttributeIsAString(attribute) ? mlirStringAttrGetValue(attribute)
+                                                            : ap_ref("");
+}
+
+bool ap_is_set(MlirAttribute attribute) {
+  return attribute.ptr && (mlirAttributeIsAUnit(attribute) ||
+                           (mlirAttributeIsABool(attribute) && mlirBoolAttrGetValue(attribute)));
+}
+
+MlirAttribute ap_string_attr(MlirContext context, const char *string) {
+  return mlirStringAttrGet(context, ap_ref(string));
+}
+
+MlirAttribute ap_int_attr(MlirContext context, int64_t number) {
+  return mlirIntegerAttrGet(mlirIntegerTypeGet(context, 64), number);
+}
+
+MlirAttribute ap_real_attr(MlirContext context, double number) {
+  return mlirFloatAttrDoubleGet(context, mlirF64TypeGet(context), number);
+}
+
+MlirNamedAttribute ap_named(MlirContext context, const char *name, MlirAttribute value) {
+  return mlirNamedAttributeGet(mlirIdentifierGet(context, ap_ref(name)), value);
+}
+
+ap_status ap_list_operations(MlirBlock block, ap_arena *arena, ap_error *err,
+                             ap_operations *out_operations) {
+  *out_operations = (ap_operations){0};
+  AP_FOR_EACH_OP (op, block)
+    AP_TRY_PUSH(arena, out_operations, err, op);
+  return AP_OK;
+}
+
+static const char cause_mark[] = "because ";
+
+MlirLocation ap_location_with_cause(MlirLocation location, const char *cause) {
+  if (ap_location_cause(location).length > 0)
+    location = mlirLocationNameGetChildLoc(location);
+  ap_text name = {0};
+  ap_text_printf(&name, "%s%s", cause_mark, cause);
+  if (!name.failed)
+    location = mlirLocationNameGet(mlirLocationGetContext(location), ap_ref(name.data), location);
+  ap_text_release(&name);
+  return location;
+}
+
+MlirStringRef ap_location_cause(MlirLocation location) {
+  size_t skipped = strlen(cause_mark);
+  if (!mlirLocationIsAName(location))
+    return ap_ref("");
+  MlirStringRef name = mlirIdentifierStr(mlirLocationNameGetName(location));
+  if (name.length < skipped || memcmp(name.data, cause_mark, skipped) != 0)
+    return ap_ref("");
+  return mlirStringRefCreate(name.data + skipped, name.length - skipped);
+}
+
+void ap_location_print(ap_text *text, MlirLocation location) {
+  while (mlirLocationIsAName(location) || mlirLocationIsACallSite(location))
+    location = mlirLocationIsAName(location) ? mlirLocationNameGetChildLoc(location)
+                                             : mlirLocationCallSiteGetCallee(location);
+  if (!mlirLocationIsAFileLineColRange(location))
+    return;
+  MlirStringRef file = mlirIdentifierStr(mlirLocationFileLineColRangeGetFilename(location));
+  ap_text_append(text, file.data, file.length);
+  int line = mlirLocationFileLineColRangeGetStartLine(location);
+  if (line > 0)
+    ap_text_printf(text, ":%d:%d", line, mlirLocationFileLineColRangeGetStartColumn(location));
+}
+
+void ap_append_ref(MlirStringRef ref, void *text) { ap_text_append(text, ref.data, ref.length); }

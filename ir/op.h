@@ -1,0 +1,166 @@
+/* The op table. One row says all there is to know about an op: its shape check, its sharding rule,
+ * its gradient and its kernel. Passes read rows and do not switch on names. */
+#ifndef AP_IR_OP_H
+#define AP_IR_OP_H
+
+#include "autopar/builder.h"
+#include "base/reshard_step.h"
+#include "ir/program.h"
+
+enum {
+  AP_MAX_OPERANDS = 56,
+  AP_MAX_RESULTS = 4,
+  AP_MAX_TENSORS = AP_MAX_OPERANDS + AP_MAX_RESULTS,
+  AP_MAX_ATTRS = 3,
+  AP_MAX_SAVED = 3,
+};
+
+typedef enum ap_attr_kind {
+  AP_ATTR_FLAG,
+  AP_ATTR_INT,
+  AP_ATTR_INTS,
+  AP_ATTR_REAL,
+  AP_ATTR_WORD, /* one of `words`; its index is the number */
+  AP_ATTR_RAW,  /* the row looks at the attribute itself */
+} ap_attr_kind;
+
+typedef struct ap_attr_spec {
+  const char *name;
+  ap_attr_kind kind;
+  bool optional;
+  const char *const *words; /* ends with NULL */
+} ap_attr_spec;
+
+/* An attribute's value. `name` is NULL where the op lacks it; a flag is a number. */
+typedef struct ap_attr {
+  const char *name;
+  int64_t number;
+  double real;
+  ap_dims dims;
+  MlirAttribute raw;
+} ap_attr;
+
+/* An op, decoded. Its tensors are its operands and then its results. */
+typedef struct ap_op {
+  const struct ap_op_def *def;
+  MlirOperation handle; /* null while the builder is deciding on it */
+  int num_operands, num_results;
+  const ap_type *tensors[AP_MAX_TENSORS];
+  ap_attr attrs[AP_MAX_ATTRS];
+} ap_op;
+
+/* An op rewritten as simpler ones. The hook sets `result`, or leaves it null to keep the op. */
+typedef struct ap_expansion {
+  ap_builder *builder;
+  const ap_op *op;
+  MlirValue operands[AP_MAX_OPERANDS];
+  MlirValue result;
+  MlirValue saved[AP_MAX_SAVED]; /* statistics that the gradient reads again */
+} ap_expansion;
+
+/* An op's gradient. The hook fills `grads` for the operands in `wanted`; null stands for zero. */
+typedef struct ap_backward {
+  ap_builder *builder;
+  const ap_op *op;
+  const MlirValue *operands, *saved;
+  MlirValue result, grad;
+  uint64_t wanted;
+  MlirValue grads[AP_MAX_OPERANDS];
+} ap_backward;
+
+typedef enum ap_op_form {
+  AP_FORM_ELEMENTS, /* any element can be computed alone, so it fuses into its users */
+  AP_FORM_VIEW,     /* as above, and free: it only picks elements */
+  AP_FORM_RESHAPE,  /* the same bytes under another type */
+  AP_FORM_REDUCE,
+  AP_FORM_CONTRACT,  /* a matrix product */
+  AP_FORM_KERNEL,    /* a kernel of its own */
+  AP_FORM_COMPOSITE, /* runs as its expansion */
+  AP_FORM_RESHARD,   /* any change of layout */
+  AP_FORM_COLLECTIVE,
+  AP_FORM_PARAM_GRAD,
+  AP_FORM_UPDATE,
+} ap_op_form;
+
+/* What an operand holds, so that seeded inputs make sense for it. */
+typedef struct ap_operand_hint {
+  bool is_known;
+  bool weights_only;
+  double center, spread;
+  int64_t index_bound;
+} ap_operand_hint;
+
+typedef struct ap_rule ap_rule;
+typedef struct ap_element ap_element;
+typedef struct ap_index ap_index;
+typedef struct ap_own_kernel ap_own_kernel;
+
+typedef struct ap_op_def {
+  const char *name;
+  ap_op_form form;
+  int min_operands, max_operands;
+  ap_attr_spec attrs[AP_MAX_ATTRS];
+
+  /* Checks the operands and attributes, and writes the results' shapes and dtypes, which start as
+   * the op declares them. Ops without it have no result. */
+  ap_status (*shape)(const ap_op *op, ap_type *results, ap_error *err);
+  int max_results; /* for an op with several */
+
+  /* Describes the op by factors. NULL for the ops that take any layouts. */
+  void (*rule)(const ap_op *op, ap_rule *rule);
+
+  void (*gradient)(ap_backward *backward); /* NULL if it has none to offer */
+  bool gradient_needs_expansion;           /* it reads `saved` */
+  void (*expand)(ap_expansion *expansion);
+
+  /* The kernel: a formula of the broadcast operands, a function for one element, the letters of a
+   * matrix product, or a kernel of its own. */
+  const char *formula, *integer_formula;
+  int (*element)(ap_element *element, const ap_op *op, const ap_index *at);
+  unsigned stored_operands; /* bit i: operand i is read from memory, never computed in place */
+  void (*spec)(const ap_op *op, ap_text *out_spec);
+  void (*kernel)(ap_element *element, const ap_op *op, ap_own_kernel *out_kernel);
+
+  ap_operand_hint (*hint)(const ap_op *op, int operand);
+  bool is_random; /* each such op gets an `id` of its own, which its gradient shares */
+
+  bool is_step; /* one step of a reshard, of the kind `step` */
+  ap_step_kind step;
+} ap_op_def;
+
+/* Groups of rows; each ends with a row that has no name. */
+typedef struct ap_op_table {
+  int num_groups;
+  const ap_op_def *const *groups;
+} ap_op_table;
+
+extern const ap_op_table ap_builtin_ops;
+/* NULL if there is no such row. */
+const ap_op_def *ap_find_row(const ap_op_table *table, MlirStringRef name);
+/* The row of an op, or NULL for an op of another dialect or a null handle. */
+const ap_op_def *ap_row_of(ap_program *program, MlirOperation handle);
+const char *ap_step_op_name(ap_step_kind kind);
+
+/* Whether the op's result is its operand's value under another layout. */
+static inline bool ap_changes_layout(const ap_op_def *def) {
+  return def && (def->form == AP_FORM_RESHARD || def->is_step);
+}
+
+/* Decodes an op that has a row. */
+AP_NODISCARD ap_status ap_read_op(ap_program *program, MlirOperation handle, ap_op *out_op);
+/* Decodes all but the tensors. */
+AP_NODISCARD ap_status ap_read_op_attrs(const ap_op_def *def, MlirOperation handle, ap_error *err,
+                                        ap_op *out_op);
+MlirAttribute ap_encode_attr(MlirContext context, const ap_attr_spec *spec, const ap_attr *attr);
+AP_NODISCARD ap_status ap_check_arity(const ap_op_def *def, int64_t num_operands,
+                                      int64_t num_results, ap_error *err);
+
+/* The attribute of that name, which the row must declare. */
+const ap_attr *ap_attr_of(const ap_op *op, const char *name);
+
+/* What an op of AP_FORM_REDUCE does, and to which dims: bit i stands for dim i. */
+ap_reduction ap_reduce_of(const ap_op *op, unsigned *out_dims);
+
+static inline const ap_type *ap_result_of(const ap_op *op) { return op->tensors[op->num_operands]; }
+
+#endif

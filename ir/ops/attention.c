@@ -1,0 +1,167 @@
+/* Attention. The batch, the heads and the queries can be split; each rank needs all the keys of its
+ * heads. The forward kernel keeps the log-sum-exp of each row, so the scores are never stored. */
+#include "ir/ops/rows.h"
+
+enum { Q, K, V, MASK };
+enum { BATCH, HEADS, ROWS, DEPTH, NUM_DIMS };
+/* The backward op's operands end with out, lse and dout. */
+enum { BACKWARD_EXTRAS = 3 };
+
+static bool is_backward(const ap_op *op) { return op->num_operands > MASK + 1; }
+
+static int num_inputs(const ap_op *op) {
+  return op->num_operands - (is_backward(op) ? BACKWARD_EXTRAS : 0);
+}
+
+static ap_type scores_of(const ap_op *op) {
+  ap_type scores = *op->tensors[Q];
+  scores.shape[DEPTH] = op->tensors[K]->shape[ROWS];
+  return scores;
+}
+
+static ap_type lse_of(const ap_op *op) {
+  const int64_t *q = op->tensors[Q]->shape;
+  return (ap_type){.dtype = AP_F32, .rank = 3, .shape = {q[BATCH], q[HEADS], q[ROWS]}};
+}
+
+static ap_status attention_shape(const ap_op *op, ap_type *results, ap_error *err) {
+  const ap_type *q = op->tensors[Q], *k = op->tensors[K], *v = op->tensors[V];
+  AP_TRY(ap_float_shape(op, results, err));
+  for (int i = K; i < num_inputs(op); i++)
+    AP_TRY(ap_expect_same_dtype(q, op->tensors[i], err));
+  if (q->rank != NUM_DIMS || k->rank != NUM_DIMS || !ap_type_same_shape(k, v) ||
+      q->shape[BATCH] != k->shape[BATCH] || q->shape[DEPTH] != k->shape[DEPTH])
+    return ap_fail(err, AP_INVALID, "needs q [B,H,S,D] with k and v [B,Hkv,S,D], not %s, %s and %s",
+                   ap_shape_phrase(q).text, ap_shape_phrase(k).text, ap_shape_phrase(v).text);
+  if (!q->shape[HEADS] || !k->shape[HEADS] || !k->shape[ROWS] || !k->shape[DEPTH])
+    return ap_fail(err, AP_INVALID, "needs at least one head, one key and a depth of 1");
+  if (q->shape[HEADS] % k->shape[HEADS] != 0)
+    return ap_fail(err, AP_INVALID,
+                   "has %" PRId64 " heads, which is no multiple of its %" PRId64 " key/value heads",
+                   q->shape[HEADS], k->shape[HEADS]);
+  ap_type scores = scores_of(op);
+  if (num_inputs(op) > MASK && !ap_broadcasts_to(op->tensors[MASK], &scores))
+    return ap_fail(err, AP_INVALID, "cannot broadcast its mask, %s, to its scores, %s",
+                   ap_shape_phrase(op->tensors[MASK]).text, ap_shape_phrase(&scores).text);
+  return AP_OK;
+}
+
+static ap_status forward_shape(const ap_op *op, ap_type *results, ap_error *err) {
+  AP_TRY(attention_shape(op, results, err));
+  results[1] = lse_of(op);
+  return op->num_results == 2 ? AP_OK : ap_fail(err, AP_INVALID, "has two results");
+}
+
+static ap_status backward_shape(const ap_op *op, ap_type *results, ap_error *err) {
+  AP_TRY(attention_shape(op, results, err));
+  ap_type lse = lse_of(op);
+  for (int i = 0; i < BACKWARD_EXTRAS; i++) {
+    const ap_type *given = op->tensors[num_inputs(op) + i],
+                  *wanted = i == 1 ? &lse : op->tensors[Q];
+    if (given->dtype != wanted->dtype || !ap_type_same_shape(given, wanted))
+      return ap_fail(err, AP_INVALID, "needs %s for operand %d", ap_shape_phrase(wanted).text,
+                     num_inputs(op) + i);
+  }
+  results[K] = results[V] = *op->tensors[K];
+  results[MASK] = scores_of(op);
+  if (op->num_results < 3 || op->num_results > num_inputs(op))
+    return ap_fail(err, AP_INVALID, "has a result for q, k, v and at most a mask");
+  return AP_OK;
+}
+
+/* Query heads are key/value heads times their group. Where the ranks do not divide that way, as
+ * with 2 key/value heads on 4 ranks, the second variant splits the query heads alone; each rank
+ * then has all of k and v, and their gradients are pending sums. */
+static void attention_rule(const ap_op *op, ap_rule *rule) {
+  const ap_type *q = op->tensors[Q], *k = op->tensors[K];
+  int64_t group = q->shape[HEADS] / k->shape[HEADS];
+  ap_factors batch = ap_rule_factor(rule, q->shape[BATCH]);
+  ap_factors kv_heads = rule->variant == 0 ? ap_rule_factor(rule, k->shape[HEADS]) : 0;
+  ap_factors heads = kv_heads;
+  if (group > 1)
+    heads |= ap_rule_factor(rule, rule->variant == 0 ? group : q->shape[HEADS]);
+  ap_factors queries = ap_rule_factor(rule, q->shape[ROWS]);
+  rule->has_another = rule->variant == 0 && group > 1;
+  rule->is_heavy = true;
+
+  for (int tensor = 0; tensor < op->num_operands + op->num_results; tensor++) {
+    int input = tensor < op->num_operands ? tensor
+                : is_backward(op)         ? tensor - op->num_operands
+                                          : Q;
+    bool is_key = input == K || input == V;
+    if (tensor == MASK && num_inputs(op) > MASK)
+      continue;
+    rule->dims[tensor][BATCH] = batch;
+    rule->dims[tensor][HEADS] = is_key ? kv_heads : heads;
+    rule->dims[tensor][ROWS] = is_key ? 0 : queries;
+  }
+  if (num_inputs(op) > MASK) {
+    ap_type scores = scores_of(op);
+    ap_rule_broadcast(rule, &(ap_op){.tensors = {[Q] = &scores, [MASK] = op->tensors[MASK]}}, MASK,
+                      Q);
+  }
+}
+
+static void attention_expand(ap_expansion *x) {
+  MlirValue results[2];
+  x->result = AP_BUILD(x->builder, "ap.attention_forward", .num_operands = x->op->num_operands,
+                       .operands = x->operands, .attrs = {*ap_attr_of(x->op, "causal")},
+                       .num_results = 2, .results = results);
+  x->saved[0] = results[1];
+}
+
+static void attention_gradient(ap_backward *g) {
+  int count = g->op->num_operands;
+  MlirValue operands[MASK + 1 + BACKWARD_EXTRAS];
+  memcpy(operands, g->operands, (size_t)count * sizeof *operands);
+  operands[count++] = g->result;
+  operands[count++] = g->saved[0];
+  operands[count++] = g->grad;
+  AP_BUILD(g->builder, "ap.attention_backward", .num_operands = count, .operands = operands,
+           .attrs = {*ap_attr_of(g->op, "causal")}, .num_results = ap_wants(g, MASK) ? 4 : 3,
+           .results = g->grads);
+  if (ap_wants(g, MASK))
+    g->grads[MASK] = ap_build_sum_to(g->builder, g->grads[MASK], g->op->tensors[MASK]);
+}
+
+static void attention_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_kernel) {
+  const ap_type *q = op->tensors[Q], *k = op->tensors[K];
+  ap_attention *a = &out_kernel->attention;
+  a->dtype = q->dtype;
+  a->backward = is_backward(op);
+  a->causal = ap_attr_of(op, "causal")->number;
+  a->has_mask = num_inputs(op) > MASK;
+  a->wants_dscores = op->num_results > MASK;
+  for (int dim = 0; a->has_mask && dim < op->tensors[MASK]->rank; dim++)
+    a->mask_spans[NUM_DIMS - op->tensors[MASK]->rank + dim] = op->tensors[MASK]->shape[dim] != 1;
+  a->batch = ap_element_extent(e, q, BATCH);
+  a->heads = ap_element_extent(e, q, HEADS);
+  a->kv_heads = ap_element_extent(e, k, HEADS);
+  a->queries = ap_element_extent(e, q, ROWS);
+  a->keys = k->shape[ROWS];
+  a->depth = k->shape[DEPTH];
+  a->group = q->shape[HEADS] / k->shape[HEADS];
+  a->head_cut = ap_element_cut(e, q, HEADS);
+  a->kv_head_cut = ap_element_cut(e, k, HEADS);
+  a->query_cut = ap_element_cut(e, q, ROWS);
+  a->num_cuts = (int)e->cuts.count;
+}
+
+#define ATTENTION(op_name, inputs, ...)                                                            \
+  {.name = (op_name),                                                                              \
+   .min_operands = (inputs),                                                                       \
+   .max_operands = (inputs) + 1,                                                                   \
+   .attrs = {{.name = "causal", .optional = true}},                                                \
+   .rule = attention_rule,                                                                         \
+   __VA_ARGS__}
+
+const ap_op_def ap_attention_rows[] = {
+    ATTENTION("ap.attention", 3, .form = AP_FORM_COMPOSITE, .shape = attention_shape,
+              .gradient = attention_gradient, .gradient_needs_expansion = true,
+              .expand = attention_expand),
+    ATTENTION("ap.attention_forward", 3, .form = AP_FORM_KERNEL, .shape = forward_shape,
+              .max_results = 2, .kernel = attention_kernel),
+    ATTENTION("ap.attention_backward", 3 + BACKWARD_EXTRAS, .form = AP_FORM_KERNEL,
+              .shape = backward_shape, .max_results = 4, .kernel = attention_kernel),
+    {0},
+};

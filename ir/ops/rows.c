@@ -1,0 +1,72 @@
+#include "ir/ops/rows.h"
+
+static const ap_op_def *const groups[] = {
+    ap_elementwise_rows, ap_layout_rows,    ap_view_rows,      ap_matmul_rows, ap_reduce_rows,
+    ap_source_rows,      ap_attention_rows, ap_embedding_rows, ap_norm_rows,   ap_loss_rows};
+const ap_op_table ap_builtin_ops = {AP_COUNT(groups), groups};
+
+ap_status ap_expect_float(const ap_type *type, const char *what, ap_error *err) {
+  if (ap_dtype_is_float(type->dtype))
+    return AP_OK;
+  return ap_fail(err, AP_INVALID, "needs f32 or bf16 for %s, not %s", what,
+                 ap_dtype_name(type->dtype));
+}
+
+ap_status ap_expect_dtype(const ap_type *type, ap_dtype dtype, const char *what, ap_error *err) {
+  if (type->dtype == dtype)
+    return AP_OK;
+  return ap_fail(err, AP_INVALID, "needs %s for %s, not %s", ap_dtype_name(dtype), what,
+                 ap_dtype_name(type->dtype));
+}
+
+ap_status ap_expect_same_dtype(const ap_type *a, const ap_type *b, ap_error *err) {
+  if (a->dtype == b->dtype)
+    return AP_OK;
+  return ap_fail(err, AP_INVALID, "mixes %s and %s; convert one with ap.cast",
+                 ap_dtype_name(a->dtype), ap_dtype_name(b->dtype));
+}
+
+ap_status ap_expect_dim(const ap_type *type, int64_t dim, ap_error *err) {
+  if (dim >= 0 && dim < type->rank)
+    return AP_OK;
+  return ap_fail(err, AP_INVALID, "names dim %" PRId64 ", which %s does not have%s", dim,
+                 ap_shape_phrase(type).text, dim < 0 ? " (dims are not negative)" : "");
+}
+
+bool ap_broadcasts_to(const ap_type *part, const ap_type *whole) {
+  int missing = whole->rank - part->rank;
+  for (int dim = 0; missing >= 0 && dim < part->rank; dim++)
+    if (part->shape[dim] != 1 && part->shape[dim] != whole->shape[missing + dim])
+      return false;
+  return missing >= 0;
+}
+
+ap_status ap_broadcast_with(ap_type *result, const ap_type *other, ap_error *err) {
+  ap_type wide = {.dtype = result->dtype, .rank = (int)ap_max(result->rank, other->rank)};
+  for (int back = 1; back <= wide.rank; back++) {
+    int64_t a = back <= result->rank ? result->shape[result->rank - back] : 1;
+    int64_t b = back <= other->rank ? other->shape[other->rank - back] : 1;
+    if (a != b && a != 1 && b != 1)
+      return ap_fail(err, AP_INVALID, "cannot broadcast %s with %s", ap_shape_phrase(result).text,
+                     ap_shape_phrase(other).text);
+    wide.shape[wide.rank - back] = a == 1 ? b : a;
+  }
+  *result = wide;
+  return AP_OK;
+}
+
+ap_status ap_float_shape(const ap_op *op, ap_type *results, ap_error *err) {
+  results[0] = *op->tensors[0];
+  return ap_expect_float(op->tensors[0], "its operand", err);
+}
+
+void ap_elementwise_rule(const ap_op *op, ap_rule *rule) {
+  ap_rule_each_dim(rule, op, op->num_operands);
+  for (int i = 0; i < op->num_operands; i++)
+    ap_rule_broadcast(rule, op, i, op->num_operands);
+}
+
+void ap_linear_rule(const ap_op *op, ap_rule *rule) {
+  ap_elementwise_rule(op, rule);
+  rule->linear[0] = 1;
+}

@@ -1,0 +1,243 @@
+#include "ir/verify.h"
+
+#include <mlir-c/Diagnostics.h>
+#include <stdio.h>
+
+#include "dialects/bridge.h"
+#include "ir/builder.h"
+#include "ir/function.h"
+#include "ir/rule.h"
+
+/* Attributes with a dot belong to others. Any other unknown one is most likely misspelt. */
+static ap_status check_attr_names(const ap_op_def *def, MlirOperation handle, ap_error *err) {
+  for (intptr_t i = 0; i < mlirOperationGetNumDiscardableAttributes(handle); i++) {
+    MlirStringRef name = mlirIdentifierStr(mlirOperationGetDiscardableAttribute(handle, i).name);
+    bool known = memchr(name.data, '.', name.length);
+    for (int j = 0; j < AP_MAX_ATTRS && def->attrs[j].name; j++)
+      known |= ap_ref_is(name, def->attrs[j].name);
+    if (known)
+      continue;
+    ap_phrase wanted;
+    snprintf(wanted.text, sizeof wanted.text, "%.*s", AP_REF_ARGS(name));
+    ap_nearest nearest = {.wanted = wanted.text};
+    for (int j = 0; j < AP_MAX_ATTRS && def->attrs[j].name; j++)
+      ap_nearest_offer(&nearest, def->attrs[j].name);
+    ap_error_set(err, "has no attribute '%s'", wanted.text);
+    ap_nearest_suggest(&nearest, err);
+    return AP_INVALID;
+  }
+  return ap_role_of(handle) < AP_NUM_ROLES
+             ? AP_OK
+             : ap_fail(err, AP_INVALID, "needs an ap.role of forward, backward or optimizer");
+}
+
+static bool sees_a_mesh(MlirOperation op) {
+  while (op.ptr && !ap_is(op, "builtin.module"))
+    op = mlirOperationGetParentOperation(op);
+  if (!op.ptr)
+    return true;
+  AP_FOR_EACH_OP (other, ap_body_of(op))
+    if (ap_is(other, "ap.mesh"))
+      return true;
+  return false;
+}
+
+/* Layouts are left to verify_module(), which runs only where there is a mesh. */
+static ap_status read_tensor(MlirOperation op, MlirValue value, ap_error *err, ap_type *out_type) {
+  AP_TRY(ap_read_shape(mlirValueGetType(value), err, out_type));
+  MlirAttribute encoding = mlirRankedTensorTypeGetEncoding(mlirValueGetType(value));
+  ap_dist_fields fields;
+  if (!encoding.ptr || sees_a_mesh(op))
+    return AP_OK;
+  if (!ap_bridge_dist_read(encoding, &fields))
+    return ap_fail(err, AP_INVALID, "has a tensor whose encoding is no #ap.dist layout");
+  return ap_fail(err, AP_INVALID, "has a layout on @%.*s, which no ap.mesh declares",
+                 AP_REF_ARGS(mlirFlatSymbolRefAttrGetValue(fields.mesh)));
+}
+
+static bool same_tensor(const ap_type *a, const ap_type *b) {
+  return a->dtype == b->dtype && ap_type_same_shape(a, b);
+}
+
+/* For the ops without a result, whose operands come in pairs. */
+static ap_status check_pairs(const ap_op *op, ap_error *err) {
+  if (op->def->form == AP_FORM_UPDATE && op->num_operands % 2 != 0)
+    return ap_fail(err, AP_INVALID, "takes pairs of an argument and its next value");
+  for (int i = 0; i < op->num_operands; i += 2) {
+    if (!mlirValueIsABlockArgument(mlirOperationGetOperand(op->handle, i)))
+      return ap_fail(err, AP_INVALID, "needs an argument for operand %d", i);
+    if (i + 1 < op->num_operands && !same_tensor(op->tensors[i], op->tensors[i + 1]))
+      return ap_fail(err, AP_INVALID, "pairs %s with %s", ap_shape_phrase(op->tensors[i]).text,
+                     ap_shape_phrase(op->tensors[i + 1]).text);
+  }
+  return AP_OK;
+}
+
+static ap_status check_shapes(const ap_op_def *def, MlirOperation handle, ap_error *err) {
+  ap_op op;
+  ap_type tensors[AP_MAX_TENSORS], inferred[AP_MAX_RESULTS];
+  AP_TRY(check_attr_names(def, handle, err));
+  AP_TRY(ap_read_op_attrs(def, handle, err, &op));
+  for (int i = 0; i < op.num_operands + op.num_results; i++) {
+    MlirValue value = i < op.num_operands ? mlirOperationGetOperand(handle, i)
+                                          : mlirOperationGetResult(handle, i - op.num_operands);
+    AP_TRY(read_tensor(handle, value, err, &tensors[i]));
+    op.tensors[i] = &tensors[i];
+  }
+  if (!def->shape)
+    return check_pairs(&op, err);
+  const ap_type *declared = &tensors[op.num_operands];
+  memcpy(inferred, declared, (size_t)op.num_results * sizeof *inferred);
+  AP_TRY(def->shape(&op, inferred, err));
+  for (int i = 0; i < op.num_results; i++)
+    if (!same_tensor(&declared[i], &inferred[i]))
+      return ap_fail(err, AP_INVALID, "gives %s, but its result is declared as %s",
+                     ap_shape_phrase(&inferred[i]).text, ap_shape_phrase(&declared[i]).text);
+  return AP_OK;
+}
+
+static void blame(MlirOperation op, ap_error *err) {
+  ap_error cause = *err;
+  ap_error_set(err, "'%.*s' %s", AP_REF_ARGS(ap_name_of(op)), cause.message);
+}
+
+static bool verify_op(MlirOperation handle) {
+  const ap_op_table *table = ap_bridge_hooks(mlirOperationGetContext(handle))->op_table;
+  ap_error err;
+  if (check_shapes(ap_find_row(table, ap_name_of(handle)), handle, &err) == AP_OK)
+    return true;
+  blame(handle, &err);
+  mlirEmitError(mlirOperationGetLocation(handle), err.message);
+  return false;
+}
+
+static ap_status check_step(const ap_op *op, ap_error *err) {
+  const ap_type *from = op->tensors[0], *to = op->tensors[1];
+  ap_step step;
+  if (!from->layout.mesh || !to->layout.mesh)
+    return ap_fail(err, AP_INVALID, "needs a layout on its operand and on its result");
+  if (ap_step_match(op->def->step, from, to, &step))
+    return AP_OK;
+  return ap_fail(err, AP_INVALID, "cannot turn %s on @%s into %s on @%s",
+                 ap_layout_phrase(from).text, from->layout.mesh->name, ap_layout_phrase(to).text,
+                 to->layout.mesh->name);
+}
+
+static ap_status check_placement(ap_program *program, const ap_op *op, ap_stage stage) {
+  ap_error *err = &program->error;
+  if (stage == AP_STAGE_PARTITIONED &&
+      (op->def->form == AP_FORM_COMPOSITE || ap_get(op->handle, AP_COMPUTES_IN).ptr))
+    return ap_fail(err, AP_INVALID, "is left over in a partitioned function");
+  ap_layout layouts[AP_MAX_TENSORS];
+  ap_placement nearest;
+  AP_TRY(ap_read_placement(program, op, layouts));
+  if (ap_match_placement(op, layouts, &nearest))
+    return AP_OK;
+  int tensor = 0;
+  while (ap_layout_equal(&layouts[tensor], &nearest.layouts[tensor]))
+    tensor++;
+  ap_type has = ap_type_in(op->tensors[tensor], &layouts[tensor]);
+  ap_type needs = ap_type_in(op->tensors[tensor], &nearest.layouts[tensor]);
+  bool is_operand = tensor < op->num_operands;
+  return ap_fail(err, AP_INVALID, "breaks its sharding rule: %s %d is %s on @%s, but %s %s on @%s",
+                 is_operand ? "operand" : "result", is_operand ? tensor : tensor - op->num_operands,
+                 ap_layout_phrase(&has).text, has.layout.mesh->name,
+                 is_operand ? "the op needs" : "the op gives", ap_layout_phrase(&needs).text,
+                 needs.layout.mesh->name);
+}
+
+static ap_status check_layouts(ap_program *program, const ap_op *op, ap_stage stage) {
+  ap_error *err = &program->error;
+  if (op->def->is_step)
+    return check_step(op, err);
+  if (stage == AP_STAGE_WRITTEN)
+    return AP_OK;
+  for (int i = 0; i < op->num_operands + op->num_results; i++)
+    if (!op->tensors[i]->layout.mesh)
+      return ap_fail(err, AP_INVALID, "has a tensor without a layout, after propagation");
+  for (int i = 0; op->def->form == AP_FORM_UPDATE && i < op->num_operands; i += 2)
+    if (!ap_layout_equal(&op->tensors[i]->layout, &op->tensors[i + 1]->layout))
+      return ap_fail(err, AP_INVALID, "stores a value in %s to an argument in %s",
+                     ap_layout_phrase(op->tensors[i + 1]).text,
+                     ap_layout_phrase(op->tensors[i]).text);
+  return op->def->rule && !ap_changes_layout(op->def) ? check_placement(program, op, stage) : AP_OK;
+}
+
+/* What the ops of one function must agree on. */
+typedef struct scope {
+  ap_stage stage;
+  MlirOperation first;
+} scope;
+
+static ap_status check_origin(scope *s, MlirOperation op, ap_error *err) {
+  static const char *const inherited[] = {"ap.role", "ap.chunk"};
+  if (!s->first.ptr)
+    s->first = op;
+  for (int i = 0; i < AP_COUNT(inherited); i++)
+    if (!ap_get(op, inherited[i]).ptr != !ap_get(s->first, inherited[i]).ptr)
+      return ap_fail(err, AP_INVALID,
+                     "and the function's first op differ in having an %s, which "
+                     "either all ops have or none",
+                     inherited[i]);
+  return AP_OK;
+}
+
+static ap_status check_layout_of(ap_program *program, MlirValue value) {
+  MlirType handle = mlirValueGetType(value);
+  ap_dist_fields fields;
+  const ap_type *type;
+  if (!mlirTypeIsARankedTensor(handle) || !mlirRankedTensorTypeGetEncoding(handle).ptr ||
+      !ap_bridge_dist_read(mlirRankedTensorTypeGetEncoding(handle), &fields))
+    return AP_OK;
+  return ap_value_type(program, value, &type);
+}
+
+static ap_status check_block(ap_program *program, MlirBlock block, scope *s) {
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(block); i++)
+    AP_TRY(check_layout_of(program, mlirBlockGetArgument(block, i)));
+  AP_FOR_EACH_OP (handle, block) {
+    if (ap_row_of(program, handle)) {
+      ap_op op;
+      AP_TRY(ap_read_op(program, handle, &op));
+      if (check_origin(s, handle, &program->error) == AP_OK &&
+          check_layouts(program, &op, s->stage) == AP_OK)
+        continue;
+      blame(handle, &program->error);
+      return ap_located(program, mlirOperationGetLocation(handle), AP_INVALID);
+    }
+    if (ap_is(handle, "builtin.module"))
+      continue;
+    for (intptr_t i = 0; i < mlirOperationGetNumResults(handle); i++)
+      AP_TRY(check_layout_of(program, mlirOperationGetResult(handle, i)));
+    bool is_function = ap_is(handle, "func.func");
+    scope own = {.stage = is_function ? ap_function_stage(handle) : AP_STAGE_WRITTEN};
+    AP_FOR_EACH_BLOCK (inner, handle)
+      AP_TRY(check_block(program, inner, is_function ? &own : s));
+  }
+  return AP_OK;
+}
+
+static bool verify_module(MlirOperation module) {
+  ap_program program;
+  bool sound = ap_program_open(&program, module) == AP_OK &&
+               check_block(&program, ap_body_of(module), &(scope){0}) == AP_OK;
+  if (!sound)
+    mlirEmitError(program.error_location, program.error.message);
+  ap_program_close(&program);
+  return sound;
+}
+
+void ap_add_dialects(MlirDialectRegistry registry) {
+  static const ap_dialect_hooks hooks = {verify_op, verify_module, &ap_builtin_ops};
+  ap_bridge_add_dialects(registry, &hooks);
+}
+
+MlirContext ap_context_create(void) {
+  MlirDialectRegistry registry = mlirDialectRegistryCreate();
+  ap_add_dialects(registry);
+  MlirContext context = mlirContextCreateWithRegistry(registry, false);
+  mlirDialectRegistryDestroy(registry);
+  mlirContextGetOrLoadDialect(context, ap_ref("ap"));
+  mlirContextGetOrLoadDialect(context, ap_ref("func"));
+  return context;
+}

@@ -1,0 +1,36 @@
+# Finds MLIR 22, which ships no pkg-config file, and links it statically: the tools then need only
+# libstdc++ and start in milliseconds.
+project('mlir', 'c', 'cpp')
+
+llvm_config = find_program('llvm-config-22', 'llvm-config', version: ['>=22', '<23'])
+bin_dir = run_command(llvm_config, '--bindir', check: true).stdout().strip()
+lib_dir = run_command(llvm_config, '--libdir', check: true).stdout().strip()
+include_dir = run_command(llvm_config, '--includedir', check: true).stdout().strip()
+tblgen = find_program(bin_dir / 'mlir-tblgen')
+
+archives = '''
+  MLIRCAPIIR MLIROptLib MLIRIR MLIRPass MLIRParser MLIRAsmParser MLIRBytecodeReader
+  MLIRBytecodeWriter MLIRBytecodeOpInterface MLIRSupport MLIRDebug MLIRObservers MLIRPluginsLib
+  MLIRIRDL MLIRRemarkStreamer MLIRAnalysis MLIRPresburger MLIRTransforms MLIRTransformUtils
+  MLIRRewrite MLIRRewritePDL MLIRPDLDialect MLIRPDLInterpDialect MLIRPDLToPDLInterp
+  MLIRFuncDialect MLIRSCFDialect MLIRArithDialect MLIRArithUtils MLIRControlFlowDialect
+  MLIRTensorDialect MLIRAffineDialect MLIRMemRefDialect MLIRComplexDialect MLIRUBDialect
+  MLIRDialect MLIRDialectUtils MLIRCallInterfaces MLIRCastInterfaces MLIRControlFlowInterfaces
+  MLIRDataLayoutInterfaces MLIRDestinationStyleOpInterface MLIRFunctionInterfaces
+  MLIRInferIntRangeCommon MLIRInferIntRangeInterface MLIRInferStridedMetadataInterface
+  MLIRInferTypeOpInterface MLIRLoopLikeInterface MLIRMemOpInterfaces MLIRMemorySlotInterfaces
+  MLIRParallelCombiningOpInterface MLIRRuntimeVerifiableOpInterface MLIRShapedOpInterfaces
+  MLIRSideEffectInterfaces MLIRSubsetOpInterface MLIRValueBoundsOpInterface MLIRViewLikeInterface
+  LLVMSupport LLVMDemangle LLVMRemarks LLVMBitstreamReader
+'''.split()
+
+link_args = ['-Wl,--gc-sections', '-Wl,--start-group']
+foreach archive : archives
+  link_args += lib_dir / 'lib' + archive + '.a'
+endforeach
+
+mlir = declare_dependency(
+  compile_args: ['-isystem' + include_dir],
+  link_args: link_args + ['-Wl,--end-group'],
+  dependencies: [dependency('zlib'), dependency('libzstd'), dependency('threads')],
+)
