@@ -1,1 +1,11 @@
 subdir('spelling')
+
+codegen_lib = static_library(
+  'autopar-codegen',
+  files(
+    'actions.c', 'bindings.c', 'fusion.c', 'loops.c', 'lower.c', 'placement.c', 'plan_writer.c',
+    'timeline.c', 'values.c',
+  ),
+  dependencies: [ir, runtime, spelling],
+)
+codegen = declare_dependency(link_with: codegen_lib, dependencies: [ir, runtime, spelling])

@@ -49,9 +49,12 @@ typedef struct ap_pass_def {
 /* Makes a pass or pipeline known to the command line and to textual pipelines. `def` is static. */
 void ap_bridge_register_pass(const ap_pass_def *def);
 
-/* Appends a pass. Its options are those of the `count` names and values that it takes. */
+/* Appends a pass, with those of the settings that it takes. */
 void ap_bridge_add_pass(MlirOpPassManager manager, const ap_pass_def *def, int64_t count,
-                        const char *const *names, const char *const *values);
+                        const ap_setting *settings);
+
+/* The C API emits only errors. */
+void ap_bridge_warn(MlirLocation location, const char *message);
 
 /* Looks at a file before the parser does. Gives text that the caller frees, or NULL and an error.
  */

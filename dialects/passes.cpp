@@ -57,7 +57,7 @@ struct RowPass : OperationPass<ModuleOp> {
   void set(StringRef name, const std::string &value) {
     for (auto &option : options.declared)
       if (option.ArgStr == name)
-        option = value;
+        option.addOccurrence(0, name, value);
   }
 
   std::unique_ptr<Pass> clonePass() const override {
@@ -111,11 +111,15 @@ void ap_bridge_register_pass(const ap_pass_def *def) {
 }
 
 void ap_bridge_add_pass(MlirOpPassManager manager, const ap_pass_def *def, int64_t count,
-                        const char *const *names, const char *const *values) {
+                        const ap_setting *settings) {
   auto pass = std::make_unique<RowPass>(def);
   for (int64_t i = 0; i < count; i++)
-    pass->set(names[i], values[i]);
+    pass->set(settings[i].name, settings[i].value);
   unwrap(manager)->addPass(std::move(pass));
+}
+
+void ap_bridge_warn(MlirLocation location, const char *message) {
+  emitWarning(unwrap(location), message);
 }
 
 int ap_bridge_opt_main(int argc, char **argv, MlirDialectRegistry handle, ap_source_filter filter) {

@@ -15,8 +15,9 @@ def Plan_Buffer : TypeDef<Plan_Dialect, "Buffer"> { let mnemonic = "buffer"; }
 class Plan_Op<string mnemonic, list<Trait> traits = []> : Op<Plan_Dialect, mnemonic, traits>;
 
 def Plan_HeaderOp : Plan_Op<"header"> {
-  let arguments = (ins StrAttr:$target, OptionalAttr<F64Attr>:$learning_rate, UnitAttr:$trains,
-                       UnitAttr:$tf32, OptionalAttr<StrArrayAttr>:$warnings);
+  let summary = "The target; a plan that trains has a learning rate";
+  let arguments = (ins StrAttr:$target, OptionalAttr<F64Attr>:$learning_rate,
+                       UnitAttr:$tf32);
   let assemblyFormat = "$target attr-dict";
 }
 
@@ -44,10 +45,10 @@ def Plan_ProgramOp : Plan_Op<"program", [NoTerminator, SingleBlock, IsolatedFrom
 
 def Plan_BufferOp : Plan_Op<"buffer", [HasParent<"ProgramOp">]> {
   let arguments = (ins I64Attr:$offset, I64Attr:$bytes, OptionalAttr<TypeAttr>:$holds,
-                       OptionalAttr<DenseI64ArrayAttr>:$bindings);
+                       OptionalAttr<I64Attr>:$binding);
   let results = (outs Plan_Buffer:$buffer);
   let assemblyFormat = [{
-    `at` $offset `bytes` $bytes (`binds` $bindings^)? attr-dict (`:` $holds^)?
+    `at` $offset `bytes` $bytes (`binds` $binding^)? attr-dict (`:` $holds^)?
   }];
 }
 

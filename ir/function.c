@@ -2,20 +2,20 @@
 
 #include <inttypes.h>
 
-static const char *const stage_names[] = {"written", "propagated", "partitioned"};
+static const char *const progress_names[] = {"written", "propagated", "partitioned"};
 static const char *const side_attributes[] = {"arg_attrs", "res_attrs"};
 
-ap_stage ap_function_stage(MlirOperation function) {
-  MlirStringRef name = ap_string_of(ap_get(function, "ap.stage"));
-  ap_stage stage = AP_STAGE_PARTITIONED;
-  while (stage > AP_STAGE_WRITTEN && !ap_ref_is(name, stage_names[stage]))
-    stage--;
-  return stage;
+ap_progress ap_function_progress(MlirOperation function) {
+  MlirStringRef name = ap_string_of(ap_get(function, "ap.progress"));
+  ap_progress progress = AP_PARTITIONED;
+  while (progress > AP_WRITTEN && !ap_ref_is(name, progress_names[progress]))
+    progress--;
+  return progress;
 }
 
-void ap_function_set_stage(MlirOperation function, ap_stage stage) {
-  ap_set(function, "ap.stage",
-         ap_string_attr(mlirOperationGetContext(function), stage_names[stage]));
+void ap_function_set_progress(MlirOperation function, ap_progress progress) {
+  ap_set(function, "ap.progress",
+         ap_string_attr(mlirOperationGetContext(function), progress_names[progress]));
 }
 
 bool ap_is_function(MlirOperation op) { return ap_is(op, "func.func") && ap_body_of(op).ptr; }

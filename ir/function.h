@@ -4,15 +4,15 @@
 
 #include "ir/program.h"
 
-/* What the verifier holds a function to. Kept in its `ap.stage` attribute. */
-typedef enum ap_stage {
-  AP_STAGE_WRITTEN,     /* layouts are optional */
-  AP_STAGE_PROPAGATED,  /* every value has one, and every op a placement that fits its rule */
-  AP_STAGE_PARTITIONED, /* every op runs on its ranks' own blocks, with no communication */
-} ap_stage;
+/* What the verifier holds a function to. Kept in its `ap.progress` attribute. */
+typedef enum ap_progress {
+  AP_WRITTEN,     /* layouts are optional */
+  AP_PROPAGATED,  /* every value has one, and every op a placement that fits its rule */
+  AP_PARTITIONED, /* every op runs on its ranks' own blocks, with no communication */
+} ap_progress;
 
-ap_stage ap_function_stage(MlirOperation function);
-void ap_function_set_stage(MlirOperation function, ap_stage stage);
+ap_progress ap_function_progress(MlirOperation function);
+void ap_function_set_progress(MlirOperation function, ap_progress progress);
 
 /* Whether `op` is a func.func with a body. */
 bool ap_is_function(MlirOperation op);

@@ -117,6 +117,7 @@ typedef struct ap_op_def {
    * matrix product, or a kernel of its own. */
   const char *formula, *integer_formula;
   int (*element)(ap_element *element, const ap_op *op, const ap_index *at);
+  bool repeats_operand;     /* a view that may read an element many times */
   unsigned stored_operands; /* bit i: operand i is read from memory, never computed in place */
   void (*spec)(const ap_op *op, ap_text *out_spec);
   void (*kernel)(ap_element *element, const ap_op *op, ap_own_kernel *out_kernel);

@@ -123,9 +123,9 @@ static ap_status check_step(const ap_op *op, ap_error *err) {
                  to->layout.mesh->name);
 }
 
-static ap_status check_placement(ap_program *program, const ap_op *op, ap_stage stage) {
+static ap_status check_placement(ap_program *program, const ap_op *op, ap_progress progress) {
   ap_error *err = &program->error;
-  if (stage == AP_STAGE_PARTITIONED &&
+  if (progress == AP_PARTITIONED &&
       (op->def->form == AP_FORM_COMPOSITE || ap_get(op->handle, AP_COMPUTES_IN).ptr))
     return ap_fail(err, AP_INVALID, "is left over in a partitioned function");
   ap_layout layouts[AP_MAX_TENSORS];
@@ -146,11 +146,11 @@ static ap_status check_placement(ap_program *program, const ap_op *op, ap_stage 
                  needs.layout.mesh->name);
 }
 
-static ap_status check_layouts(ap_program *program, const ap_op *op, ap_stage stage) {
+static ap_status check_layouts(ap_program *program, const ap_op *op, ap_progress progress) {
   ap_error *err = &program->error;
   if (op->def->is_step)
     return check_step(op, err);
-  if (stage == AP_STAGE_WRITTEN)
+  if (progress == AP_WRITTEN)
     return AP_OK;
   for (int i = 0; i < op->num_operands + op->num_results; i++)
     if (!op->tensors[i]->layout.mesh)
@@ -160,12 +160,13 @@ static ap_status check_layouts(ap_program *program, const ap_op *op, ap_stage st
       return ap_fail(err, AP_INVALID, "stores a value in %s to an argument in %s",
                      ap_layout_phrase(op->tensors[i + 1]).text,
                      ap_layout_phrase(op->tensors[i]).text);
-  return op->def->rule && !ap_changes_layout(op->def) ? check_placement(program, op, stage) : AP_OK;
+  return op->def->rule && !ap_changes_layout(op->def) ? check_placement(program, op, progress)
+                                                      : AP_OK;
 }
 
 /* What the ops of one function must agree on. */
 typedef struct scope {
-  ap_stage stage;
+  ap_progress progress;
   MlirOperation first;
 } scope;
 
@@ -200,7 +201,7 @@ static ap_status check_block(ap_program *program, MlirBlock block, scope *s) {
       ap_op op;
       AP_TRY(ap_read_op(program, handle, &op));
       if (check_origin(s, handle, &program->error) == AP_OK &&
-          check_layouts(program, &op, s->stage) == AP_OK)
+          check_layouts(program, &op, s->progress) == AP_OK)
         continue;
       blame(handle, &program->error);
       return ap_located(program, mlirOperationGetLocation(handle), AP_INVALID);
@@ -210,7 +211,7 @@ static ap_status check_block(ap_program *program, MlirBlock block, scope *s) {
     for (intptr_t i = 0; i < mlirOperationGetNumResults(handle); i++)
       AP_TRY(check_layout_of(program, mlirOperationGetResult(handle, i)));
     bool is_function = ap_is(handle, "func.func");
-    scope own = {.stage = is_function ? ap_function_stage(handle) : AP_STAGE_WRITTEN};
+    scope own = {.progress = is_function ? ap_function_progress(handle) : AP_WRITTEN};
     AP_FOR_EACH_BLOCK (inner, handle)
       AP_TRY(check_block(program, inner, is_function ? &own : s));
   }

@@ -2,3 +2,17 @@ options = declare_dependency(
   link_with: static_library('autopar-options', 'options.c', dependencies: base),
   dependencies: base,
 )
+
+compiler_lib = static_library(
+  'autopar-passes',
+  files(
+    'rewrite.c', 'table.c',
+    'driver/compile.c', 'driver/source.c',
+    'layout/annotate.c', 'layout/graph.c', 'layout/lint.c', 'layout/partition.c',
+    'layout/propagate.c', 'layout/strip.c',
+    'reshard/decompose.c', 'reshard/fold.c', 'reshard/lower.c', 'reshard/reshards.c',
+    'train/autodiff.c', 'train/optimizer.c',
+  ),
+  dependencies: [codegen, options],
+)
+compiler = declare_dependency(link_with: compiler_lib, dependencies: [codegen, options])

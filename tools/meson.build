@@ -15,12 +15,12 @@ command_parts = declare_dependency(
   dependencies: [options, runtime],
 )
 
-if is_variable('compiler')
-  autopar = executable(
-    'autopar',
-    files('autopar/explain.c', 'autopar/main.c', 'autopar/run.c', 'autopar/source.c'),
-    c_args: '-DAP_VERSION="@0@"'.format(meson.project_version()),
-    dependencies: [command_parts, compiler],
-    install: true,
-  )
-endif
+autopar = executable(
+  'autopar',
+  files('autopar/explain.c', 'autopar/main.c', 'autopar/run.c', 'autopar/source.c'),
+  c_args: '-DAP_VERSION="@0@"'.format(meson.project_version()),
+  dependencies: [command_parts, compiler],
+  install: true,
+)
+
+autopar_opt = executable('autopar-opt', 'autopar-opt.c', dependencies: compiler, install: true)

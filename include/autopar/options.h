@@ -22,6 +22,10 @@ AP_NODISCARD ap_status ap_options_set(ap_options *options, const char *name, con
  */
 const char *ap_options_get(const ap_options *options, const char *name);
 
+typedef struct ap_setting {
+  const char *name, *value;
+} ap_setting;
+
 typedef struct ap_option_info {
   const char *name;
   const char *value_name; /* NULL for a switch */

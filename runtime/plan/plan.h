@@ -6,6 +6,7 @@
 #ifndef AP_RUNTIME_PLAN_PLAN_H
 #define AP_RUNTIME_PLAN_PLAN_H
 
+#include "autopar/options.h"
 #include "base/reshard_step.h"
 
 /* Plans store the numbers of every enum in this file. */
@@ -134,11 +135,6 @@ typedef struct ap_plan_program {
   ap_job *jobs; /* one step, in order; both streams are drained after the last */
 } ap_plan_program;
 
-/* An option that the plan was compiled with, in its canonical spelling. */
-typedef struct ap_setting {
-  const char *name, *value;
-} ap_setting;
-
 typedef struct ap_plan {
   ap_arena arena; /* owns all that the plan points to; the struct itself is from calloc() */
   ap_target target;
@@ -147,7 +143,7 @@ typedef struct ap_plan {
   double learning_rate; /* the default for a run */
   int64_t world_size;
   int64_t num_settings;
-  ap_setting *settings;
+  ap_setting *settings; /* the options that it was compiled with, in their canonical spellings */
   int64_t num_warnings;
   const char **warnings; /* what explain should say about the program's annotations */
   int64_t num_meshes;

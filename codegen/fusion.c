@@ -1,0 +1,224 @@
+/* Gathers the stored values into kernels.
+ *
+ * A kernel runs over rows: all dims but the last. Neighbouring stages share one if they have the
+ * same rows, have data in common, and need of each other only their own row. They share a loop too
+ * if they need only their own element. So a norm is one kernel, and an AdamW update one loop. */
+#include "codegen/loops.h"
+
+/* A longer row is worth spreading over workers, which stages that wait for each other prevent. */
+enum { LONGEST_SERIAL_ROW = 1 << 14 };
+
+typedef struct fuser {
+  ap_schedule *schedule;
+  ap_group *open; /* NULL if the next stage starts a kernel */
+} fuser;
+
+static bool same_dim(const ap_type *a, const ap_type *b, int dim) {
+  return a->shape[dim] == b->shape[dim] && a->layout.dims[dim] == b->layout.dims[dim];
+}
+
+static bool has_rows_of(const ap_stage *stage, const ap_group *group) {
+  const ap_type *space = stage->source->type;
+  int rows = group->num_row_dims;
+  bool fits = space->layout.mesh == group->rows->layout.mesh &&
+              (space->rank == rows + 1 || (space->rank == rows && !stage->reduces));
+  for (int dim = 0; fits && dim < rows; dim++)
+    fits = same_dim(space, group->rows, dim);
+  return fits;
+}
+
+static ap_status probe(fuser *f, ap_stage *stage, int num_row_dims, bool may_split) {
+  const ap_type *space = stage->source->type;
+  stage->is_loop =
+      stage->reduces || (space->rank > num_row_dims &&
+                         (space->shape[num_row_dims] != 1 || space->layout.dims[num_row_dims]));
+  return ap_probe_stage(f->schedule, stage, num_row_dims, may_split);
+}
+
+/* How the group's stages read `storage`, taken together; `value` is NULL if none does. */
+static ap_load reads_of(const ap_group *group, const ap_storage *storage) {
+  ap_load all = {NULL, true, true};
+  for (int64_t i = 0; i < group->stages.count; i++)
+    for (int64_t j = 0; j < group->stages.items[i]->loads.count; j++) {
+      const ap_load *load = &group->stages.items[i]->loads.items[j];
+      if (load->value->storage == storage)
+        all = (ap_load){load->value, all.same_row && load->same_row,
+                        all.same_element && load->same_element};
+    }
+  return all;
+}
+
+static const ap_stage *last_stage(const ap_group *group) {
+  return group->stages.items[group->stages.count - 1];
+}
+
+static bool shares_loop(const ap_group *group, const ap_stage *stage) {
+  const ap_stage *last = last_stage(group);
+  if (!stage->is_loop || !last->is_loop)
+    return stage->is_loop == last->is_loop;
+  if (stage->splits.count > 0 || last->splits.count > 0 ||
+      !same_dim(stage->source->type, last->source->type, group->num_row_dims))
+    return false;
+  for (int64_t i = 0; i < stage->loads.count; i++) {
+    const ap_load *load = &stage->loads.items[i];
+    const ap_stage *maker = load->value->stage;
+    if (load->value->storage->writer == group && maker->phase == last->phase &&
+        (maker->reduces || !load->same_element))
+      return false;
+  }
+  return true;
+}
+
+static bool can_join(const ap_group *group, const ap_stage *stage) {
+  const ap_type *space = stage->source->type;
+  bool related = !stage->is_loop && (group->num_row_dims > 0 || !last_stage(group)->is_loop);
+  for (int64_t i = 0; i < stage->loads.count; i++) {
+    const ap_load *load = &stage->loads.items[i];
+    bool made_here = load->value->storage->writer == group;
+    if (made_here && (!load->value->stage || !load->same_row))
+      return false;
+    related |= made_here || (load->same_element && reads_of(group, load->value->storage).value);
+  }
+  /* An update must not reach an argument before the group's other stages have read it. */
+  if (stage->target->storage->is_argument && reads_of(group, stage->target->storage).value &&
+      !(reads_of(group, stage->target->storage).same_element && last_stage(group)->phase == 0 &&
+        shares_loop(group, stage)))
+    return false;
+  bool is_long = group->num_row_dims == 0 && ap_type_block_elements(space) > LONGEST_SERIAL_ROW;
+  return related && group->num_buffers + stage->loads.count + 1 < AP_MAX_KERNEL_BUFFERS &&
+         (!is_long || (last_stage(group)->phase == 0 && shares_loop(group, stage)));
+}
+
+static ap_status start_group(fuser *f, MlirOperation origin) {
+  ap_schedule *s = f->schedule;
+  AP_TRY_NEW(s->arena, f->open, 1, s->err);
+  f->open->origin = origin;
+  AP_TRY_PUSH(s->arena, &s->groups, s->err, f->open);
+  return AP_OK;
+}
+
+static ap_status check_current(ap_schedule *s, const ap_value *value, MlirOperation reader) {
+  if (!value->storage->is_overwritten)
+    return AP_OK;
+  return ap_fail_at(s->program, mlirOperationGetLocation(reader),
+                    "this needs an argument after ap.update has overwritten it");
+}
+
+static ap_status append(fuser *f, ap_stage *stage, MlirOperation origin) {
+  ap_schedule *s = f->schedule;
+  ap_group *group = f->open;
+  if (group->stages.count > 0)
+    stage->phase = last_stage(group)->phase + !shares_loop(group, stage);
+  for (int64_t i = 0; i < stage->loads.count; i++) {
+    ap_value *value = stage->loads.items[i].value;
+    AP_TRY(check_current(s, value, origin));
+    bool made_here = value->storage->writer == group;
+    value->in_memory |= !made_here || (value->stage->is_loop && !value->stage->reduces &&
+                                       value->stage->phase != stage->phase);
+    group->num_buffers += !made_here && !reads_of(group, value->storage).value;
+  }
+  group->num_buffers++;
+  stage->target->storage->writer = group;
+  stage->target->storage->is_overwritten = stage->target->storage->is_argument;
+  stage->target->stage = stage->target->storage->is_argument ? NULL : stage;
+  AP_TRY_PUSH(s->arena, &group->stages, s->err, stage);
+  return AP_OK;
+}
+
+static ap_status add_stage(fuser *f, ap_stage wanted, MlirOperation origin) {
+  const ap_type *space = wanted.source->type;
+  if (ap_type_elements(wanted.target->type) == 0)
+    return AP_OK;
+  ap_stage *stage = ap_arena_copy(f->schedule->arena, &wanted, 1, sizeof wanted);
+  if (!stage)
+    return ap_out_of_memory(f->schedule->err);
+  unsigned reduced = 0;
+  if (stage->reduces)
+    ap_reduce_of(stage->reduces, &reduced);
+  int num_row_dims = space->rank > 0 ? space->rank - 1 : 0;
+  unsigned reduced_rows = reduced & ((1U << num_row_dims) - 1);
+
+  bool probed = false;
+  if (f->open && !reduced_rows && has_rows_of(stage, f->open) &&
+      ap_role_of(f->open->origin) == ap_role_of(origin)) {
+    AP_TRY(probe(f, stage, f->open->num_row_dims, true));
+    if (can_join(f->open, stage))
+      return append(f, stage, origin);
+    probed = f->open->num_row_dims == num_row_dims;
+  }
+  if (!probed)
+    AP_TRY(probe(f, stage, num_row_dims, !reduced_rows));
+  AP_TRY(start_group(f, origin));
+  f->open->rows = space;
+  f->open->num_row_dims = num_row_dims;
+  f->open->reduced_rows = reduced_rows;
+  AP_TRY(append(f, stage, origin));
+  if (reduced_rows) {
+    stage->target->in_memory = true;
+    f->open = NULL;
+  }
+  return AP_OK;
+}
+
+/* An output that shares an argument's bytes must keep the value from before the update. */
+static ap_status protect_outputs(fuser *f) {
+  ap_schedule *s = f->schedule;
+  for (int64_t i = 0; i < s->bindings.count; i++) {
+    ap_bound *bound = &s->bindings.items[i];
+    ap_value *original = bound->value;
+    if (bound->binding.role < AP_BINDING_RESULT)
+      continue;
+    if (original->storage->is_updated) {
+      AP_TRY_NEW(s->arena, bound->value, 1, s->err);
+      *bound->value = (ap_value){.type = original->type, .is_stored = true, .in_memory = true};
+      AP_TRY(ap_add_storage(s, original->storage->bytes, original->storage->mesh,
+                            &bound->value->storage));
+      AP_TRY(add_stage(f, (ap_stage){.target = bound->value, .source = original}, s->function));
+    }
+    bound->value->storage->is_output = true;
+  }
+  return AP_OK;
+}
+
+static ap_status add_op(fuser *f, const ap_op *op) {
+  ap_schedule *s = f->schedule;
+  ap_value *result = op->num_results > 0 ? ap_result_value(s, op, 0) : NULL;
+  switch (op->def->form) {
+  case AP_FORM_ELEMENTS:
+  case AP_FORM_VIEW:
+    if (!result || !result->is_stored)
+      return AP_OK;
+    return add_stage(f, (ap_stage){.target = result, .source = result}, op->handle);
+  case AP_FORM_REDUCE:
+    return add_stage(
+        f, (ap_stage){.target = result, .source = ap_operand_value(s, op, 0), .reduces = op},
+        op->handle);
+  case AP_FORM_UPDATE:
+    for (int i = 0; i < op->num_operands; i += 2) {
+      ap_stage copy = {.target = ap_operand_value(s, op, i),
+                       .source = ap_operand_value(s, op, i + 1)};
+      if (copy.source->storage != copy.target->storage)
+        AP_TRY(add_stage(f, copy, op->handle));
+    }
+    f->open = NULL;
+    return AP_OK;
+  case AP_FORM_RESHAPE:
+  case AP_FORM_PARAM_GRAD:
+    return AP_OK;
+  default:
+    for (int i = 0; i < op->num_operands; i++)
+      AP_TRY(check_current(s, ap_operand_value(s, op, i), op->handle));
+    AP_TRY(start_group(f, op->handle));
+    f->open->op = op;
+    f->open = NULL;
+    return AP_OK;
+  }
+}
+
+ap_status ap_fuse(ap_schedule *schedule) {
+  fuser f = {.schedule = schedule};
+  AP_TRY(protect_outputs(&f));
+  for (int64_t i = 0; i < schedule->num_ops; i++)
+    AP_TRY(add_op(&f, &schedule->ops[i]));
+  return AP_OK;
+}

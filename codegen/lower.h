@@ -1,0 +1,12 @@
+/* From a partitioned function to the plan dialect. One lowering serves every target. */
+#ifndef AP_CODEGEN_LOWER_H
+#define AP_CODEGEN_LOWER_H
+
+#include "ir/program.h"
+#include "runtime/plan/plan.h"
+
+/* Replaces `function`, which has no reshard left, by the plan's ops. */
+AP_NODISCARD ap_status ap_lower_to_plan(ap_program *program, MlirOperation function,
+                                        ap_target target, bool allow_tf32);
+
+#endif

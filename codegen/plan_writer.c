@@ -1,0 +1,296 @@
+#include "codegen/plan_writer.h"
+
+#include "base/checked.h"
+#include "codegen/plan_names.h"
+#include "codegen/spelling/spelling.h"
+#include "ir/program.h"
+
+typedef struct writer {
+  ap_program program;
+  ap_plan *plan;
+  ap_arena *arena; /* the plan's */
+  ap_error *err;
+  ap_map indices; /* of meshes, types, kernels and buffers, each by its address */
+  ap_map texts;   /* by location */
+  AP_VEC(ap_type) types;
+  AP_VEC(ap_binding) bindings;
+  AP_VEC(ap_kernel) kernels;
+  AP_VEC(ap_plan_program) programs;
+} writer;
+
+static int64_t number_of(MlirOperation op, const char *name) {
+  MlirAttribute attribute = ap_get(op, name);
+  return attribute.ptr ? mlirIntegerAttrGetValueInt(attribute) : 0;
+}
+
+static double real_of(MlirOperation op, const char *name) {
+  MlirAttribute attribute = ap_get(op, name);
+  return attribute.ptr ? mlirFloatAttrGetValueDouble(attribute) : 0;
+}
+
+static int choice_of(MlirOperation op, const char *name, const char *const *words, int count) {
+  int index = 0;
+  while (index < count && !ap_ref_is(ap_string_of(ap_get(op, name)), words[index]))
+    index++;
+  return index;
+}
+
+static ap_status copy_text(writer *w, MlirStringRef text, const char **out_copy) {
+  *out_copy = ap_arena_string(w->arena, text.data, text.length);
+  return *out_copy ? AP_OK : ap_out_of_memory(w->err);
+}
+
+static ap_status remember(writer *w, const void *address, int64_t index) {
+  int64_t *slot =
+      ap_map_insert(&w->indices, &w->program.arena, &address, sizeof address, sizeof index, NULL);
+  if (!slot)
+    return ap_out_of_memory(w->err);
+  *slot = index;
+  return AP_OK;
+}
+
+static int64_t recall(const writer *w, const void *address) {
+  const int64_t *slot = ap_map_find(&w->indices, &address, sizeof address);
+  return slot ? *slot : -1;
+}
+
+static ap_status write_meshes(writer *w) {
+  ap_plan *plan = w->plan;
+  plan->num_meshes = w->program.meshes.count;
+  AP_TRY_NEW(w->arena, plan->meshes, plan->num_meshes, w->err);
+  for (int64_t i = 0; i < plan->num_meshes; i++) {
+    const ap_mesh *source = w->program.meshes.items[i];
+    ap_mesh *mesh = &plan->meshes[i];
+    *mesh = *source;
+    AP_TRY(copy_text(w, ap_ref(source->name), &mesh->name));
+    for (int axis = 0; axis < mesh->num_axes; axis++)
+      AP_TRY(copy_text(w, ap_ref(source->axis_names[axis]), &mesh->axis_names[axis]));
+    mesh->ranks =
+        source->ranks ? ap_arena_copy(w->arena, source->ranks, mesh->size, sizeof(int64_t)) : NULL;
+    if (source->ranks && !mesh->ranks)
+      return ap_out_of_memory(w->err);
+    AP_TRY(ap_mesh_finish(mesh, mesh->size, w->arena, w->err));
+    AP_TRY(remember(w, source, i));
+    plan->world_size = ap_max(plan->world_size, mesh->highest_rank + 1);
+  }
+  return AP_OK;
+}
+
+static ap_status mesh_index(writer *w, MlirAttribute symbol, int64_t *out_index) {
+  const ap_mesh *mesh;
+  AP_TRY(ap_find_mesh(&w->program, symbol, &mesh));
+  *out_index = recall(w, mesh);
+  return AP_OK;
+}
+
+static ap_status type_index(writer *w, MlirAttribute attribute, int64_t *out_index) {
+  *out_index = attribute.ptr ? recall(w, attribute.ptr) : -1;
+  if (!attribute.ptr || *out_index >= 0)
+    return AP_OK;
+  const ap_type *source;
+  AP_TRY(ap_read_type(&w->program, mlirTypeAttrGetValue(attribute), &source));
+  ap_type type = *source;
+  type.layout.mesh = &w->plan->meshes[recall(w, source->layout.mesh)];
+  *out_index = w->types.count;
+  AP_TRY_PUSH(w->arena, &w->types, w->err, type);
+  return remember(w, attribute.ptr, *out_index);
+}
+
+static ap_status write_header(writer *w, MlirOperation op) {
+  ap_plan *plan = w->plan;
+  plan->target = (ap_target)choice_of(op, "target", ap_target_names, AP_COUNT(ap_target_names) - 1);
+  plan->trains = ap_get(op, "learning_rate").ptr;
+  plan->learning_rate = real_of(op, "learning_rate");
+  plan->allow_tf32 = ap_is_set(ap_get(op, "tf32"));
+  plan->prelude = ap_spelling_of(plan->target)->prelude(w->arena);
+  return plan->prelude ? AP_OK : ap_out_of_memory(w->err);
+}
+
+static ap_status write_binding(writer *w, MlirOperation op) {
+  ap_binding binding = {.role = (ap_binding_role)choice_of(op, "role", ap_binding_role_names,
+                                                           AP_COUNT(ap_binding_role_names)),
+                        .is_batch = ap_is_set(ap_get(op, "batch")),
+                        .center = real_of(op, "center"),
+                        .spread = real_of(op, "spread"),
+                        .index_bound = number_of(op, "index_bound")};
+  AP_TRY(copy_text(w, ap_string_of(ap_get(op, "name")), &binding.name));
+  AP_TRY(type_index(w, ap_get(op, "type"), &binding.type));
+  AP_TRY_PUSH(w->arena, &w->bindings, w->err, binding);
+  return AP_OK;
+}
+
+static ap_status write_kernel(writer *w, MlirOperation op) {
+  ap_kernel kernel = {.work = number_of(op, "work"),
+                      .worker_bytes = number_of(op, "worker_bytes"),
+                      .blocks = number_of(op, "blocks"),
+                      .threads = number_of(op, "threads"),
+                      .shared_bytes = number_of(op, "shared_bytes")};
+  MlirAttribute symbol =
+      mlirFlatSymbolRefAttrGet(w->program.context, ap_string_of(ap_get(op, "sym_name")));
+  AP_TRY(copy_text(w, ap_string_of(ap_get(op, "source")), &kernel.source));
+  AP_TRY(remember(w, symbol.ptr, w->kernels.count));
+  AP_TRY_PUSH(w->arena, &w->kernels, w->err, kernel);
+  return AP_OK;
+}
+
+static ap_status write_launch(writer *w, MlirOperation op, ap_instruction *instruction) {
+  MlirAttribute list = ap_get(op, "cuts");
+  ap_cut *cuts;
+  instruction->kernel = recall(w, ap_get(op, "kernel").ptr);
+  instruction->num_cuts = list.ptr ? (int)mlirArrayAttrGetNumElements(list) : 0;
+  AP_TRY(mesh_index(w, ap_get(op, "mesh"), &instruction->mesh));
+  AP_TRY_NEW(w->arena, cuts, instruction->num_cuts, w->err);
+  for (int i = 0; i < instruction->num_cuts; i++) {
+    MlirAttribute pair = mlirArrayAttrGetElement(list, i);
+    cuts[i].size = mlirIntegerAttrGetValueInt(mlirArrayAttrGetElement(pair, 0));
+    AP_TRY(ap_read_axes(&w->plan->meshes[instruction->mesh], mlirArrayAttrGetElement(pair, 1),
+                        w->err, &cuts[i].axes));
+  }
+  instruction->cuts = cuts;
+  return AP_OK;
+}
+
+static ap_status write_place(writer *w, MlirLocation location, const char **out_text) {
+  const char **known =
+      ap_map_insert(&w->texts, &w->program.arena, &location, sizeof location, sizeof(char *), NULL);
+  if (known && !*known) {
+    ap_text text = {0};
+    ap_location_print(&text, location);
+    *known = ap_text_finish(&text, w->arena);
+  }
+  *out_text = known ? *known : NULL;
+  return *out_text ? AP_OK : ap_out_of_memory(w->err);
+}
+
+static ap_status write_instruction(writer *w, MlirOperation op, ap_instruction *instruction) {
+  MlirStringRef name = ap_name_of(op);
+  const char *dot = memrchr(name.data, '.', name.length);
+  MlirStringRef verb = mlirStringRefCreate(dot + 1, (size_t)(name.data + name.length - dot - 1));
+  *instruction = (ap_instruction){
+      .stream = (ap_stream)choice_of(op, "stream", ap_stream_names, AP_COUNT(ap_stream_names)),
+      .num_buffers = (int)mlirOperationGetNumOperands(op),
+      .spec = "",
+      .cause = "",
+      .location = ""};
+  if (ap_ref_is(verb, "record") || ap_ref_is(verb, "wait")) {
+    instruction->opcode = ap_ref_is(verb, "wait") ? AP_OP_WAIT : AP_OP_RECORD;
+    instruction->event = number_of(op, "event");
+    return AP_OK;
+  }
+
+  int64_t *buffers;
+  AP_TRY_NEW(w->arena, buffers, instruction->num_buffers, w->err);
+  for (int i = 0; i < instruction->num_buffers; i++)
+    buffers[i] = recall(w, mlirOperationGetOperand(op, i).ptr);
+  instruction->buffers = buffers;
+  instruction->num_read = mlirDenseI32ArrayGetElement(ap_get(op, "operandSegmentSizes"), 0);
+  AP_TRY(write_place(w, mlirOperationGetLocation(op), &instruction->location));
+  if (ap_ref_is(verb, "launch"))
+    return write_launch(w, op, instruction);
+  if (ap_ref_is(verb, "gemm")) {
+    instruction->opcode = AP_OP_MATMUL;
+    return copy_text(w, ap_string_of(ap_get(op, "spec")), &instruction->spec);
+  }
+  instruction->opcode = AP_OP_COLLECTIVE;
+  while (instruction->collective < AP_STEP_EXCHANGE &&
+         !ap_ref_is(verb, ap_step_name(instruction->collective)))
+    instruction->collective++;
+  return copy_text(w, ap_location_cause(mlirOperationGetLocation(op)), &instruction->cause);
+}
+
+static ap_status write_buffer(writer *w, MlirOperation op, ap_plan_program *program) {
+  ap_buffer *buffer = &program->buffers[program->num_buffers];
+  buffer->offset = number_of(op, "offset");
+  buffer->bytes = number_of(op, "bytes");
+  AP_TRY(type_index(w, ap_get(op, "holds"), &buffer->type));
+  if (ap_get(op, "binding").ptr)
+    program->bound_buffers[number_of(op, "binding")] = program->num_buffers;
+  return remember(w, mlirOperationGetResult(op, 0).ptr, program->num_buffers++);
+}
+
+static ap_status write_job(writer *w, MlirOperation op, ap_plan_program *program) {
+  ap_job *job = &program->jobs[program->num_jobs++];
+  *job = (ap_job){.kind = ap_string_of(ap_get(op, "kind")).data[0],
+                  .micro_batch = number_of(op, "micro_batch"),
+                  .chunk = number_of(op, "chunk"),
+                  .first = program->num_instructions};
+  AP_FOR_EACH_OP (call, ap_body_of(op)) {
+    ap_instruction *instruction = &program->instructions[program->num_instructions++];
+    AP_TRY(write_instruction(w, call, instruction));
+    if (instruction->opcode == AP_OP_RECORD)
+      program->num_events = ap_max(program->num_events, instruction->event + 1);
+    job->count++;
+  }
+  return AP_OK;
+}
+
+static ap_status make_room(writer *w, MlirOperation op, ap_plan_program *program) {
+  int64_t num_buffers = 0, num_jobs = 0, num_instructions = 0;
+  AP_FOR_EACH_OP (inner, ap_body_of(op)) {
+    num_buffers += ap_is(inner, "plan.buffer");
+    AP_FOR_EACH_BLOCK (body, inner) {
+      num_jobs++;
+      AP_FOR_EACH_OP (call, body)
+        num_instructions++;
+    }
+  }
+  AP_TRY_NEW(w->arena, program->buffers, num_buffers, w->err);
+  AP_TRY_NEW(w->arena, program->jobs, num_jobs, w->err);
+  AP_TRY_NEW(w->arena, program->instructions, num_instructions, w->err);
+  AP_TRY_NEW(w->arena, program->bound_buffers, w->bindings.count, w->err);
+  memset(program->bound_buffers, -1, (size_t)w->bindings.count * sizeof(int64_t));
+  return AP_OK;
+}
+
+static ap_status write_program(writer *w, MlirOperation op) {
+  MlirAttribute symbols = ap_get(op, "meshes");
+  ap_plan_program program = {.num_meshes = mlirArrayAttrGetNumElements(symbols),
+                             .arena_bytes = number_of(op, "arena_bytes")};
+  int64_t *meshes;
+  AP_TRY_NEW(w->arena, meshes, program.num_meshes, w->err);
+  for (int64_t i = 0; i < program.num_meshes; i++)
+    AP_TRY(mesh_index(w, mlirArrayAttrGetElement(symbols, i), &meshes[i]));
+  program.meshes = meshes;
+  AP_TRY(make_room(w, op, &program));
+  AP_FOR_EACH_OP (inner, ap_body_of(op))
+    AP_TRY(ap_is(inner, "plan.job") ? write_job(w, inner, &program)
+                                    : write_buffer(w, inner, &program));
+  AP_TRY_PUSH(w->arena, &w->programs, w->err, program);
+  return AP_OK;
+}
+
+static ap_status write_module(writer *w, MlirOperation module) {
+  static const struct {
+    const char *name;
+    ap_status (*write)(writer *w, MlirOperation op);
+  } parts[] = {{"plan.header", write_header},
+               {"plan.binding", write_binding},
+               {"plan.kernel", write_kernel},
+               {"plan.program", write_program}};
+  AP_TRY(ap_program_open(&w->program, module));
+  AP_TRY(write_meshes(w));
+  for (int i = 0; i < AP_COUNT(parts); i++)
+    AP_FOR_EACH_OP (op, ap_body_of(module))
+      if (ap_is(op, parts[i].name))
+        AP_TRY(parts[i].write(w, op));
+  ap_plan *plan = w->plan;
+  plan->num_types = w->types.count;
+  plan->types = w->types.items;
+  plan->num_bindings = w->bindings.count;
+  plan->bindings = w->bindings.items;
+  plan->num_kernels = w->kernels.count;
+  plan->kernels = w->kernels.items;
+  plan->num_programs = w->programs.count;
+  plan->programs = w->programs.items;
+  return AP_OK;
+}
+
+ap_status ap_write_plan(MlirOperation module, ap_plan *plan, ap_error *err) {
+  writer w = {.plan = plan, .arena = &plan->arena};
+  w.err = &w.program.error;
+  ap_status status = write_module(&w, module);
+  if (status != AP_OK)
+    *err = w.program.error;
+  ap_program_close(&w.program);
+  return status;
+}

@@ -1,0 +1,196 @@
+/* Decides which values get memory.
+ *
+ * Products, collectives and reductions read or write memory. Any other value is computed inside the
+ * kernels that use it, unless that would read more memory than storing it or repeat it for a
+ * broadcast. So silu(x) is computed again in the backward pass rather than kept. */
+#include "codegen/schedule.h"
+
+/* These bound a kernel's size, and the work that two kernels may both do. */
+enum { MAX_FUSED_OPS = 64, MAX_REPEATED_ARITHMETIC = 8 };
+
+bool ap_is_unit_reshape(const ap_op *op) {
+  if (op->def->form != AP_FORM_RESHAPE)
+    return false;
+  const ap_type *from = op->tensors[0], *to = op->tensors[1];
+  for (int i = 0, j = 0;; i++, j++) {
+    while (i < from->rank && from->shape[i] == 1)
+      i++;
+    while (j < to->rank && to->shape[j] == 1)
+      j++;
+    if (i == from->rank || j == to->rank)
+      return i == from->rank && j == to->rank;
+    if (from->shape[i] != to->shape[j])
+      return false;
+  }
+}
+
+ap_status ap_add_storage(ap_schedule *schedule, int64_t bytes, const ap_mesh *mesh,
+                         ap_storage **out_storage) {
+  AP_TRY_NEW(schedule->arena, *out_storage, 1, schedule->err);
+  **out_storage = (ap_storage){.id = schedule->num_storages++, .bytes = bytes, .mesh = mesh};
+  return AP_OK;
+}
+
+static ap_status add_value(ap_schedule *s, MlirValue handle, const ap_op *op) {
+  ap_value *value =
+      ap_map_insert(&s->values, s->arena, &handle, sizeof handle, sizeof *value, NULL);
+  if (!value)
+    return ap_out_of_memory(s->err);
+  value->handle = handle;
+  value->op = op;
+  value->is_stored = value->in_memory = !op;
+  return ap_value_type(s->program, handle, &value->type);
+}
+
+static ap_status read_function(ap_schedule *s) {
+  MlirBlock body = ap_body_of(s->function);
+  ap_operations handles;
+  AP_TRY(ap_list_operations(body, s->arena, s->err, &handles));
+  s->num_ops = handles.count - 1;
+  AP_TRY_NEW(s->arena, s->ops, s->num_ops, s->err);
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++)
+    AP_TRY(add_value(s, mlirBlockGetArgument(body, i), NULL));
+  for (int64_t i = 0; i < s->num_ops; i++) {
+    AP_TRY(ap_read_op(s->program, handles.items[i], &s->ops[i]));
+    for (int j = 0; j < s->ops[i].num_results; j++)
+      AP_TRY(add_value(s, mlirOperationGetResult(handles.items[i], j), &s->ops[i]));
+  }
+  return AP_OK;
+}
+
+static bool fuses(const ap_op *op) {
+  return op->def->form == AP_FORM_ELEMENTS || op->def->form == AP_FORM_VIEW ||
+         ap_is_unit_reshape(op);
+}
+
+/* A reshape has no bytes of its own. */
+static void put_in_memory(const ap_schedule *s, ap_value *value) {
+  value->is_stored = value->in_memory = true;
+  while (value->op && value->op->def->form == AP_FORM_RESHAPE) {
+    value = ap_operand_value(s, value->op, 0);
+    value->is_stored = value->in_memory = true;
+  }
+}
+
+static void store(const ap_schedule *s, ap_value *value) {
+  while (value->op && ap_is_unit_reshape(value->op))
+    value = ap_operand_value(s, value->op, 0);
+  value->is_stored = true;
+}
+
+static void mark_needs(ap_schedule *s, const ap_op *op) {
+  ap_op_form form = op->def->form;
+  for (int i = 0; i < op->num_operands; i++) {
+    ap_value *operand = ap_operand_value(s, op, i);
+    operand->num_users += operand->last_user != op;
+    operand->last_user = op;
+    if (form == AP_FORM_UPDATE || op->def->stored_operands >> i % 32 & 1)
+      store(s, operand);
+    else if (!fuses(op) && form != AP_FORM_REDUCE)
+      put_in_memory(s, operand);
+  }
+  for (int i = 0; i < op->num_results && !fuses(op); i++) {
+    ap_value *result = ap_result_value(s, op, i);
+    result->is_stored = true;
+    result->in_memory |= form != AP_FORM_REDUCE;
+  }
+}
+
+static bool add_leaf(ap_value *value, const ap_value *leaf) {
+  for (int i = 0; i < value->num_leaves; i++)
+    if (value->leaves[i] == leaf)
+      return true;
+  if (value->num_leaves == AP_MAX_LEAVES)
+    return false;
+  value->leaves[value->num_leaves++] = leaf;
+  return true;
+}
+
+/* False if computing the value in one kernel is over the limits. */
+static bool measure(const ap_schedule *s, ap_value *value) {
+  const ap_op *op = value->op;
+  bool fits = true;
+  value->num_leaves = 0;
+  value->num_ops = 1;
+  value->arithmetic = op->def->form == AP_FORM_ELEMENTS;
+  for (int i = 0; i < op->num_operands; i++) {
+    const ap_value *operand = ap_operand_value(s, op, i);
+    while (operand->op && ap_is_unit_reshape(operand->op))
+      operand = ap_operand_value(s, operand->op, 0);
+    if (operand->is_stored) {
+      fits &= add_leaf(value, operand);
+      continue;
+    }
+    for (int j = 0; j < operand->num_leaves; j++)
+      fits &= add_leaf(value, operand->leaves[j]);
+    value->num_ops += operand->num_ops;
+    value->arithmetic += operand->arithmetic;
+  }
+  return fits && value->num_ops <= MAX_FUSED_OPS;
+}
+
+/* Computing it again reads no more than loading it would. */
+static bool is_cheap_to_repeat(const ap_value *value) {
+  int large = 0;
+  for (int i = 0; i < value->num_leaves; i++)
+    large +=
+        ap_type_block_elements(value->leaves[i]->type) > ap_type_block_elements(value->type) / 2;
+  return value->arithmetic == 0 || (large <= 1 && value->arithmetic <= MAX_REPEATED_ARITHMETIC &&
+                                    !value->op->def->stored_operands);
+}
+
+static void decide(const ap_schedule *s, const ap_op *op) {
+  ap_value *value = ap_result_value(s, op, 0);
+  bool repeats = op->def->form == AP_FORM_ELEMENTS || op->def->repeats_operand;
+  for (int i = 0; repeats && i < op->num_operands; i++) {
+    ap_value *operand = ap_operand_value(s, op, i);
+    if (operand->arithmetic > 0 &&
+        ap_type_block_elements(operand->type) < ap_type_block_elements(value->type))
+      store(s, operand);
+  }
+  if (!measure(s, value)) {
+    for (int i = 0; i < op->num_operands; i++)
+      store(s, ap_operand_value(s, op, i));
+    if (!measure(s, value))
+      store(s, value);
+  }
+  if (value->num_users > 1 && !is_cheap_to_repeat(value))
+    store(s, value);
+}
+
+static ap_status give_storage(ap_schedule *s, ap_value *value) {
+  if (!value->is_stored)
+    return AP_OK;
+  if (value->op && value->op->def->form == AP_FORM_RESHAPE) {
+    value->storage = ap_operand_value(s, value->op, 0)->storage;
+    return AP_OK;
+  }
+  AP_TRY(ap_add_storage(s, ap_type_block_bytes(value->type), value->type->layout.mesh,
+                        &value->storage));
+  value->storage->is_argument = !value->op;
+  return AP_OK;
+}
+
+ap_status ap_choose_stored_values(ap_schedule *s) {
+  AP_TRY(read_function(s));
+  MlirOperation exit = ap_return_of(s->function);
+  for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++)
+    put_in_memory(s, ap_value_of(s, mlirOperationGetOperand(exit, i)));
+  for (int64_t i = 0; i < s->num_ops; i++)
+    mark_needs(s, &s->ops[i]);
+  for (int64_t i = 0; i < s->num_ops; i++)
+    if (fuses(&s->ops[i]))
+      decide(s, &s->ops[i]);
+
+  MlirBlock body = ap_body_of(s->function);
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++)
+    AP_TRY(give_storage(s, ap_value_of(s, mlirBlockGetArgument(body, i))));
+  for (int64_t i = 0; i < s->num_ops; i++) {
+    const ap_op *op = &s->ops[i];
+    for (int j = 0; j < op->num_results; j++)
+      AP_TRY(give_storage(s, ap_result_value(s, op, j)));
+    for (int j = 0; op->def->form == AP_FORM_UPDATE && j < op->num_operands; j += 2)
+      ap_operand_value(s, op, j)->storage->is_updated = true;
+  }
+  return AP_OK;
+}

@@ -1,0 +1,200 @@
+/* Writes --mesh and --shard into the program, and checks what its signature says. */
+#include <fnmatch.h>
+
+#include "ir/seeds.h"
+#include "passes/passes.h"
+
+static ap_status check_mark(MlirAttribute mark, const char *name, ap_error *err) {
+  if (!mark.ptr || mlirAttributeIsAUnit(mark) || mlirAttributeIsABool(mark))
+    return AP_OK;
+  return ap_fail(err, AP_INVALID, "%s takes no value", name);
+}
+
+static ap_status check_name(ap_program *program, MlirOperation function, ap_side side,
+                            int64_t index, ap_map *seen) {
+  ap_error *err = &program->error;
+  MlirAttribute given = ap_function_get(function, side, index, "ap.name");
+  MlirStringRef text = ap_string_of(given);
+  if (given.ptr && (text.length == 0 || memchr(text.data, 0, text.length)))
+    return ap_fail(err, AP_INVALID, "ap.name must be text, and not empty");
+  const char *name = ap_function_name(program, function, side, index);
+  bool added;
+  if (!name || !ap_map_insert(seen, &program->arena, name, strlen(name), 0, &added))
+    return ap_out_of_memory(err);
+  if (!added)
+    return ap_fail(err, AP_INVALID, "two %s are named '%s'",
+                   side == AP_RESULTS ? "results" : "arguments", name);
+  return AP_OK;
+}
+
+/* A misspelt ap.param would silently freeze a weight. */
+static ap_status check_mark_names(MlirOperation function, int64_t index, ap_error *err) {
+  static const char *const known[] = {"ap.name", "ap.param", "ap.batch", "ap.state"};
+  MlirAttribute list = ap_get(function, "arg_attrs");
+  if (!list.ptr)
+    return AP_OK;
+  MlirAttribute marks = mlirArrayAttrGetElement(list, index);
+  for (intptr_t i = 0; i < mlirDictionaryAttrGetNumElements(marks); i++) {
+    MlirStringRef name = mlirIdentifierStr(mlirDictionaryAttrGetElement(marks, i).name);
+    bool fine = name.length < 3 || memcmp(name.data, "ap.", 3) != 0;
+    for (int j = 0; j < AP_COUNT(known); j++)
+      fine |= ap_ref_is(name, known[j]);
+    if (!fine)
+      return ap_fail(err, AP_INVALID, "an argument takes ap.name, ap.param and ap.batch, not %.*s",
+                     AP_REF_ARGS(name));
+  }
+  return AP_OK;
+}
+
+static ap_status check_argument(ap_program *program, MlirOperation function, int64_t index,
+                                ap_map *names) {
+  ap_error *err = &program->error;
+  const ap_type *type;
+  MlirAttribute param = ap_function_get(function, AP_ARGUMENTS, index, "ap.param");
+  MlirAttribute batch = ap_function_get(function, AP_ARGUMENTS, index, "ap.batch");
+  AP_TRY(ap_value_type(program, mlirBlockGetArgument(ap_body_of(function), index), &type));
+  AP_TRY(check_name(program, function, AP_ARGUMENTS, index, names));
+  AP_TRY(check_mark_names(function, index, err));
+  AP_TRY(check_mark(param, "ap.param", err));
+  AP_TRY(check_mark(batch, "ap.batch", err));
+  if (ap_is_set(param) && !ap_dtype_is_float(type->dtype))
+    return ap_fail(err, AP_INVALID, "an ap.param must be f32 or bf16");
+  if (ap_is_set(batch) && (type->rank == 0 || ap_is_set(param)))
+    return ap_fail(err, AP_INVALID, "an ap.batch needs a dim 0, and cannot be an ap.param");
+  return AP_OK;
+}
+
+static ap_status check_signature(ap_program *program, MlirOperation function) {
+  MlirBlock body = ap_body_of(function);
+  ap_map arguments = {0}, results = {0};
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++)
+    AP_TRY(ap_located(program, mlirValueGetLocation(mlirBlockGetArgument(body, i)),
+                      check_argument(program, function, i, &arguments)));
+  for (intptr_t i = 0; i < mlirOperationGetNumOperands(ap_return_of(function)); i++)
+    AP_TRY(check_name(program, function, AP_RESULTS, i, &results));
+  return AP_OK;
+}
+
+static ap_status layout_on(const ap_mesh *mesh, const ap_shard_rule *rule, ap_error *err,
+                           ap_layout *out_layout) {
+  *out_layout = (ap_layout){.mesh = mesh};
+  for (int dim = 0; dim < rule->num_dims; dim++)
+    for (int i = 0; i < rule->num_axes[dim]; i++) {
+      int axis;
+      AP_TRY(ap_find_axis(mesh, ap_ref(rule->axes[dim][i]), err, &axis));
+      if (ap_layout_split_axes(out_layout) >> axis & 1)
+        return ap_fail(err, AP_INVALID, "it uses axis '%s' twice", rule->axes[dim][i]);
+      out_layout->dims[dim] = ap_axes_join(out_layout->dims[dim], ap_axes_one(axis));
+    }
+  return AP_OK;
+}
+
+/* On the argument's own mesh if that has the axes, or else on the only mesh that does. */
+static ap_status resolve_rule(ap_program *program, const ap_shard_rule *rule, const ap_mesh *own,
+                              ap_layout *out_layout) {
+  static const ap_mesh no_mesh = {.name = "(none; name one with --mesh)"};
+  ap_error *err = &program->error;
+  if (program->meshes.count == 0) {
+    AP_TRY(layout_on(&no_mesh, rule, err, out_layout));
+    out_layout->mesh = NULL;
+    return AP_OK;
+  }
+  if (own && layout_on(own, rule, err, out_layout) == AP_OK)
+    return AP_OK;
+  const ap_mesh *found = NULL;
+  for (int64_t i = 0; i < program->meshes.count; i++) {
+    if (layout_on(program->meshes.items[i], rule, err, out_layout) != AP_OK)
+      continue;
+    if (found)
+      return ap_fail(err, AP_INVALID,
+                     "it fits both @%s and @%s; give the argument a layout in "
+                     "the program to choose",
+                     found->name, out_layout->mesh->name);
+    found = out_layout->mesh;
+  }
+  return layout_on(found ? found : own ? own : program->meshes.items[0], rule, err, out_layout);
+}
+
+/* A result that was written with a layout keeps it, even if it is the argument itself. */
+static ap_status relayout_argument(ap_program *program, MlirOperation function, MlirValue argument,
+                                   const ap_type *before, const ap_layout *layout) {
+  MlirOperation exit = ap_return_of(function);
+  ap_builder builder = ap_builder_at(program, exit);
+  AP_TRY(ap_set_layout(program, argument, layout));
+  for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++)
+    if (mlirValueEqual(mlirOperationGetOperand(exit, i), argument)) {
+      MlirValue kept = ap_build_reshard(&builder, argument, &before->layout, NULL);
+      AP_TRY(builder.status);
+      mlirOperationSetOperand(exit, i, kept);
+    }
+  return AP_OK;
+}
+
+static ap_status shard_argument(ap_program *program, MlirOperation function, int64_t index,
+                                const ap_option_values *options, bool *matched) {
+  ap_error *err = &program->error;
+  MlirValue argument = mlirBlockGetArgument(ap_body_of(function), index);
+  const char *name = ap_function_name(program, function, AP_ARGUMENTS, index);
+  const ap_type *type;
+  const ap_shard_rule *last = NULL;
+  if (!name)
+    return ap_out_of_memory(err);
+  AP_TRY(ap_value_type(program, argument, &type));
+  for (int64_t i = 0; i < options->shards.count; i++) {
+    const ap_shard_rule *rule = &options->shards.items[i];
+    if (strcmp(rule->glob, name) != 0 && fnmatch(rule->glob, name, 0) != 0)
+      continue;
+    if (rule->num_dims != type->rank)
+      return ap_fail_at(program, mlirValueGetLocation(argument),
+                        "--shard '%s' lists %d dims, but it matches '%s', which has %d", rule->text,
+                        rule->num_dims, name, type->rank);
+    matched[i] = true;
+    last = rule;
+  }
+  if (!last)
+    return AP_OK;
+  ap_layout layout;
+  ap_status status = resolve_rule(program, last, type->layout.mesh, &layout);
+  if (status == AP_OK)
+    return relayout_argument(program, function, argument, type, &layout);
+  ap_error_prefix(err, "--shard '%s'", last->text);
+  return ap_located(program, mlirValueGetLocation(argument), status);
+}
+
+static ap_status refuse_unmatched(ap_program *program, MlirOperation function,
+                                  const ap_shard_rule *rule) {
+  ap_nearest nearest = {.wanted = rule->glob};
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(ap_body_of(function)); i++) {
+    const char *name = ap_function_name(program, function, AP_ARGUMENTS, i);
+    if (name)
+      ap_nearest_offer(&nearest, name);
+  }
+  ap_error_set(&program->error, "--shard '%s' matches no argument", rule->text);
+  ap_nearest_suggest(&nearest, &program->error);
+  return AP_INVALID;
+}
+
+ap_status ap_annotate(ap_program *program, MlirOperation function, const ap_options *options) {
+  const ap_option_values *values = &options->values;
+  AP_TRY(check_signature(program, function));
+  AP_TRY(ap_choose_seeds(program, function));
+  if (values->mesh && program->meshes.count > 0)
+    return ap_fail(&program->error, AP_INVALID,
+                   "--mesh is for a program that declares none, but this one declares @%s",
+                   program->meshes.items[0]->name);
+  if (values->mesh)
+    AP_TRY(ap_program_add_mesh(program, "m", values->mesh));
+  if (values->shards.count == 0)
+    return AP_OK;
+  if (ap_function_progress(function) != AP_WRITTEN)
+    return ap_fail(&program->error, AP_INVALID, "--shard comes too late: layouts are propagated");
+
+  bool *matched;
+  AP_TRY_NEW(&program->arena, matched, values->shards.count, &program->error);
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(ap_body_of(function)); i++)
+    AP_TRY(shard_argument(program, function, i, values, matched));
+  for (int64_t i = 0; i < values->shards.count; i++)
+    if (!matched[i])
+      return refuse_unmatched(program, function, &values->shards.items[i]);
+  return ap_function_retype(program, function, NULL, NULL);
+}

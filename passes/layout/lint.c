@@ -1,0 +1,100 @@
+/* Warns where the annotations cost more than their author is likely to expect. Repeated layers
+ * share one warning. Only the forward pass is read: the backward pass mirrors it. */
+#include <inttypes.h>
+
+#include "dialects/bridge.h"
+#include "passes/passes.h"
+
+typedef struct finding {
+  MlirLocation first;
+  const char *text;
+  int64_t count;
+} finding;
+
+typedef struct findings {
+  ap_map by_text;
+  AP_VEC(finding *) list;
+} findings;
+
+static ap_status note(ap_program *program, findings *found, MlirOperation op, const char *text) {
+  finding *entry = !text ? NULL
+                         : ap_map_insert(&found->by_text, &program->arena, text, strlen(text),
+                                         sizeof *entry, NULL);
+  if (!entry)
+    return ap_out_of_memory(&program->error);
+  if (entry->count++ > 0)
+    return AP_OK;
+  entry->first = mlirOperationGetLocation(op);
+  entry->text = text;
+  AP_TRY_PUSH(&program->arena, &found->list, &program->error, entry);
+  return AP_OK;
+}
+
+static ap_status check_repeated_work(ap_program *program, const ap_op *op, findings *found) {
+  const ap_mesh *mesh = ap_result_of(op)->layout.mesh;
+  ap_axis_set idle = ap_mesh_wide_axes(mesh);
+  for (int i = 0; i < op->num_operands; i++)
+    idle &= ~ap_layout_split_axes(&op->tensors[i]->layout);
+  if (!idle)
+    return AP_OK;
+  ap_text text = {0};
+  ap_text_printf(&text, "the %" PRId64 " ranks along ", ap_mesh_parts(mesh, ap_axes_of(idle)));
+  ap_axes_print(&text, mesh, ap_axes_of(idle));
+  ap_text_printf(&text, " repeat each other's work in %s: no operand is split there",
+                 op->def->form == AP_FORM_CONTRACT ? "a matrix product" : "attention");
+  return note(program, found, op->handle, ap_text_finish(&text, &program->arena));
+}
+
+/* A reshard that the user wrote has no cause, and one for a written layout says so. */
+static bool was_asked_for(MlirOperation reshard) {
+  MlirStringRef cause = ap_location_cause(mlirOperationGetLocation(reshard));
+  return cause.length < strlen("operand") || memcmp(cause.data, "operand", strlen("operand")) != 0;
+}
+
+static ap_status check_gather(ap_program *program, const ap_op *op, findings *found) {
+  const ap_type *from = op->tensors[0], *to = op->tensors[1];
+  if (was_asked_for(op->handle) || ap_type_block_elements(to) < ap_type_elements(to) ||
+      ap_type_block_elements(from) == ap_type_elements(from) || to->layout.pending)
+    return AP_OK;
+  MlirType whole = mlirValueGetType(mlirOperationGetResult(op->handle, 0));
+  AP_FOR_EACH_USE (use, mlirOperationGetOperand(op->handle, 0)) {
+    MlirOperation twin = mlirOpOperandGetOwner(use);
+    if (ap_is(twin, "ap.reshard") && was_asked_for(twin) &&
+        mlirTypeEqual(mlirValueGetType(mlirOperationGetResult(twin, 0)), whole))
+      return AP_OK;
+  }
+  MlirStringRef cause = ap_location_cause(mlirOperationGetLocation(op->handle));
+  return note(program, found, op->handle,
+              ap_arena_printf(&program->arena,
+                              "a whole %s tensor is gathered from %s for %.*s, though no "
+                              "annotation asks for it whole",
+                              ap_shape_phrase(from).text, ap_layout_phrase(from).text,
+                              AP_REF_ARGS(cause)));
+}
+
+ap_status ap_lint(ap_program *program, MlirOperation function, const ap_options *options) {
+  AP_TRY(ap_partition(program, function, options));
+  findings found = {0};
+  AP_FOR_EACH_OP (handle, ap_body_of(function)) {
+    const ap_op_def *def = ap_row_of(program, handle);
+    bool multiplies = def && (def->form == AP_FORM_CONTRACT || def->form == AP_FORM_KERNEL);
+    if (!def || ap_role_of(handle) != AP_ROLE_FORWARD ||
+        (!multiplies && def->form != AP_FORM_RESHARD))
+      continue;
+    ap_op op;
+    AP_TRY(ap_read_op(program, handle, &op));
+    AP_TRY(multiplies ? check_repeated_work(program, &op, &found)
+                      : check_gather(program, &op, &found));
+  }
+  for (int64_t i = 0; i < found.list.count; i++) {
+    const finding *entry = found.list.items[i];
+    const char *text = entry->count == 1
+                           ? entry->text
+                           : ap_arena_printf(&program->arena, "%s (%" PRId64 " places)",
+                                             entry->text, entry->count);
+    if (!text)
+      return ap_out_of_memory(&program->error);
+    ap_bridge_warn(entry->first, text);
+  }
+  return AP_OK;
+}

@@ -1,0 +1,87 @@
+/* Removes the reshards that change nothing, undo an earlier one or repeat one, and merges two steps
+ * where a single step does their work for no more. */
+#include "passes/reshard/reshards.h"
+
+/* Bounds the look back along a chain. */
+enum { MAX_CHAIN = 16 };
+
+static MlirOperation reshard_behind(MlirValue value, MlirOperation reshard) {
+  MlirOperation producer = ap_producer_of(value);
+  return ap_is(producer, "ap.reshard") && ap_same_role_and_chunk(producer, reshard)
+             ? producer
+             : (MlirOperation){0};
+}
+
+/* The operand, or a value that it was resharded from, in the result's type. Null if there is none.
+ */
+static MlirValue earlier_in_chain(MlirOperation reshard) {
+  MlirType wanted = mlirValueGetType(mlirOperationGetResult(reshard, 0));
+  MlirOperation link = reshard;
+  for (int i = 0; link.ptr && i < MAX_CHAIN; i++) {
+    MlirValue value = mlirOperationGetOperand(link, 0);
+    if (mlirTypeEqual(mlirValueGetType(value), wanted))
+      return value;
+    link = reshard_behind(value, reshard);
+  }
+  return (MlirValue){0};
+}
+
+static ap_status merge_with_producer(ap_program *program, MlirOperation reshard) {
+  MlirValue middle = mlirOperationGetOperand(reshard, 0);
+  MlirOperation producer = reshard_behind(middle, reshard);
+  if (!ap_is_laid_out_reshard(producer) || !ap_is_laid_out_reshard(reshard) ||
+      mlirOpOperandGetNextUse(mlirValueGetFirstUse(middle)).ptr ||
+      !mlirBlockEqual(mlirOperationGetBlock(producer), mlirOperationGetBlock(reshard)))
+    return AP_OK;
+  const ap_type *from, *to;
+  ap_route direct;
+  AP_TRY(ap_value_type(program, mlirOperationGetOperand(producer, 0), &from));
+  AP_TRY(ap_value_type(program, mlirOperationGetResult(reshard, 0), &to));
+  ap_find_route(program, from, &to->layout, &direct);
+  if (direct.num_steps == 1)
+    mlirOperationSetOperand(reshard, 0, mlirOperationGetOperand(producer, 0));
+  return AP_OK;
+}
+
+/* An equal reshard that dominates this one, or null after remembering this one. */
+static ap_status find_twin(ap_program *program, ap_map *seen, MlirOperation reshard,
+                           MlirValue *out_twin) {
+  MlirValue result = mlirOperationGetResult(reshard, 0);
+  struct {
+    ap_reshard_key source;
+    MlirType type;
+  } key = {ap_reshard_key_of(mlirOperationGetOperand(reshard, 0), reshard),
+           mlirValueGetType(result)};
+  MlirOperation *twin = ap_map_insert(seen, &program->arena, &key, sizeof key, sizeof *twin, NULL);
+  if (!twin)
+    return ap_out_of_memory(&program->error);
+  if (twin->ptr && ap_block_encloses(mlirOperationGetBlock(*twin), reshard))
+    *out_twin = mlirOperationGetResult(*twin, 0);
+  else
+    *twin = reshard;
+  return AP_OK;
+}
+
+/* Twins go first, in a round of their own: only then is it known which steps have a single user. */
+static ap_status fold_round(ap_program *program, MlirOperation function, bool merges) {
+  ap_operations reshards = {0};
+  ap_map seen = {0};
+  AP_TRY(ap_list_reshards(program, function, &reshards));
+  for (int64_t i = 0; i < reshards.count; i++) {
+    MlirOperation reshard = reshards.items[i];
+    MlirValue same = earlier_in_chain(reshard);
+    if (!same.ptr && merges)
+      AP_TRY(merge_with_producer(program, reshard));
+    if (!same.ptr)
+      AP_TRY(find_twin(program, &seen, reshard, &same));
+    if (same.ptr)
+      mlirValueReplaceAllUsesOfWith(mlirOperationGetResult(reshard, 0), same);
+  }
+  return ap_erase_unused(program, function, true);
+}
+
+ap_status ap_fold_reshard(ap_program *program, MlirOperation function, const ap_options *options) {
+  (void)options;
+  AP_TRY(fold_round(program, function, false));
+  return fold_round(program, function, true);
+}

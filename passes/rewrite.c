@@ -1,0 +1,98 @@
+#include <stdio.h>
+
+#include "base/checked.h"
+#include "ir/rule.h"
+#include "passes/passes.h"
+
+void ap_number_random_ops(ap_program *program, MlirOperation function) {
+  int64_t next = 0;
+  for (int assign = 0; assign < 2; assign++)
+    AP_FOR_EACH_OP (op, ap_body_of(function)) {
+      const ap_op_def *def = ap_row_of(program, op);
+      if (!def || !def->is_random)
+        continue;
+      MlirAttribute id = ap_get(op, "id");
+      if (id.ptr)
+        next = ap_max(next, mlirIntegerAttrGetValueInt(id) + 1);
+      else if (assign)
+        ap_set(op, "id", ap_int_attr(program->context, next++));
+    }
+}
+
+static ap_status apply_placement(ap_program *program, MlirOperation handle) {
+  ap_op op;
+  ap_layout layouts[AP_MAX_TENSORS];
+  AP_TRY(ap_read_op(program, handle, &op));
+  AP_TRY(ap_read_placement(program, &op, layouts));
+  mlirOperationRemoveAttributeByName(handle, ap_ref(AP_COMPUTES_IN));
+
+  ap_builder builder = ap_builder_at(program, handle);
+  for (int i = 0; i < op.num_operands; i++) {
+    MlirValue moved =
+        ap_build_operand(&builder, &op, i, mlirOperationGetOperand(handle, i), &layouts[i]);
+    AP_TRY(builder.status);
+    mlirOperationSetOperand(handle, i, moved);
+  }
+
+  ap_phrase reason;
+  snprintf(reason.text, sizeof reason.text, "the layout written on %s", op.def->name);
+  builder.before = mlirOperationGetNextInBlock(handle);
+  for (int i = 0; i < op.num_results; i++) {
+    const ap_layout *written = &op.tensors[op.num_operands + i]->layout;
+    if (ap_layout_equal(written, &layouts[op.num_operands + i]))
+      continue;
+    MlirValue result = mlirOperationGetResult(handle, i);
+    AP_TRY(ap_set_layout(program, result, &layouts[op.num_operands + i]));
+    MlirValue moved = ap_build_reshard(&builder, result, written, reason.text);
+    AP_TRY(builder.status);
+    mlirValueReplaceAllUsesExcept(result, moved, 1, (MlirOperation[]){ap_producer_of(moved)});
+  }
+  return AP_OK;
+}
+
+ap_status ap_apply_placements(ap_program *program, MlirOperation function) {
+  AP_FOR_EACH_OP (op, ap_body_of(function))
+    if (ap_get(op, AP_COMPUTES_IN).ptr)
+      AP_TRY(apply_placement(program, op));
+  return AP_OK;
+}
+
+ap_status ap_expand(ap_program *program, const ap_op *op, ap_expansion *out_expansion) {
+  ap_builder builder = ap_builder_at(program, op->handle);
+  if (ap_function_progress(mlirOperationGetParentOperation(op->handle)) == AP_WRITTEN)
+    builder.mesh = NULL;
+  *out_expansion = (ap_expansion){.builder = &builder, .op = op};
+  for (int i = 0; i < op->num_operands; i++)
+    out_expansion->operands[i] = mlirOperationGetOperand(op->handle, i);
+  op->def->expand(out_expansion);
+  out_expansion->builder = NULL;
+  if (out_expansion->result.ptr)
+    out_expansion->result =
+        ap_build_reshard(&builder, out_expansion->result, &ap_result_of(op)->layout, op->def->name);
+  AP_TRY(builder.status);
+  if (out_expansion->result.ptr)
+    mlirValueReplaceAllUsesOfWith(mlirOperationGetResult(op->handle, 0), out_expansion->result);
+  return AP_OK;
+}
+
+static bool is_unused(MlirOperation op) {
+  for (intptr_t i = 0; i < mlirOperationGetNumResults(op); i++)
+    if (ap_is_used(mlirOperationGetResult(op, i)))
+      return false;
+  return mlirOperationGetNumResults(op) > 0;
+}
+
+ap_status ap_erase_unused(ap_program *program, MlirOperation parent, bool only_reshards) {
+  AP_FOR_EACH_BLOCK (block, parent) {
+    ap_operations ops;
+    AP_TRY(ap_list_operations(block, &program->arena, &program->error, &ops));
+    for (int64_t i = ops.count - 1; i >= 0; i--) {
+      const ap_op_def *def = ap_row_of(program, ops.items[i]);
+      if (!def)
+        AP_TRY(ap_erase_unused(program, ops.items[i], only_reshards));
+      else if ((!only_reshards || def->form == AP_FORM_RESHARD) && is_unused(ops.items[i]))
+        mlirOperationDestroy(ops.items[i]);
+    }
+  }
+  return AP_OK;
+}

@@ -1,0 +1,139 @@
+/* The one list of passes, and the one pipeline. */
+#include <mlir-c/Diagnostics.h>
+
+#include "codegen/lower.h"
+#include "dialects/bridge.h"
+#include "passes/passes.h"
+
+typedef enum reach {
+  EACH_FUNCTION, /* of straight-line code */
+  ENTRY,         /* the program's one public function, of straight-line code */
+  MODULE,        /* given the module itself, whatever it holds */
+} reach;
+
+typedef struct pass_row {
+  ap_pass_def def; /* first, so that the two convert */
+  ap_function_pass *run;
+  reach reach;
+  const char *options; /* names, each between spaces */
+} pass_row;
+
+static bool takes_option(const ap_pass_def *def, const char *name) {
+  const char *list = ((const pass_row *)def)->options;
+  size_t length = strlen(name);
+  for (const char *at = list; (at = strstr(at, name)); at++)
+    if (at[-1] == ' ' && at[length] == ' ')
+      return true;
+  return false;
+}
+
+static bool takes_any_option(const ap_pass_def *def, const char *name) {
+  (void)def;
+  (void)name;
+  return true;
+}
+
+static ap_status run_on_function(const pass_row *row, ap_program *program, MlirOperation function,
+                                 const ap_options *options) {
+  program->error_location = mlirOperationGetLocation(function);
+  if (mlirBlockGetNextInRegion(ap_body_of(function)).ptr ||
+      !ap_is(ap_return_of(function), "func.return"))
+    return ap_fail(&program->error, AP_INVALID,
+                   "the function has control flow, which autopar cannot run: a training step must "
+                   "be one block that ends in a return");
+  return row->run(program, function, options);
+}
+
+static ap_status run_on_program(const pass_row *row, ap_program *program,
+                                const ap_options *options) {
+  if (row->reach == MODULE)
+    return row->run(program, program->module, options);
+  if (row->reach == ENTRY) {
+    MlirOperation entry;
+    AP_TRY(ap_find_entry(program, &entry));
+    return run_on_function(row, program, entry, options);
+  }
+  AP_FOR_EACH_OP (op, ap_body_of(program->module))
+    if (ap_is_function(op))
+      AP_TRY(run_on_function(row, program, op, options));
+  return AP_OK;
+}
+
+static bool run_row(const ap_pass_def *def, MlirOperation module, const ap_options *options) {
+  ap_program program;
+  bool done = ap_program_open(&program, module) == AP_OK &&
+              run_on_program((const pass_row *)def, &program, options) == AP_OK;
+  if (!done)
+    mlirEmitError(program.error_location, program.error.message);
+  ap_program_close(&program);
+  return done;
+}
+
+static ap_status lower_to_plan(ap_program *program, MlirOperation function,
+                               const ap_options *options) {
+  AP_TRY(ap_partition(program, function, options));
+  AP_TRY(ap_lower_reshard(program, function, options));
+  return ap_lower_to_plan(program, function, options->values.target, options->values.tf32);
+}
+
+#define PASS(name, function, reach, options, summary)                                              \
+  {{(name), (summary), takes_option, run_row, NULL}, (function), (reach), " " options " "}
+
+static const pass_row rows[] = {
+    PASS("ap-annotate", ap_annotate, ENTRY, "mesh shard",
+         "Write a mesh and the arguments' layouts into the program"),
+    PASS("ap-strip-layouts", ap_strip_layouts, ENTRY, "", "Remove every mesh, layout and reshard"),
+    PASS("ap-propagate", ap_propagate, EACH_FUNCTION, "", "Give every value a layout"),
+    PASS("ap-autodiff", ap_autodiff, EACH_FUNCTION, "",
+         "Append the backward ops and the param-grad list"),
+    PASS("ap-optimizer", ap_optimize, EACH_FUNCTION,
+         "optimizer lr betas eps momentum weight-decay clip-norm",
+         "Append gradient clipping and the parameters' updates"),
+    PASS("ap-partition", ap_partition, EACH_FUNCTION, "",
+         "Insert a reshard wherever an op needs another layout"),
+    PASS("ap-lint", ap_lint, EACH_FUNCTION, "",
+         "Warn of repeated matrix work and of gathers that nobody asked for"),
+    PASS("ap-decompose-reshard", ap_decompose_reshard, MODULE, "",
+         "Split each reshard into the cheapest single steps"),
+    PASS("ap-fold-reshard", ap_fold_reshard, MODULE, "",
+         "Remove identities, twins and round trips, and merge steps"),
+    PASS("ap-reshard-op", ap_lower_reshard, MODULE, "",
+         "Turn each step into a collective or a local op"),
+    PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target tf32",
+         "Emit the plan dialect: buffers, kernels, library calls, streams and events"),
+};
+
+void ap_add_pass(MlirOpPassManager manager, const char *name, const ap_options *options) {
+  for (int i = 0; i < AP_COUNT(rows); i++)
+    if (strcmp(rows[i].def.name, name) == 0)
+      ap_bridge_add_pass(manager, &rows[i].def, options->given.count, options->given.items);
+}
+
+void ap_add_pipeline(MlirOpPassManager manager, const ap_options *options, bool lint) {
+  bool trains = options->values.optimizer != AP_FORWARD_ONLY;
+  const struct {
+    const char *name;
+    bool runs;
+  } order[] = {
+      {"ap-annotate", true},          {"ap-propagate", true},    {"ap-autodiff", trains},
+      {"ap-optimizer", trains},       {"ap-partition", true},    {"ap-lint", lint},
+      {"ap-decompose-reshard", true}, {"ap-fold-reshard", true}, {"ap-reshard-op", true},
+      {"ap-lower-to-plan", true},
+  };
+  for (int i = 0; i < AP_COUNT(order); i++)
+    if (order[i].runs)
+      ap_add_pass(manager, order[i].name, options);
+}
+
+static void populate(MlirOpPassManager manager, const ap_options *options) {
+  ap_add_pipeline(manager, options, false);
+}
+
+void ap_register_passes(void) {
+  static const ap_pass_def pipeline = {"ap-pipeline",
+                                       "Run all the passes, from a program to a plan",
+                                       takes_any_option, NULL, populate};
+  for (int i = 0; i < AP_COUNT(rows); i++)
+    ap_bridge_register_pass(&rows[i].def);
+  ap_bridge_register_pass(&pipeline);
+}

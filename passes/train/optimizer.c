@@ -1,0 +1,237 @@
+/* Appends gradient clipping and the update of each parameter on the param-grad list, with PyTorch's
+ * arithmetic. State becomes further arguments, laid out like the gradient. A parameter with no
+ * gradient is left alone: no decay, no state, no traffic. */
+#include "passes/passes.h"
+
+static const char norm_reason[] = "the norm for --clip-norm";
+
+/* The scalars that the updates on one mesh share. */
+typedef struct mesh_scalars {
+  const ap_mesh *mesh;
+  MlirValue squares[1 << AP_MAX_AXES]; /* by the axes over which they are pending */
+  MlirValue clip, rate, shrink, step_size, correction, eps;
+} mesh_scalars;
+
+typedef struct entry {
+  MlirOperation op;
+  MlirValue param, gradient;
+  mesh_scalars *scalars;
+} entry;
+
+typedef struct optimizer {
+  ap_program *program;
+  MlirOperation function;
+  const ap_option_values *options;
+  double weight_decay;
+  ap_builder builder;
+  AP_VEC(entry) entries;
+  AP_VEC(mesh_scalars *) meshes;
+  ap_map by_mesh;
+  ap_attributes states;
+} optimizer;
+
+static ap_status add_entry(optimizer *o, MlirOperation op) {
+  ap_program *program = o->program;
+  entry e = {op, mlirOperationGetOperand(op, 0), mlirOperationGetOperand(op, 1), NULL};
+  const ap_mesh *mesh = ap_type_of(&o->builder, e.param)->layout.mesh;
+  bool added;
+  e.scalars = ap_map_insert(&o->by_mesh, &program->arena, &mesh, sizeof(const ap_mesh *),
+                            sizeof *e.scalars, &added);
+  if (!e.scalars)
+    return ap_out_of_memory(&program->error);
+  e.scalars->mesh = mesh;
+  if (added)
+    AP_TRY_PUSH(&program->arena, &o->meshes, &program->error, e.scalars);
+  AP_TRY_PUSH(&program->arena, &o->entries, &program->error, e);
+  return o->builder.status;
+}
+
+static void start_entry(optimizer *o, const entry *e) {
+  ap_builder_inherit(&o->builder, e->op, AP_ROLE_OPTIMIZER);
+  o->builder.mesh = e->scalars->mesh;
+}
+
+static MlirValue add_to(ap_builder *b, MlirValue total, MlirValue part) {
+  return total.ptr ? AP_ADD(b, total, part) : part;
+}
+
+/* A gradient's square is pending over exactly the axes that split it, so each element counts once
+ * however many copies it has, and one all-reduce serves a whole mesh. */
+static MlirValue mesh_square(ap_builder *b, const mesh_scalars *scalars) {
+  ap_layout all = {.mesh = scalars->mesh};
+  for (int pending = 0; pending < AP_COUNT(scalars->squares); pending++)
+    if (scalars->squares[pending].ptr)
+      all.pending |= (ap_axis_set)pending;
+  MlirValue total = {0};
+  for (int pending = 0; pending < AP_COUNT(scalars->squares); pending++)
+    if (scalars->squares[pending].ptr)
+      total = add_to(b, total, ap_build_reshard(b, scalars->squares[pending], &all, norm_reason));
+  return ap_build_resolved(b, total, norm_reason);
+}
+
+static void build_clip(optimizer *o) {
+  ap_builder *b = &o->builder;
+  for (int64_t i = 0; i < o->entries.count; i++) {
+    const entry *e = &o->entries.items[i];
+    start_entry(o, e);
+    MlirValue gradient = ap_build_cast(b, e->gradient, AP_F32);
+    MlirValue square = ap_build_sum_all(b, AP_MUL(b, gradient, gradient));
+    MlirValue *group = &e->scalars->squares[ap_type_of(b, square)->layout.pending];
+    *group = add_to(b, *group, square);
+  }
+
+  b->location = mlirOperationGetLocation(o->function);
+  ap_layout home = {.mesh = b->mesh};
+  MlirValue total = {0};
+  for (int64_t i = 0; i < o->meshes.count; i++)
+    total = add_to(b, total,
+                   ap_build_reshard(b, mesh_square(b, o->meshes.items[i]), &home, norm_reason));
+  MlirValue norm = ap_build_unary(b, "ap.sqrt", total);
+  norm = AP_ADD(b, norm, ap_build_constant(b, AP_F32, 1e-6));
+  MlirValue clip = AP_DIV(b, ap_build_constant(b, AP_F32, o->options->clip_norm), norm);
+  clip = ap_build_binary(b, "ap.min", clip, ap_build_constant(b, AP_F32, 1));
+  for (int64_t i = 0; i < o->meshes.count; i++)
+    o->meshes.items[i]->clip =
+        ap_build_reshard(b, clip, &(ap_layout){.mesh = o->meshes.items[i]->mesh}, norm_reason);
+}
+
+static void build_scalars(optimizer *o, mesh_scalars *s) {
+  ap_builder *b = &o->builder;
+  s->rate = AP_BUILD(b, "ap.learning_rate");
+  if (o->options->optimizer != AP_OPTIMIZER_ADAMW)
+    return;
+  MlirValue decay = ap_build_scale(b, s->rate, o->weight_decay);
+  s->shrink = AP_SUB(b, ap_build_constant(b, AP_F32, 1), decay);
+  MlirValue unbias[2];
+  for (int i = 0; i < 2; i++)
+    unbias[i] =
+        AP_BUILD(b, "ap.bias_correction", .attrs = {{"beta", .real = o->options->betas[i]}});
+  s->step_size = AP_DIV(b, s->rate, unbias[0]);
+  MlirValue root = ap_build_unary(b, "ap.sqrt", unbias[1]);
+  s->correction = AP_DIV(b, ap_build_constant(b, AP_F32, 1), root);
+  s->eps = ap_build_constant(b, AP_F32, o->options->eps);
+}
+
+static MlirValue add_state(optimizer *o, const entry *e, MlirValue gradient, const char *suffix) {
+  ap_program *program = o->program;
+  const char *name =
+      ap_function_name(program, o->function, AP_ARGUMENTS, mlirBlockArgumentGetArgNumber(e->param));
+  name = name ? ap_arena_printf(&program->arena, "%s.%s", name, suffix) : NULL;
+  if (!name ||
+      !AP_PUSH(&program->arena, &o->states, ap_name_dictionary(program->context, name, "ap.state")))
+    ap_builder_check(&o->builder, ap_out_of_memory(&program->error));
+  if (o->builder.status != AP_OK)
+    return (MlirValue){0};
+  return mlirBlockAddArgument(ap_body_of(o->function), mlirValueGetType(gradient),
+                              o->builder.location);
+}
+
+/* Pairs of an argument and its next value; the parameter's pair comes first. */
+typedef struct update {
+  int count;
+  MlirValue operands[2 * AP_MAX_RESULTS];
+} update;
+
+static MlirValue blend_state(optimizer *o, update *u, MlirValue state, double keep,
+                             MlirValue news) {
+  ap_builder *b = &o->builder;
+  u->operands[u->count++] = state;
+  return u->operands[u->count++] = AP_ADD(b, ap_build_scale(b, state, keep), news);
+}
+
+static MlirValue sgd(optimizer *o, const entry *e, MlirValue weight, MlirValue gradient,
+                     update *u) {
+  ap_builder *b = &o->builder;
+  if (o->weight_decay != 0)
+    gradient = AP_ADD(b, gradient, ap_build_scale(b, weight, o->weight_decay));
+  if (o->options->momentum != 0)
+    gradient = blend_state(o, u, add_state(o, e, gradient, "momentum_buffer"), o->options->momentum,
+                           gradient);
+  return AP_SUB(b, weight, AP_MUL(b, gradient, e->scalars->rate));
+}
+
+static MlirValue adamw(optimizer *o, const entry *e, MlirValue weight, MlirValue gradient,
+                       update *u) {
+  ap_builder *b = &o->builder;
+  const double *betas = o->options->betas;
+  MlirValue mean = add_state(o, e, gradient, "exp_avg");
+  MlirValue square = add_state(o, e, gradient, "exp_avg_sq");
+  mean = blend_state(o, u, mean, betas[0], ap_build_scale(b, gradient, 1 - betas[0]));
+  square = blend_state(o, u, square, betas[1],
+                       ap_build_scale(b, AP_MUL(b, gradient, gradient), 1 - betas[1]));
+  MlirValue spread = AP_MUL(b, ap_build_unary(b, "ap.sqrt", square), e->scalars->correction);
+  MlirValue direction = AP_DIV(b, mean, AP_ADD(b, spread, e->scalars->eps));
+  MlirValue shrunk = AP_MUL(b, weight, e->scalars->shrink);
+  return AP_SUB(b, shrunk, AP_MUL(b, direction, e->scalars->step_size));
+}
+
+static void build_update(optimizer *o, const entry *e) {
+  static const char reason[] = "the optimizer's update";
+  ap_builder *b = &o->builder;
+  start_entry(o, e);
+  if (!e->scalars->rate.ptr)
+    build_scalars(o, e->scalars);
+  const ap_type *stored = ap_type_of(b, e->param);
+  MlirValue gradient = ap_build_cast(b, e->gradient, AP_F32);
+  if (e->scalars->clip.ptr)
+    gradient = AP_MUL(b, gradient, e->scalars->clip);
+  MlirValue weight = ap_build_reshard(b, e->param, &ap_type_of(b, gradient)->layout, reason);
+  weight = ap_build_cast(b, weight, AP_F32);
+
+  update u = {.count = 2, .operands = {e->param}};
+  weight = (o->options->optimizer == AP_OPTIMIZER_SGD ? sgd : adamw)(o, e, weight, gradient, &u);
+  u.operands[1] =
+      ap_build_reshard(b, ap_build_cast(b, weight, stored->dtype), &stored->layout, reason);
+  AP_BUILD(b, "ap.update", .num_operands = u.count, .operands = u.operands);
+}
+
+static ap_status check_options(const ap_options *options, ap_error *err) {
+  static const struct {
+    const char *name, *optimizer_name;
+    ap_optimizer optimizer;
+  } own[] = {{"betas", "adamw", AP_OPTIMIZER_ADAMW},
+             {"eps", "adamw", AP_OPTIMIZER_ADAMW},
+             {"momentum", "sgd", AP_OPTIMIZER_SGD}};
+  if (options->values.optimizer == AP_FORWARD_ONLY)
+    return ap_fail(err, AP_INVALID, "name an optimizer: none, sgd or adamw");
+  for (int i = 0; options->values.optimizer != AP_OPTIMIZER_NONE && i < AP_COUNT(own); i++)
+    if (ap_options_get(options, own[i].name) && options->values.optimizer != own[i].optimizer)
+      return ap_fail(err, AP_INVALID, "--%s would have no effect: it belongs to --optimizer %s",
+                     own[i].name, own[i].optimizer_name);
+  return AP_OK;
+}
+
+ap_status ap_optimize(ap_program *program, MlirOperation function, const ap_options *options) {
+  const ap_option_values *values = &options->values;
+  AP_TRY(check_options(options, &program->error));
+  if (ap_get(function, "ap.learning_rate").ptr)
+    return ap_fail(&program->error, AP_INVALID, "the function already has an optimizer");
+  AP_TRY(ap_autodiff(program, function, options));
+  ap_set(function, "ap.learning_rate", ap_real_attr(program->context, values->learning_rate));
+  if (values->optimizer == AP_OPTIMIZER_NONE)
+    return AP_OK;
+  if (program->meshes.count > 0) {
+    AP_TRY(ap_propagate(program, function, options));
+    ap_function_set_progress(function, AP_PROPAGATED);
+  }
+
+  optimizer o = {.program = program,
+                 .function = function,
+                 .options = values,
+                 .weight_decay = values->weight_decay >= 0                 ? values->weight_decay
+                                 : values->optimizer == AP_OPTIMIZER_ADAMW ? 0.01
+                                                                           : 0,
+                 .builder = ap_builder_at(program, ap_return_of(function))};
+  AP_FOR_EACH_OP (op, ap_body_of(function)) {
+    if (ap_row_of(program, op) && !ap_get(op, "ap.role").ptr)
+      ap_set(op, "ap.role", ap_role_attr(program->context, AP_ROLE_FORWARD));
+    if (ap_is(op, "ap.param_grad") && mlirOperationGetNumOperands(op) == 2)
+      AP_TRY(add_entry(&o, op));
+  }
+  if (values->clip_norm > 0 && o.entries.count > 0)
+    build_clip(&o);
+  for (int64_t i = 0; i < o.entries.count; i++)
+    build_update(&o, &o.entries.items[i]);
+  AP_TRY(o.builder.status);
+  return ap_function_retype(program, function, &o.states, NULL);
+}
