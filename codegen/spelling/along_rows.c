@@ -55,6 +55,18 @@ static bool may_overwrite_shared(const ap_walker *k, const ap_kernel_pass *pass)
   return false;
 }
 
+/* Whether a pass needs all who share its row to be done with the earlier ones. Loops that begin at
+ * different columns give a column to different lanes, so one may not store where another loads. */
+static bool must_wait(const ap_loops *loops, int p) {
+  const ap_kernel_pass *pass = &loops->passes[p];
+  for (const ap_kernel_pass *earlier = loops->passes; earlier < pass; earlier++)
+    if (pass->is_loop && earlier->is_loop && earlier->begin != pass->begin &&
+        earlier->begin < pass->end.largest && pass->begin < earlier->end.largest &&
+        feeds(loops, p, p + 1, -1))
+      return true;
+  return pass->reads_earlier_stores;
+}
+
 static int64_t loop_columns(const ap_loops *loops, int begin, int end) {
   int64_t columns = 0;
   for (const ap_kernel_pass *pass = loops->passes + begin; pass < loops->passes + end; pass++)
@@ -68,7 +80,7 @@ static bool find_stages(skeleton *s) {
   const ap_loops *loops = s->k->loops;
   s->num_stages = 1;
   for (int p = 0; p < loops->num_passes; p++) {
-    if (loops->passes[p].reads_earlier_stores)
+    if (must_wait(loops, p))
       return false;
     if (needs_own_accumulator(s->k, s->starts[s->num_stages - 1], p)) {
       if (s->num_stages == AP_MAX_LAUNCHES)
@@ -206,7 +218,7 @@ static void write_stage(const skeleton *s, int begin, int end) {
 
   for (int p = 0; p < end; p++) {
     const ap_kernel_pass *pass = &loops->passes[p];
-    if (pass->reads_earlier_stores)
+    if (must_wait(loops, p))
       write_barrier(s);
     for (int i = pass->first_node; i < pass->first_node + pass->num_nodes; i++) {
       write_first_read(s, i, begin);

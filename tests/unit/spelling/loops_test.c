@@ -190,6 +190,24 @@ static void draft_counter(const char *name, int64_t columns) {
   finish(d);
 }
 
+/* The second pass starts later than the first, and stores over what both of them load. */
+static void draft_overwrite(const char *name, int64_t columns) {
+  draft *d = new_draft(name);
+  ap_extent width = {columns, AP_NO_CUT};
+  int x = input(d, AP_F32, columns, 1, 2);
+  int copy = output(d, AP_F32, columns, 0), doubled = output(d, AP_F32, columns, 0);
+  tensor *buffers = d->trial->buffers;
+  buffers[doubled].is_alias = true;
+  memcpy(buffers[doubled].expected, buffers[x].before, (size_t)columns * sizeof(double));
+  begin_loop(d, 0, width);
+  int zero = integer(d, 0);
+  store(d, (ap_access){copy, zero, 1, 0}, load(d, (ap_access){x, zero, 1, 0}));
+  begin_loop(d, columns / 2, width);
+  int value = load(d, (ap_access){x, zero, 1, 0});
+  store(d, (ap_access){doubled, zero, 1, 0}, FORMULA(d, AP_F32, "$0 + $1", value, value));
+  finish(d);
+}
+
 static void draft_gather(const char *name, double planted_id) {
   enum { IDS = 70, TABLE = 11 };
   draft *d = new_draft(name);
@@ -231,6 +249,8 @@ START_TEST(passes) {
   draft_reread("long reread", 20000);
   draft_counter("short counter", 100);
   draft_counter("long counter", 20000);
+  draft_overwrite("short overwrite", 104);
+  draft_overwrite("long overwrite", 40008);
   draft_gather("valid ids", 10);
   draft_gather("large id", 11);
   draft_gather("negative id", -1);
