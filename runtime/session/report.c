@@ -1,6 +1,8 @@
-/* The report as JSON. Ranks that share a program share its lists of parameters and jobs. */
+/* The report as JSON. A program's lists of parameters and jobs are most of the text, so they are
+ * encoded once and spliced into the object of each of its ranks. */
 #include <jansson.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "runtime/plan/query.h"
 #include "runtime/session/session.h"
@@ -10,9 +12,20 @@ typedef struct report {
   const ap_plan *plan;
   const ap_session *session; /* NULL for a prediction */
   ap_forecast forecast;
-  json_t *lists; /* by program: an object with its params and jobs */
+  ap_text *lists; /* by program, and then for idle ranks: the members "params" and "jobs" */
+  ap_text text;
   int failed;
 } report;
+
+/* Appends the members of an object, without its braces, and releases the object. */
+static void append_members(report *r, ap_text *text, json_t *object) {
+  char *members = json_dumps(object, JSON_EMBED | JSON_REAL_PRECISION(9));
+  r->failed |= !members;
+  ap_text_puts(text, members ? members : "");
+  r->failed |= text->failed;
+  free(members);
+  json_decref(object);
+}
 
 static json_t *describe_lists(report *r, const ap_plan_program *program) {
   json_t *params = json_array(), *jobs = json_array();
@@ -28,7 +41,7 @@ static json_t *describe_lists(report *r, const ap_plan_program *program) {
   return json_pack("{soso}", "params", params, "jobs", jobs);
 }
 
-static ap_status add_rank(report *r, int64_t rank, json_t *ranks, ap_error *err) {
+static ap_status add_rank(report *r, int64_t rank, ap_error *err) {
   ap_figures figures;
   AP_TRY(ap_forecast_rank(&r->forecast, rank, err, &figures));
   ap_figures calls = r->session ? r->session->outcomes[rank].counted : figures;
@@ -43,9 +56,14 @@ static ap_status add_rank(report *r, int64_t rank, json_t *ranks, ap_error *err)
                 (json_int_t)calls.matmul_flops, "state_bytes", (json_int_t)figures.state_bytes,
                 "peak_bytes", (json_int_t)figures.peak_bytes);
   const ap_plan_program *program = ap_plan_program_of(r->plan, rank);
-  int64_t index = program ? program - r->plan->programs : r->plan->num_programs;
-  r->failed |= json_object_update(entry, json_array_get(r->lists, (size_t)index));
-  r->failed |= json_array_append_new(ranks, entry);
+  ap_text *lists = &r->lists[program ? program - r->plan->programs : r->plan->num_programs];
+  if (lists->length == 0)
+    append_members(r, lists, describe_lists(r, program));
+  ap_text_puts(&r->text, "{");
+  append_members(r, &r->text, entry);
+  ap_text_puts(&r->text, ", ");
+  ap_text_append(&r->text, lists->data, lists->length);
+  ap_text_puts(&r->text, "}");
   return AP_OK;
 }
 
@@ -61,29 +79,37 @@ static json_t *describe_steps(report *r) {
   return steps;
 }
 
+static ap_status compose(report *r, int64_t rank, double compile_seconds, ap_error *err) {
+  AP_TRY_NEW(&r->forecast.arena, r->lists, r->plan->num_programs + 1, err);
+  json_t *head = json_pack("{sf}", "compile_seconds", compile_seconds);
+  if (r->session)
+    r->failed |= json_object_set_new(head, "steps", describe_steps(r));
+  ap_text_puts(&r->text, "{");
+  append_members(r, &r->text, head);
+  ap_text_puts(&r->text, ", \"ranks\": [");
+  AP_TRY(add_rank(r, rank == AP_ALL_RANKS ? 0 : rank, err));
+  for (int64_t i = 1; rank == AP_ALL_RANKS && !r->failed && i < r->plan->world_size; i++) {
+    ap_text_puts(&r->text, ", ");
+    AP_TRY(add_rank(r, i, err));
+  }
+  ap_text_puts(&r->text, "]}");
+  if (r->text.failed)
+    return ap_out_of_memory(err);
+  return r->failed
+             ? ap_fail(err, AP_INVALID, "cannot write the report: a parameter's name is not UTF-8")
+             : AP_OK;
+}
+
 static ap_status write_report(report r, int64_t rank, double compile_seconds, ap_error *err,
                               char **out_json) {
-  const ap_plan *plan = r.plan;
-  r.forecast.plan = plan;
-  r.lists = json_array();
-  for (int64_t i = 0; i <= plan->num_programs; i++)
-    r.failed |= json_array_append_new(
-        r.lists, describe_lists(&r, i < plan->num_programs ? &plan->programs[i] : NULL));
-
-  json_t *root = json_pack("{sf}", "compile_seconds", compile_seconds), *ranks = json_array();
-  if (r.session)
-    r.failed |= json_object_set_new(root, "steps", describe_steps(&r));
-  ap_status status = rank == AP_ALL_RANKS ? AP_OK : add_rank(&r, rank, ranks, err);
-  for (int64_t i = 0; rank == AP_ALL_RANKS && status == AP_OK && i < plan->world_size; i++)
-    status = add_rank(&r, i, ranks, err);
-  r.failed |= json_object_set_new(root, "ranks", ranks);
-  *out_json = status == AP_OK && !r.failed ? json_dumps(root, JSON_REAL_PRECISION(9)) : NULL;
-  json_decref(root);
-  json_decref(r.lists);
+  r.forecast.plan = r.plan;
+  ap_status status = compose(&r, rank, compile_seconds, err);
+  for (int64_t i = 0; r.lists && i <= r.plan->num_programs; i++)
+    ap_text_release(&r.lists[i]);
   ap_arena_release(&r.forecast.arena);
-  if (status == AP_OK && !*out_json)
-    return ap_fail(err, AP_INVALID,
-                   "cannot write the report: a parameter's name is not UTF-8, or memory ran out");
+  if (status != AP_OK)
+    ap_text_release(&r.text);
+  *out_json = r.text.data;
   return status;
 }
 

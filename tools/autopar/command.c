@@ -185,6 +185,8 @@ ap_status command_parse(int argc, char **argv, ap_error *err, command *out_comma
                    words[1], words[2]);
   if (c->verb == VERB_COMPILE && !c->plan_path)
     return ap_fail(err, AP_BAD_OPTION, "compile needs -o PLAN");
+  if (c->verb == VERB_RUN && c->input && strcmp(c->input, "-") == 0 && strcmp(c->source, "-") == 0)
+    return ap_fail(err, AP_BAD_OPTION, "the program and --input cannot both be standard input");
   if (c->verb == VERB_RUN && p.future_flag)
     return ap_fail(err, AP_BAD_OPTION, "--%s is not supported yet", p.future_flag);
   return AP_OK;

@@ -126,10 +126,14 @@ static double severity(const verdict *v) {
   return v->found.distance == 0 ? 0 : v->found.distance / fmax(v->allowed, NOISE_MARGIN * v->noise);
 }
 
-static const verdict *find_worst(const comparison *c) {
+static double part_of_tolerance(const verdict *v) {
+  return v->found.distance == 0 ? 0 : v->found.distance / v->allowed;
+}
+
+static const verdict *find_worst(const comparison *c, double (*badness)(const verdict *)) {
   const verdict *worst = c->verdicts.items;
   for (int64_t i = 1; i < c->verdicts.count; i++)
-    if (severity(&c->verdicts.items[i]) > severity(worst))
+    if (badness(&c->verdicts.items[i]) > badness(worst))
       worst = &c->verdicts.items[i];
   return worst;
 }
@@ -163,14 +167,15 @@ static ap_phrase describe(const comparison *c, const verdict *v) {
 static int64_t count_noisy(const comparison *c) {
   int64_t noisy = 0;
   for (int64_t i = 0; i < c->verdicts.count; i++)
-    noisy += c->verdicts.items[i].found.distance > c->verdicts.items[i].allowed;
+    noisy += part_of_tolerance(&c->verdicts.items[i]) > 1;
   return noisy;
 }
 
 static ap_status conclude(const comparison *c, FILE *log, ap_error *err) {
-  const verdict *worst = find_worst(c);
+  const verdict *worst = find_worst(c, severity);
   if (severity(worst) > 1)
     return ap_fail(err, AP_FAILED, "check against one rank failed: %s", describe(c, worst).text);
+  worst = find_worst(c, part_of_tolerance);
   int64_t noisy = count_noisy(c);
   fprintf(log, "check against one rank passed for %" PRId64 " tensor%s; at worst, %s\n",
           c->verdicts.count, c->verdicts.count == 1 ? "" : "s", describe(c, worst).text);
@@ -189,7 +194,7 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
   if (!c->verdicts.items)
     return ap_fail(err, AP_FAILED, "check failed: the program has no result to compare");
   for (uint64_t seed = 1; seed <= NUDGED_RUNS; seed++) {
-    const verdict *worst = find_worst(c);
+    const verdict *worst = find_worst(c, severity);
     if (severity(worst) <= 1 || worst->found.mismatches > 0)
       break;
     trial nudged = {.plan = c->reference.plan, .is_reference = true, .nudge = seed};

@@ -11,8 +11,6 @@ enum { EXIT_WRONG_COMMAND_LINE = 2 };
 
 static ap_status compile_plan(const command *c, const source *s, ap_error *err) {
   const char *archs = ap_options_get(c->options, "arch");
-  if (archs && s->plan->target != AP_TARGET_CUDA)
-    return ap_fail(err, AP_BAD_OPTION, "--arch needs --target cuda");
   if (archs)
     AP_TRY(ap_cuda_embed_images(s->plan, archs, err));
   return ap_plan_save(s->plan, c->plan_path, err);
@@ -29,6 +27,8 @@ static ap_status explain_plan(const command *c, const source *s, ap_error *err) 
 }
 
 static ap_status apply_verb(const command *c, const source *s, ap_error *err) {
+  if (ap_options_get(c->options, "arch") && s->plan->target != AP_TARGET_CUDA)
+    return ap_fail(err, AP_BAD_OPTION, "--arch needs --target cuda");
   if (c->verb == VERB_COMPILE)
     return compile_plan(c, s, err);
   if (c->rank >= s->plan->world_size)

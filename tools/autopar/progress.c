@@ -1,6 +1,7 @@
 #include "tools/autopar/progress.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -34,6 +35,7 @@ void progress_show(progress *p, int64_t step, double loss) {
   bool stays = step == 1 || step == p->steps || step % ap_ceil_div(p->steps, LINES_IN_A_LOG) == 0 ||
                (!p->on_terminal && silence > longest_silence_seconds);
   p->previous = now;
+  loss = isnan(loss) ? NAN : loss; /* without its sign */
   if (!stays && !(p->on_terminal && silence > redraw_seconds))
     return;
   p->last_shown = now;

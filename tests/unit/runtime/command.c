@@ -48,6 +48,7 @@ START_TEST(wrong_command_lines_say_why) {
       {"run a --timeout nan", "above 0"},
       {"run a --output --check", "--output needs a value"},
       {"run a --check=maybe", "true or false"},
+      {"run - --input -", "both be standard input"},
       {"run a --mesh dp", "--mesh"},
       {"run a --resume d", "--resume is not supported yet"},
   };
