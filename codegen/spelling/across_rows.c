@@ -58,6 +58,8 @@ static void write_terms(ap_walker *k, int64_t lanes, int64_t parts, int64_t span
     ap_write_row_indices(k, kept_dims(loops), "row");
   }
   ap_open(w, "for (ap_i64 term = %s; term < %s; term++)", parts > 1 ? "first" : "0", terms);
+  if (!w->idiom->has_threads)
+    ap_line(w, "AP_KEEP_TURNS_APART;");
   ap_write_row_indices(k, loops->reduced_rows, "term");
   for (int i = 0; i < loops->passes->num_nodes; i++)
     ap_write_node(k, loops->passes->first_node + i);

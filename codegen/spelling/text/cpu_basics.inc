@@ -13,6 +13,8 @@ typedef long long ap_i64;
 #endif
 #define AP_SIMD _Pragma("omp simd")
 #define AP_UNROLL _Pragma("GCC unroll 16")
+/* Keeps gcc from merging two turns of an outer loop, after which it gathers adjacent elements. */
+#define AP_KEEP_TURNS_APART __asm__ volatile("")
 #define ap_sqrt __builtin_sqrtf
 #define ap_exchange(place, value) __atomic_exchange_n(place, value, __ATOMIC_RELAXED)
 #if defined(__FMA__) || defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
@@ -25,6 +27,7 @@ typedef long long ap_i64;
 #define AP_SHARED_CODE static inline
 #define AP_SIMD
 #define AP_UNROLL
+#define AP_KEEP_TURNS_APART
 float sqrtf(float), fmaf(float, float, float);
 #define ap_sqrt sqrtf
 #define ap_fma fmaf
