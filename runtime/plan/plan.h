@@ -53,7 +53,9 @@ typedef struct ap_image {
   int64_t size;
 } ap_image;
 
-/* A rank's block of a dim of `size` that is split over `axes`. */
+/* A rank's block of a dim of `size` that is split over `axes`. One of size AP_MICRO_BATCH_CUT has
+ * no axes; its offset is the job's micro-batch, and its extent 1. */
+enum { AP_MICRO_BATCH_CUT = -1 };
 typedef struct ap_cut {
   int64_t size;
   ap_axes axes;
@@ -95,6 +97,9 @@ typedef struct ap_instruction {
 
   /* collective. An all-reduce's source and target may be the same bytes. */
   ap_step_kind collective;
+  /* It and the next instruction, of the same kind, group, dtype and reduction, are one bucket: one
+   * call to the transport. The buffers of a bucket's members are all live together. */
+  bool joins_next;
   const char *cause; /* why it exists, for people; may be empty */
 
   int64_t event; /* record, wait */
@@ -102,14 +107,18 @@ typedef struct ap_instruction {
   const char *location; /* "file:line:column"; may be empty */
 } ap_instruction;
 
-/* A run of the program's instructions. */
+/* A run of the program's instructions, which several jobs may share. */
 typedef struct ap_job {
-  char kind; /* 'F', 'B' or 'O', as in the report */
+  /* 'P', 'F', 'B', 'W' or 'O', as in the report; or 'T', which the report leaves out: this rank's
+   * part in a transfer between chunks. */
+  char kind;
   int64_t micro_batch, chunk;
   int64_t first, count;
 } ap_job;
 
-/* A tensor that the outside sees. Results and gradients stay valid until the next step. */
+/* A tensor that the outside sees. Results and gradients stay valid until the next step. Bindings
+ * with one name and role are copies of one tensor on several meshes: all are fed, the first is
+ * fetched. */
 typedef struct ap_binding {
   const char *name;
   ap_binding_role role;
