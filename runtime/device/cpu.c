@@ -159,7 +159,8 @@ static const ap_device_table device_table = {.close = close_device,
                                              .wait = skip_event,
                                              .poll = poll_streams};
 
-/* The arena starts on a huge page, and the workers' workspaces follow it. */
+/* The arena starts on a huge page, and the workers' workspaces follow it. Touching the arena here
+ * puts it near the rank's thread, and leaves no step to wait for the system's pages. */
 static ap_status map_memory(cpu_device *device, int64_t arena_bytes, ap_error *err) {
   const cpu_backend *backend = device->backend;
   arena_bytes = ap_round_up(arena_bytes, PAGE_BYTES);
@@ -175,6 +176,8 @@ static ap_status map_memory(cpu_device *device, int64_t arena_bytes, ap_error *e
   device->workspaces = device->base.arena + arena_bytes;
   if (arena_bytes >= HUGE_PAGE_BYTES)
     madvise(device->base.arena, (size_t)arena_bytes, MADV_HUGEPAGE);
+  for (int64_t at = 0; at < arena_bytes; at += PAGE_BYTES)
+    device->base.arena[at] = 0;
   return AP_OK;
 }
 
