@@ -1,12 +1,10 @@
+shell = find_program('sh')
+skip = ['-c', 'echo "skipped: $0"; exit 77']
+
 if not has_cuda
   absent_test = executable('absent_test', 'absent_test.c', dependencies: [unit_main, runtime])
   test('absent', absent_test, suite: 'gpu')
-  test(
-    'cuda',
-    find_program('sh'),
-    args: ['-c', 'echo "skipped: this build has no CUDA back end"; exit 77'],
-    suite: 'gpu',
-  )
+  test('cuda', shell, args: skip + 'this build has no CUDA back end', suite: 'gpu')
   subdir_done()
 endif
 
@@ -31,3 +29,16 @@ endforeach
 
 toolkit_test = executable('toolkit_test', 'toolkit_test.c', dependencies: rig)
 test('toolkit', toolkit_test, suite: 'gpu', env: gpu_settings, timeout: 600)
+
+pytest = find_program('pytest', 'pytest-3', required: false)
+on_stand_ins.set('AUTOPAR', autopar.full_path())
+on_stand_ins.set('AUTOPAR_BUILD_DIR', meson.project_build_root())
+test(
+  'command',
+  pytest.found() ? pytest : shell,
+  args: pytest.found() ? ['-p', 'no:cacheprovider', files('test_command.py')] : skip + 'no pytest',
+  suite: 'gpu',
+  env: on_stand_ins,
+  depends: [autopar, stand_ins],
+  timeout: 1200,
+)
