@@ -1,2 +1,3 @@
 subdir('unit')
 subdir('gpu')
+subdir('e2e')

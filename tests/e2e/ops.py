@@ -1,0 +1,258 @@
+"""Every op in float64 numpy, written from PyTorch's definitions and sharing nothing with autopar.
+
+An op takes its operands and attributes, and returns its result and a function from the result's
+gradient to the operands' (None if it has none). Those gradients may still need summing over the
+dims that were broadcast.
+"""
+
+import math
+
+import numpy as np
+
+IGNORED_LABEL = -100
+erf = np.vectorize(math.erf, otypes=[float])
+
+
+def constant(*, value):
+    return value, None
+
+
+def identity(x):
+    return x, lambda g: [g]
+
+
+def add(x, y):
+    return x + y, lambda g: [g, g]
+
+
+def sub(x, y):
+    return x - y, lambda g: [g, -g]
+
+
+def mul(x, y):
+    return x * y, lambda g: [g * y, g * x]
+
+
+def div(x, y):
+    return x / y, lambda g: [g / y, -g * x / y**2]
+
+
+def maximum(x, y):
+    share = (x > y) + 0.5 * (x == y)
+    return np.maximum(x, y), lambda g: [g * share, g * (1 - share)]
+
+
+def minimum(x, y):
+    share = (x < y) + 0.5 * (x == y)
+    return np.minimum(x, y), lambda g: [g * share, g * (1 - share)]
+
+
+def unary(function, slope):
+    return lambda x: (function(x), lambda g: [g * slope(x)])
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def normal_cdf(x):
+    return (1 + erf(x / math.sqrt(2))) / 2
+
+
+def normal_density(x):
+    return np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def compare(x, y, *, kind):
+    return getattr(np.asarray(x), f"__{kind}__")(y), None
+
+
+def select(condition, x, y):
+    return np.where(condition, x, y), lambda g: [None, g * condition, g * ~condition]
+
+
+def cast(x, *, dtype):
+    return x.astype({"i64": np.int64, "i1": bool}.get(dtype, float)), lambda g: [g]
+
+
+def flip(x, wanted=True):
+    return np.swapaxes(x, -1, -2) if wanted else x
+
+
+def matmul(x, y, *, transpose_a=False, transpose_b=False):
+    a, b = flip(x, transpose_a), flip(y, transpose_b)
+    return a @ b, lambda g: [flip(g @ flip(b), transpose_a), flip(flip(a) @ g, transpose_b)]
+
+
+def reduce(x, *, kind, dims, keep_dims=False):
+    dims = tuple(dims)
+    kept = getattr(np, kind)(x, axis=dims, keepdims=True)
+
+    def backward(g):
+        share = x == kept if kind in ("max", "min") else np.ones(x.shape)
+        if kind != "sum":
+            share = share / share.sum(dims, keepdims=True)
+        return [g.reshape(kept.shape) * share]
+
+    return kept if keep_dims else kept.squeeze(dims), backward
+
+
+def argmax(x, *, dim):
+    return np.argmax(x, dim), None
+
+
+def reshape(x, *, shape):
+    return x.reshape(shape), lambda g: [g.reshape(x.shape)]
+
+
+def broadcast(x, *, shape):
+    return np.broadcast_to(x, shape), lambda g: [g]
+
+
+def transpose(x, *, perm):
+    return x.transpose(perm), lambda g: [g.transpose(np.argsort(perm).tolist())]
+
+
+def slice_of(x, *, starts, ends):
+    box = tuple(map(slice, starts, ends))
+
+    def backward(g):
+        whole = np.zeros(x.shape)
+        whole[box] = g
+        return [whole]
+
+    return x[box], backward
+
+
+def concat(*parts, dim):
+    cuts = np.cumsum([part.shape[dim] for part in parts])[:-1]
+    return np.concatenate(parts, dim), lambda g: np.split(g, cuts, dim)
+
+
+def softmax(x, *, dim):
+    y = np.exp(x - x.max(dim, keepdims=True))
+    y /= y.sum(dim, keepdims=True)
+    return y, lambda g: [y * (g - (g * y).sum(dim, keepdims=True))]
+
+
+def row_mean(x):
+    return x.mean(-1, keepdims=True)
+
+
+def rms_norm(x, weight, *, eps):
+    scale = 1 / np.sqrt(row_mean(x * x) + eps)
+    unit = x * scale
+    return unit * weight, lambda g: [
+        scale * (g * weight - unit * row_mean(g * weight * unit)),
+        g * unit,
+    ]
+
+
+def layer_norm(x, weight, bias, *, eps):
+    y, scaled_backward = rms_norm(x - row_mean(x), weight, eps=eps)
+
+    def backward(g):
+        centered, of_weight = scaled_backward(g)
+        return [centered - row_mean(centered), of_weight, g]
+
+    return y + bias, backward
+
+
+def embedding(table, ids):
+    def backward(g):
+        total = np.zeros(table.shape)
+        np.add.at(total, ids, g)
+        return [total, None]
+
+    return table[ids], backward
+
+
+def attention(q, k, v, *mask, causal=False):
+    batch, groups, keys, depth = k.shape
+    repeats = q.shape[1] // groups
+    k, v = np.repeat(k, repeats, 1), np.repeat(v, repeats, 1)
+    scores = q @ flip(k) / math.sqrt(depth) + sum(mask)
+    if causal:
+        scores = np.where(np.tri(q.shape[2], keys, dtype=bool), scores, -np.inf)
+    weights, weights_backward = softmax(scores, dim=-1)
+
+    def regroup(g):
+        return g.reshape(batch, groups, repeats, keys, depth).sum(2)
+
+    def backward(g):
+        (of_scores,) = weights_backward(g @ flip(v))
+        scaled = of_scores / math.sqrt(depth)
+        of_k, of_v = regroup(flip(scaled) @ q), regroup(flip(weights) @ g)
+        return [scaled @ k, of_k, of_v, *(of_scores for _ in mask)]
+
+    return weights @ v, backward
+
+
+def cross_entropy(logits, labels):
+    chances, _ = softmax(logits, dim=-1)
+    counted = (labels != IGNORED_LABEL)[..., None]
+    hit = labels[..., None] == np.arange(logits.shape[-1])
+    count = counted.sum()
+    return -np.log(chances[hit]).sum() / count, lambda g: [
+        g * counted * (chances - hit) / count,
+        None,
+    ]
+
+
+def philox(counter, key):
+    """The first word of Philox4x32-10, on 32-bit words held in uint64."""
+    a, b, c, d = (np.asarray(word, np.uint64) for word in counter)
+    low, width = np.uint64(0xFFFFFFFF), np.uint64(32)
+    for turn in range(10):
+        key0 = np.uint64(key[0] + turn * 0x9E3779B9) & low
+        key1 = np.uint64(key[1] + turn * 0xBB67AE85) & low
+        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, b = second >> width ^ b ^ key0, second & low
+        c, d = first >> width ^ d ^ key1, first & low
+    return a
+
+
+def dropout(x, *, p, number, seed, step):
+    """`number` counts the program's dropouts."""
+    words = philox((np.arange(x.size), 0, number, step), (seed, 0))
+    uniform = (words >> np.uint64(8)).reshape(x.shape) / 2**24
+    scale = (uniform >= float(np.float32(p))) * (1 / (1 - p) if p < 1 else 0.0)
+    return x * scale, lambda g: [g * scale]
+
+
+OPS = {
+    "constant": constant,
+    "reshard": identity,
+    "add": add,
+    "sub": sub,
+    "mul": mul,
+    "div": div,
+    "max": maximum,
+    "min": minimum,
+    "neg": unary(np.negative, lambda x: -1),
+    "exp": unary(np.exp, np.exp),
+    "log": unary(np.log, lambda x: 1 / x),
+    "sqrt": unary(np.sqrt, lambda x: 0.5 / np.sqrt(x)),
+    "tanh": unary(np.tanh, lambda x: 1 / np.cosh(x) ** 2),
+    "relu": unary(lambda x: np.maximum(x, 0), lambda x: x > 0),
+    "silu": unary(lambda x: x * sigmoid(x), lambda x: sigmoid(x) * (1 + x * sigmoid(-x))),
+    "gelu": unary(lambda x: x * normal_cdf(x), lambda x: normal_cdf(x) + x * normal_density(x)),
+    "compare": compare,
+    "select": select,
+    "cast": cast,
+    "matmul": matmul,
+    "reduce": reduce,
+    "argmax": argmax,
+    "reshape": reshape,
+    "broadcast": broadcast,
+    "transpose": transpose,
+    "slice": slice_of,
+    "concat": concat,
+    "softmax": softmax,
+    "layer_norm": layer_norm,
+    "rms_norm": rms_norm,
+    "embedding": embedding,
+    "attention": attention,
+    "cross_entropy": cross_entropy,
+    "dropout": dropout,
+}

@@ -1,0 +1,377 @@
+"""Grows a random graph one op at a time, taking back any op that would make it fragile."""
+
+import math
+from random import Random
+from typing import Any
+
+import numpy as np
+from conditioning import F32, Fragile, Guard, Precision
+from graph import Graph, Value
+from layouts import Layout, Mesh, Shape
+from ops import IGNORED_LABEL
+from random_layouts import draw_layout, draw_shape, draw_size, reductions_for
+
+MOST_ELEMENTS = 5000
+MOST_DIMS = 5
+
+
+def prime_factors(number: int) -> list[int]:
+    factor = next((factor for factor in range(2, number) if number % factor == 0), None)
+    return [factor, *prime_factors(number // factor)] if factor else [number]
+
+
+class Grower:
+    def __init__(self, random: Random, meshes: list[Mesh], precision: Precision) -> None:
+        self.random = random
+        self.numbers = np.random.default_rng(random.getrandbits(32))
+        self.graph = Graph(meshes, seed=random.randrange(1000))
+        self.guard = Guard(precision)
+        self.masks: set[Value] = set()  # They hold infinities.
+        self.stage = 0
+        self.scope = ""
+        self.may_be_empty = self.chance(0.08)
+        self.has_bf16 = precision is not F32 and self.chance(0.5)
+        self.share_of_ties = random.choice((0, 0, 0.3, 1))
+        self.share_of_layouts = random.choice((0, 0.1, 0.3, 0.8))
+
+    def chance(self, share: float) -> bool:
+        return self.random.random() < share
+
+    def size(self) -> int:
+        return draw_size(self.random, self.may_be_empty)
+
+    def layout(self, value: Value) -> Layout | None:
+        meshes = self.graph.meshes
+        mesh = self.random.choice(meshes) if self.chance(0.15) else meshes[self.stage % len(meshes)]
+        reductions = () if value.mark == "ap.param" else reductions_for(value.dtype)
+        return draw_layout(self.random, mesh, len(value.shape), reductions)
+
+    def admit(self, value: Value, share_of_layouts: float) -> Value:
+        if value.data.size > MOST_ELEMENTS or len(value.shape) > MOST_DIMS:
+            raise Fragile
+        if self.chance(share_of_layouts):
+            value.layout = self.layout(value)
+        value.scope = self.scope
+        self.guard.result(value, [operand.data for operand in value.operands], value.data)
+        return value
+
+    def op(self, op: str, *operands: Value, **attrs: Any) -> Value:
+        share = 1 if op == "reshard" else self.share_of_layouts
+        return self.admit(self.graph.op(op, *operands, **attrs), share)
+
+    def data(self, shape: Shape, dtype: str, scale: float) -> np.ndarray:
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise Fragile
+        if dtype == "i1":
+            return np.asarray(self.numbers.random(shape) < 0.5)
+        if dtype == "i64":
+            return np.asarray(self.numbers.integers(-3, 5, shape))
+        data = scale * self.numbers.standard_normal(shape)
+        return np.asarray(np.round(data * 4) / 4 if self.chance(self.share_of_ties) else data)
+
+    def source(self, data: np.ndarray, dtype: str) -> Value:
+        """An argument or a constant that holds `data`."""
+        if data.size <= 48 and self.chance(0.15):
+            data = np.full_like(data, data.flat[0]) if data.size and self.chance(0.3) else data
+            data = np.asarray(np.round(data * 64) / 64) if data.dtype.kind == "f" else data
+            value = self.op("constant", value=data)
+        else:
+            trains = data.dtype.kind == "f" and self.chance(0.7)
+            value = self.admit(self.graph.argument(data, "ap.param" if trains else ""), 0.8)
+        if dtype == "bf16" and value.op == "argument" and not value.mark:
+            value.dtype = dtype
+        return self.converted(value, dtype)
+
+    def converted(self, value: Value, dtype: str) -> Value:
+        return value if value.dtype == dtype else self.op("cast", value, dtype=dtype)
+
+    def usable(self) -> list[Value]:
+        return [value for value in self.graph.values if value not in self.masks]
+
+    def pick(self, dtypes: tuple[str, ...] = ("f32", "bf16"), least_rank: int = 0) -> Value:
+        """Mostly the newest value that fits, so that graphs are deep as well as branching."""
+        fitting = [v for v in self.usable() if v.dtype in dtypes and len(v.shape) >= least_rank]
+        if not fitting:
+            raise Fragile
+        return fitting[-1] if self.chance(0.6) else self.random.choice(fitting)
+
+    def pick_any(self, least_rank: int = 0) -> Value:
+        return self.pick(("f32", "bf16", "i64", "i1"), least_rank)
+
+    def partner(self, shape: Shape, dtype: str, scale: float = 1) -> Value:
+        """A value of this type: an old one if possible, so that values get several users."""
+        fitting = [v for v in self.usable() if v.shape == shape and v.dtype == dtype]
+        if fitting and self.chance(0.6):
+            return self.random.choice(fitting)
+        return self.source(self.data(shape, dtype, scale), dtype)
+
+    def broadcastable(self, shape: Shape, may_grow: bool = True) -> Shape:
+        if self.chance(0.45):
+            return shape
+        sizes = [self.size() if size == 1 and may_grow else size for size in shape]
+        sizes = [1 if self.chance(0.3) else size for size in sizes]
+        if may_grow and self.chance(0.15):
+            return (self.size(), *sizes)
+        return tuple(sizes[self.random.choice((0, self.random.randint(0, len(sizes)))) :])
+
+    def pair(self, x: Value) -> list[Value]:
+        return self.random.sample([x, self.partner(self.broadcastable(x.shape), x.dtype)], 2)
+
+    def positive(self, x: Value) -> Value:
+        if np.all(x.data > 0.3):
+            return x
+        half = self.converted(self.op("constant", value=np.array(0.5)), x.dtype)
+        return self.op("add", self.op("mul", x, x), half)
+
+    def reshaped(self, x: Value, rank: int) -> Value:
+        """Regroups the prime factors of the sizes, usually in their order."""
+        factors = [factor for size in x.shape for factor in prime_factors(size)]
+        if self.chance(0.25):
+            self.random.shuffle(factors)
+        if rank == 0 and x.data.size != 1:
+            raise Fragile
+        cuts = [0, *sorted(self.random.randint(0, len(factors)) for _ in range(rank - 1)), None]
+        shape = tuple(math.prod(factors[cuts[dim] : cuts[dim + 1]]) for dim in range(rank))
+        return self.op("reshape", x, shape=shape)
+
+    def filled_dim(self, x: Value, dim: int | None = None) -> int:
+        dim = self.random.randrange(len(x.shape)) if dim is None else dim
+        if x.shape[dim] == 0:
+            raise Fragile
+        return dim
+
+    def indices(self, shape: Shape, bound: int, share_ignored: float = 0) -> Value:
+        for value in self.usable():
+            fits = value.dtype == "i64" and value.shape == shape and value.op != "argmax"
+            if fits and np.all((value.data >= 0) & (value.data < bound)):
+                return value
+        ids = self.numbers.integers(bound, size=shape)
+        ignored = self.numbers.random(shape) < share_ignored
+        return self.source(np.where(ignored, IGNORED_LABEL, ids), "i64")
+
+    def grow_arithmetic(self) -> None:
+        op = self.random.choice(("add", "add", "sub", "mul", "mul", "max", "min"))
+        x = self.pick(("f32", "bf16", "i64")) if op in ("add", "sub") else self.pick_any()
+        self.op(op, *self.pair(x))
+
+    def grow_div(self) -> None:
+        x, y = self.pair(self.pick())
+        self.op("div", x, self.positive(y))
+
+    def grow_unary(self) -> None:
+        op = self.random.choice(("neg", "exp", "log", "sqrt", "tanh", "relu", "silu", "gelu"))
+        x = self.pick(("f32", "bf16", "i64")) if op == "neg" else self.pick()
+        self.op(op, self.positive(x) if op in ("log", "sqrt") else x)
+
+    def grow_compare(self) -> None:
+        kind = self.random.choice(("eq", "ne", "lt", "le", "gt", "ge"))
+        self.op("compare", *self.pair(self.pick_any()), kind=kind)
+
+    def grow_select(self) -> None:
+        x = self.pick_any()
+        condition = self.partner(self.broadcastable(x.shape, may_grow=False), "i1")
+        self.op("select", condition, *self.pair(x))
+
+    def grow_cast(self) -> None:
+        dtypes = ("f32", "f32", "i64", "i1") + ("bf16",) * 4 * self.has_bf16
+        self.op("cast", self.pick_any(), dtype=self.random.choice(dtypes))
+
+    def grow_matmul(self) -> None:
+        x = self.pick(least_rank=2)
+        flips = {"transpose_a": self.chance(0.3), "transpose_b": self.chance(0.4)}
+        is_first = self.chance(0.75)
+        inner = x.shape[
+            -1 if is_first != flips["transpose_a" if is_first else "transpose_b"] else -2
+        ]
+        matrix = (inner, self.size())
+        if is_first == flips["transpose_b" if is_first else "transpose_a"]:
+            matrix = matrix[::-1]
+        batch = self.broadcastable(x.shape[:-2]) if self.chance(0.5) else ()
+        other = self.partner(batch + matrix, x.dtype, scale=1 / math.sqrt(max(inner, 1)))
+        self.op("matmul", *((x, other) if is_first else (other, x)), **flips)
+
+    def grow_reduce(self) -> None:
+        x = self.pick_any(least_rank=1)
+        kinds = {"i1": ("max", "min"), "i64": ("sum", "max", "min")}
+        kind = self.random.choice(kinds.get(x.dtype, ("sum", "sum", "mean", "max", "min")))
+        rank = len(x.shape)
+        dims = self.random.sample(
+            range(rank), self.random.choice((1, self.random.randint(0, rank)))
+        )
+        if kind != "sum":
+            dims = [self.filled_dim(x, dim) for dim in dims]
+        self.op("reduce", x, kind=kind, dims=dims, keep_dims=self.chance(0.5))
+
+    def grow_argmax(self) -> None:
+        x = self.pick(("f32", "bf16", "i64"), least_rank=1)
+        self.op("argmax", x, dim=self.filled_dim(x))
+
+    def grow_reshape(self) -> None:
+        self.reshaped(self.pick_any(), self.random.randint(0, 4))
+
+    def grow_broadcast(self) -> None:
+        x = self.pick_any()
+        sizes = [self.size() if size == 1 else size for size in x.shape]
+        leading = [self.size() for _ in range(self.random.randint(0, 2))]
+        if math.prod(leading + sizes) > MOST_ELEMENTS:
+            raise Fragile
+        self.op("broadcast", x, shape=(*leading, *sizes))
+
+    def grow_transpose(self) -> None:
+        x = self.pick_any(least_rank=2)
+        self.op("transpose", x, perm=self.random.sample(range(len(x.shape)), len(x.shape)))
+
+    def grow_slice(self) -> None:
+        x = self.pick_any(least_rank=1)
+        starts, ends = [0] * len(x.shape), list(x.shape)
+        for dim, size in enumerate(x.shape):
+            if size and self.chance(0.5):
+                starts[dim] = self.random.randrange(size)
+                ends[dim] = self.random.randint(starts[dim] + (not self.may_be_empty), size)
+        self.op("slice", x, starts=starts, ends=ends)
+
+    def grow_concat(self) -> None:
+        x = self.pick_any(least_rank=1)
+        dim = self.random.randrange(len(x.shape))
+        parts = [x]
+        for _ in range(self.random.choice((0, 1, 1, 1, 2, 3))):
+            size = self.random.choice((x.shape[dim], self.size()))
+            parts.append(self.partner((*x.shape[:dim], size, *x.shape[dim + 1 :]), x.dtype))
+        self.op("concat", *self.random.sample(parts, len(parts)), dim=dim)
+
+    def grow_softmax(self) -> None:
+        x = self.pick(least_rank=1)
+        self.op("softmax", x, dim=self.filled_dim(x))
+
+    def grow_norm(self) -> None:
+        x = self.pick(least_rank=1)
+        width = x.shape[self.filled_dim(x, -1)]
+        op, count = self.random.choice((("layer_norm", 2), ("rms_norm", 1)))
+        weights = [self.partner((width,), x.dtype) for _ in range(count)]
+        self.op(op, x, *weights, eps=self.random.choice((1e-5, 0.125)))
+
+    def grow_embedding(self) -> None:
+        if self.chance(0.5):
+            ids = self.pick(("i64",))
+            if np.any(ids.data < 0):
+                raise Fragile
+            rows = int(ids.data.max(initial=0)) + self.random.randint(1, 4)
+            table = self.partner((rows, self.size()), "f32")
+        else:
+            table = self.pick()
+            table = table if len(table.shape) == 2 else self.reshaped(table, 2)
+            shape = draw_shape(self.random, self.may_be_empty, most=60)
+            ids = self.indices(shape, table.shape[self.filled_dim(table, 0)])
+        self.op("embedding", table, ids)
+
+    def grow_attention(self) -> None:
+        q = self.pick(least_rank=2)
+        q = q if len(q.shape) == 4 else self.reshaped(q, 4)
+        batch, heads, rows, depth = q.shape
+        if 0 in (heads, rows, depth):
+            raise Fragile
+        groups = self.random.choice([count for count in range(1, heads + 1) if heads % count == 0])
+        keys = rows if self.chance(0.8) else draw_size(self.random)
+        if batch * heads * rows * keys > 4 * MOST_ELEMENTS:
+            raise Fragile
+        operands = [self.partner((batch, groups, keys, depth), q.dtype) for _ in "kv"]
+        shape = self.broadcastable((batch, heads, rows, keys), may_grow=False)
+        if self.chance(0.3):
+            operands.append(self.partner(shape, q.dtype))
+        elif shape and self.chance(0.3):
+            hidden = self.numbers.random(shape) < 0.4
+            hidden[..., 0] = False
+            operands.append(self.admit(self.graph.argument(np.where(hidden, -np.inf, 0)), 0.8))
+            operands[-1].dtype = q.dtype
+            self.masks.add(operands[-1])
+        self.op("attention", q, *operands, causal=self.chance(0.5))
+
+    def grow_cross_entropy(self) -> None:
+        logits = self.pick(least_rank=1)
+        classes = logits.shape[self.filled_dim(logits, -1)]
+        ignored = self.random.choice((0, 0.3, 0.7))
+        self.op("cross_entropy", logits, self.indices(logits.shape[:-1], classes, ignored))
+
+    def grow_dropout(self) -> None:
+        self.op("dropout", self.pick(), p=self.random.choice((0.0, 0.1, 0.1, 0.25, 0.5, 0.5, 1.0)))
+
+    def grow_reshard(self) -> None:
+        self.op("reshard", self.pick_any())
+
+    def grow_source(self) -> None:
+        shape = draw_shape(self.random, self.may_be_empty)
+        self.source(self.data(shape, "f32", 1), "bf16" if self.has_bf16 else "f32")
+
+    def attempt(self, growth: str) -> bool:
+        count = len(self.graph.values)
+        try:
+            getattr(self, f"grow_{growth}")()
+        except Fragile:
+            del self.graph.values[count:]
+        return len(self.graph.values) > count
+
+    def grow(self, count: int, stages: int) -> None:
+        """Adds `count` ops, with what they need, moving on to the next mesh at each stage."""
+        while not self.attempt("source"):
+            pass
+        for index in range(count):
+            self.stage = index * stages // count
+            self.scope = f"model.layers.{index // 3}" + self.random.choice(("", ".mlp"))
+            while not self.attempt(*self.random.choices(list(GROWTHS), list(GROWTHS.values()))):
+                pass
+        self.scope = ""
+
+    def loose_ends(self) -> list[Value]:
+        used = {operand for value in self.graph.values for operand in value.operands}
+        return [value for value in self.usable() if value not in used]
+
+    def loss_term(self, x: Value) -> Value:
+        """Weights each element differently, so that a misplaced gradient shows."""
+        x = self.converted(x, "f32")
+        if not x.shape:
+            return x
+        kind = "mean" if 0 < x.data.size < 30 and self.chance(0.5) else "sum"
+        weights = self.numbers.standard_normal(x.shape)
+        weights /= math.sqrt(max(x.data.size, 1)) if kind == "sum" else 1
+        weighted = self.op("mul", x, self.admit(self.graph.argument(weights), 0.3))
+        return self.op("reduce", weighted, kind=kind, dims=list(range(len(x.shape))))
+
+    def finish(self, trains: bool) -> Graph:
+        """Most loose ends become results or terms of the loss; the others stay as dead code."""
+        ends = self.loose_ends()
+        ends = [value for value in ends[:-1] if self.chance(0.9)] + ends[-1:]
+        extras = [self.pick_any() for _ in range(self.random.choice((0, 0, 1, 2)))]
+        if not trains:
+            self.graph.results = ends + extras
+            return self.graph
+        loss, *terms = map(self.loss_term, ends)
+        for term in terms:
+            loss = self.op("add", loss, term)
+        self.graph.results = [loss, *extras]
+        return self.graph
+
+
+GROWTHS = {
+    "arithmetic": 14,
+    "div": 2,
+    "unary": 8,
+    "compare": 2,
+    "select": 3,
+    "cast": 3,
+    "matmul": 12,
+    "reduce": 6,
+    "argmax": 2,
+    "reshape": 6,
+    "broadcast": 3,
+    "transpose": 5,
+    "slice": 4,
+    "concat": 4,
+    "softmax": 3,
+    "norm": 4,
+    "embedding": 4,
+    "attention": 6,
+    "cross_entropy": 3,
+    "dropout": 3,
+    "reshard": 8,
+    "source": 1,
+}
