@@ -25,6 +25,7 @@ subdir('ir')
 subdir('codegen')
 subdir('passes')
 subdir('tools')
+subdir('examples')
 
 check = dependency('check', required: get_option('tests'))
 if check.found()
