@@ -35,7 +35,8 @@ typedef struct ap_tensor_info {
   int64_t bytes;
 } ap_tensor_info;
 
-/* Describes the plan's tensor number `index`, counting from 0. False past the last. */
+/* Describes the plan's tensor number `index`, counting from 0. False past the last. A tensor that
+ * several stages hold is listed once. */
 bool ap_plan_tensor(const ap_plan *plan, int64_t index, ap_tensor_info *out_info);
 
 /* The learning rate that the plan was compiled with. */
@@ -70,6 +71,9 @@ AP_NODISCARD ap_status ap_session_feed_seeded(ap_session *session, int64_t tenso
  * that is a float scalar, and NaN otherwise. After a failed step the session can only be closed. */
 AP_NODISCARD ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *err,
                                        double *out_loss);
+
+/* Whether the last step left out its update, as it does under --amp if a gradient is not finite. */
+bool ap_session_skipped(const ap_session *session);
 
 /* Assembles a tensor in the caller's `data`. Results and gradients are those of the last step.
  * Under a launcher, only the `data` of rank 0 is written. */

@@ -14,6 +14,7 @@ typedef enum ap_binding_role {
   AP_BINDING_STATE = 2,    /* of the optimizer; starts as zeros */
   AP_BINDING_RESULT = 3,   /* when the plan trains, the first is the loss */
   AP_BINDING_GRADIENT = 4, /* named after its parameter; as it is before clipping */
+  AP_BINDING_SKIPPED = 5, /* a scalar, not 0 if the step left out its update; not a listed tensor */
 } ap_binding_role;
 
 #endif

@@ -177,20 +177,25 @@ static ap_status copy_alone(ap_device *device, ap_stream stream, const ap_collec
   return call->source == call->target ? AP_OK : device->table->copy(device, stream, &copy, err);
 }
 
-static ap_status run_collective(nccl_endpoint *endpoint, ap_stream stream,
-                                const ap_collective *call, ap_error *err) {
-  const ap_nccl_grouping *grouping = &endpoint->fabric->groupings[call->grouping];
-  AP_TRY(begin_call(endpoint, stream, ap_step_name(call->kind), &grouping->grouping, err));
+static ap_status run_collective(nccl_endpoint *endpoint, ap_stream stream, int64_t num_segments,
+                                const ap_collective *segments, ap_error *err) {
+  const ap_nccl_grouping *grouping = &endpoint->fabric->groupings[segments->grouping];
+  AP_TRY(begin_call(endpoint, stream, ap_step_name(segments->kind), &grouping->grouping, err));
   int64_t position = ap_mesh_position(grouping->grouping.mesh, endpoint->rank);
   if (position < 0)
     return ap_fail(err, AP_INVALID, "the rank is not in the collective's mesh");
-  if (grouping->size == 1)
-    return copy_alone(&endpoint->device->base, stream, call, err);
+  if (grouping->size == 1) {
+    for (int64_t i = 0; i < num_segments; i++)
+      AP_TRY(copy_alone(&endpoint->device->base, stream, &segments[i], err));
+    return AP_OK;
+  }
+  const ap_nccl *nccl = endpoint->nccl;
   ncclComm_t communicator = endpoint->communicators[grouping->communicator[position]];
-  return settle(endpoint, communicator,
-                issue(endpoint->nccl, call, grouping->size, communicator,
-                      endpoint->device->streams[stream].handle),
-                err);
+  CUstream handle = endpoint->device->streams[stream].handle;
+  ncclResult_t result = nccl->ncclGroupStart();
+  for (int64_t i = 0; i < num_segments && went_well(result); i++)
+    result = issue(nccl, &segments[i], grouping->size, communicator, handle);
+  return settle(endpoint, communicator, end_group(nccl, result), err);
 }
 
 static ap_status run_exchange(nccl_endpoint *endpoint, ap_stream stream, int64_t num_messages,
@@ -227,10 +232,10 @@ static ap_status run_drain(nccl_endpoint *endpoint, ap_error *err) {
   }
 }
 
-static ap_status collective(ap_endpoint *base, ap_stream stream, const ap_collective *call,
-                            ap_error *err) {
+static ap_status collective(ap_endpoint *base, ap_stream stream, int64_t num_segments,
+                            const ap_collective *segments, ap_error *err) {
   nccl_endpoint *endpoint = (nccl_endpoint *)base;
-  return conclude(endpoint, run_collective(endpoint, stream, call, err), err);
+  return conclude(endpoint, run_collective(endpoint, stream, num_segments, segments, err), err);
 }
 
 static ap_status exchange(ap_endpoint *base, ap_stream stream, int64_t num_messages,

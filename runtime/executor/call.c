@@ -33,6 +33,11 @@ static ap_status prepare_launch(const ap_preparation *p) {
   for (int64_t i = 0; i < launch->num_cuts; i++) {
     const ap_mesh *mesh = &p->plan->meshes[launch->mesh];
     const ap_cut *cut = &launch->cuts[i];
+    if (cut->size == AP_MICRO_BATCH_CUT) {
+      call.launch.micro_batch_cuts |= 1U << i;
+      call.launch.cuts[2 * i + 1] = 1;
+      continue;
+    }
     ap_range range = ap_cut_range(cut->size, ap_mesh_parts(mesh, cut->axes),
                                   ap_mesh_index(mesh, ap_mesh_position(mesh, p->rank), cut->axes));
     call.launch.cuts[2 * i] = range.offset;

@@ -24,6 +24,7 @@ typedef struct ap_call {
     struct {
       void **buffers;
       int64_t *cuts;
+      uint32_t micro_batch_cuts; /* bit i: the offset of cut i is set for each job */
     } launch;
     ap_gemm gemm;
     const ap_copy *copy;
@@ -31,7 +32,10 @@ typedef struct ap_call {
       void *target;
       int64_t bytes;
     } zero;
-    ap_collective collective;
+    struct {
+      int64_t count;
+      const ap_collective *segments;
+    } collective;
     struct {
       int64_t count;
       const ap_message *messages;
@@ -61,6 +65,8 @@ AP_NODISCARD ap_status ap_add_call(const ap_preparation *p, ap_call call);
 AP_NODISCARD ap_status ap_add_copy(const ap_preparation *p, ap_copy copy);
 
 AP_NODISCARD ap_status ap_prepare_instruction(const ap_preparation *p);
+/* For the bucket that starts at the instruction: all packing, one transport call, all unpacking. */
+AP_NODISCARD ap_status ap_prepare_bucket(const ap_preparation *p);
 AP_NODISCARD ap_status ap_prepare_matmul(const ap_preparation *p);
 AP_NODISCARD ap_status ap_prepare_named_collective(const ap_preparation *p);
 AP_NODISCARD ap_status ap_prepare_exchange(const ap_preparation *p);

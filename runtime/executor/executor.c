@@ -21,7 +21,10 @@ ap_status ap_executor_prepare(ap_executor *e, ap_error *err) {
   AP_TRY_NEW(&e->arena, e->first_call, e->program->num_instructions + 1, err);
   for (int64_t i = 0; i < e->program->num_instructions; i++) {
     p.instruction = &e->program->instructions[i];
-    ap_status status = ap_prepare_instruction(&p);
+    ap_status status = AP_OK;
+    /* All the calls of a bucket belong to its first member. */
+    if (i == 0 || !p.instruction[-1].joins_next)
+      status = p.instruction->joins_next ? ap_prepare_bucket(&p) : ap_prepare_instruction(&p);
     if (status != AP_OK)
       return blame(e, p.instruction, status, err);
     e->first_call[i + 1] = e->calls.count;
@@ -31,11 +34,10 @@ ap_status ap_executor_prepare(ap_executor *e, ap_error *err) {
 
 void ap_executor_release(ap_executor *executor) { ap_arena_release(&executor->arena); }
 
-static void count_collective(ap_executor *e, const ap_collective *call) {
+static void count_segment(ap_executor *e, const ap_collective *call) {
   const ap_grouping *grouping = &e->groupings->list.items[call->grouping];
   int64_t members = ap_mesh_parts(grouping->mesh, grouping->axes);
   int64_t bytes = call->count * ap_dtype_bytes(call->dtype);
-  e->counted.collectives[call->kind]++;
   if (call->kind == AP_STEP_ALL_REDUCE)
     e->counted.received_bytes += 2 * bytes - ap_ceil_div(2 * bytes, members);
   else if (call->kind == AP_STEP_BROADCAST)
@@ -44,19 +46,27 @@ static void count_collective(ap_executor *e, const ap_collective *call) {
     e->counted.received_bytes += (members - 1) * bytes;
 }
 
+static void count_collective(ap_executor *e, int64_t num_segments, const ap_collective *segments) {
+  e->counted.collectives[segments->kind]++;
+  for (int64_t i = 0; i < num_segments; i++)
+    count_segment(e, &segments[i]);
+}
+
 static void count_exchange(ap_executor *e, int64_t num_messages, const ap_message *messages) {
   e->counted.collectives[AP_STEP_EXCHANGE]++;
   for (int64_t i = 0; i < num_messages; i++)
     e->counted.received_bytes += messages[i].is_send ? 0 : messages[i].bytes;
 }
 
-static ap_status make_call(ap_executor *e, const ap_instruction *instruction, const ap_call *call,
-                           ap_error *err) {
+static ap_status make_call(ap_executor *e, const ap_job *job, const ap_instruction *instruction,
+                           const ap_call *call, ap_error *err) {
   const ap_device_table *device = e->device->table;
   const ap_endpoint_table *transport = e->endpoint->table;
   ap_stream stream = instruction->stream;
   switch (call->kind) {
   case AP_CALL_LAUNCH:
+    for (uint32_t cuts = call->launch.micro_batch_cuts; cuts; cuts &= cuts - 1)
+      call->launch.cuts[INT64_C(2) * __builtin_ctz(cuts)] = job->micro_batch;
     return device->launch(e->device, stream, instruction->kernel, instruction->num_buffers,
                           call->launch.buffers, instruction->num_cuts, call->launch.cuts, err);
   case AP_CALL_GEMM:
@@ -67,8 +77,9 @@ static ap_status make_call(ap_executor *e, const ap_instruction *instruction, co
   case AP_CALL_ZERO:
     return device->zero(e->device, stream, call->zero.target, call->zero.bytes, err);
   case AP_CALL_COLLECTIVE:
-    count_collective(e, &call->collective);
-    return transport->collective(e->endpoint, stream, &call->collective, err);
+    count_collective(e, call->collective.count, call->collective.segments);
+    return transport->collective(e->endpoint, stream, call->collective.count,
+                                 call->collective.segments, err);
   case AP_CALL_EXCHANGE:
     count_exchange(e, call->exchange.count, call->exchange.messages);
     return transport->exchange(e->endpoint, stream, call->exchange.count, call->exchange.messages,
@@ -80,19 +91,24 @@ static ap_status make_call(ap_executor *e, const ap_instruction *instruction, co
   }
 }
 
-ap_status ap_executor_step(ap_executor *e, ap_control *control, ap_error *err) {
-  ap_device *device = e->device;
-  e->counted = (ap_figures){0};
-  AP_TRY(device->table->write(device, device->arena, control, sizeof *control, err));
-  ap_step_cursor cursor = {.program = e->program};
-  for (const ap_instruction *instruction; (instruction = ap_next_instruction(&cursor));) {
-    const int64_t *range = &e->first_call[instruction - e->program->instructions];
-    for (int64_t i = range[0]; i < range[1]; i++) {
-      ap_status status = make_call(e, instruction, &e->calls.items[i], err);
+static ap_status run_job(ap_executor *e, const ap_job *job, ap_error *err) {
+  for (int64_t index = job->first; index < job->first + job->count; index++) {
+    const ap_instruction *instruction = &e->program->instructions[index];
+    for (int64_t i = e->first_call[index]; i < e->first_call[index + 1]; i++) {
+      ap_status status = make_call(e, job, instruction, &e->calls.items[i], err);
       if (status != AP_OK)
         return blame(e, instruction, status, err);
     }
   }
+  return AP_OK;
+}
+
+ap_status ap_executor_step(ap_executor *e, ap_control *control, ap_error *err) {
+  ap_device *device = e->device;
+  e->counted = (ap_figures){0};
+  AP_TRY(device->table->write(device, device->arena, control, sizeof *control, err));
+  for (int64_t i = 0; i < e->program->num_jobs; i++)
+    AP_TRY(run_job(e, &e->program->jobs[i], err));
   AP_TRY(e->endpoint->table->drain(e->endpoint, err));
   return device->table->read(device, control, device->arena, sizeof *control, err);
 }

@@ -106,6 +106,9 @@ ap_status ap_prepare_named_collective(const ap_preparation *p) {
       call.source = packed;
     }
   }
-  AP_TRY(ap_add_call(p, (ap_call){.kind = AP_CALL_COLLECTIVE, .collective = call}));
+  const ap_collective *segment = ap_arena_copy(p->arena, &call, 1, sizeof call);
+  if (!segment)
+    return ap_out_of_memory(p->err);
+  AP_TRY(ap_add_call(p, (ap_call){.kind = AP_CALL_COLLECTIVE, .collective = {1, segment}}));
   return unpacks ? add_repacking(p, &arriving, 0, false, to->dtype, target.data, scratch) : AP_OK;
 }

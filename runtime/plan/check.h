@@ -4,12 +4,19 @@
 
 #include "runtime/plan/plan.h"
 
-/* All three checks below. It cannot see into kernels. */
-AP_NODISCARD ap_status ap_plan_check(const ap_plan *plan, ap_error *err);
+/* All of the below, after which the plan has its derived fields. It cannot see into kernels. */
+AP_NODISCARD ap_status ap_plan_check(ap_plan *plan, ap_error *err);
 
 /* Every index is in range, every rank in a mesh has a program, every instruction's operands fit
  * it, and every buffer is large enough and inside its arena. The other checks rely on this one. */
 AP_NODISCARD ap_status ap_check_structure(const ap_plan *plan, ap_error *err);
+
+/* Lists the plan's tensors. The copies of each agree in shape and dtype. */
+AP_NODISCARD ap_status ap_link_copies(ap_plan *plan, ap_arena *scratch, ap_error *err);
+
+/* The members of each bucket can be one call, and none writes bytes that another uses. */
+AP_NODISCARD ap_status ap_check_buckets(const ap_plan *plan, const ap_plan_program *program,
+                                        ap_arena *scratch, ap_error *err);
 
 /* All ranks of a collective's meshes issue it, with the same types, and no ranks can wait for each
  * other in a cycle, even if no message is ever buffered. */

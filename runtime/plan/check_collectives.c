@@ -3,7 +3,10 @@
  * A collective is taken as a barrier among all the programs that have either of its meshes, and
  * each program as issuing its collectives one at a time, whatever their streams. No transport waits
  * more than that, so a plan that gets to its end here cannot deadlock. Equal types imply equal
- * groups, counts and element types, and a receive for every send. */
+ * groups, counts and element types, and a receive for every send. A bucket of exchanges is played
+ * as its members, since posting messages early only helps; other buckets must be the same for all.
+ *
+ * Collectives within one program cannot disagree, so only those between programs are played. */
 #include <inttypes.h>
 
 #include "runtime/plan/check.h"
@@ -11,6 +14,7 @@
 
 typedef struct player {
   ap_step_cursor cursor;
+  int64_t *next_shared; /* by instruction: the first from it on that involves another program */
   const ap_instruction *next; /* the collective it waits in; NULL once it is done */
   const ap_type *sides[2];
   bool queued, suspected;
@@ -26,21 +30,52 @@ typedef struct game {
   int64_t num_queued;
 } game;
 
+static const player_list *players_of(const game *g, const ap_type *type) {
+  return &g->by_mesh[type->layout.mesh - g->plan->meshes];
+}
+
+static bool is_shared(const game *g, const player *p, const ap_instruction *instruction) {
+  for (int side = 0; instruction->opcode == AP_OP_COLLECTIVE && side < 2; side++) {
+    const player_list *involved =
+        players_of(g, ap_operand_type(g->plan, p->cursor.program, instruction, side));
+    if (involved->count != 1 || involved->items[0] != p)
+      return true;
+  }
+  return false;
+}
+
+static ap_status find_shared(const game *g, player *p, ap_arena *scratch, ap_error *err) {
+  const ap_plan_program *program = p->cursor.program;
+  int64_t end = program->num_instructions;
+  AP_TRY_NEW(scratch, p->next_shared, end + 1, err);
+  p->next_shared[end] = end;
+  for (int64_t i = end - 1; i >= 0; i--)
+    p->next_shared[i] = is_shared(g, p, &program->instructions[i]) ? i : p->next_shared[i + 1];
+  return AP_OK;
+}
+
 static void advance(game *g, player *p) {
-  do
-    p->next = ap_next_instruction(&p->cursor);
-  while (p->next && p->next->opcode != AP_OP_COLLECTIVE);
+  ap_step_cursor *cursor = &p->cursor;
+  for (; cursor->job < cursor->program->num_jobs; cursor->job++, cursor->done = 0) {
+    const ap_job *job = &cursor->program->jobs[cursor->job];
+    cursor->done = p->next_shared[job->first + cursor->done] - job->first;
+    if (cursor->done < job->count)
+      break;
+  }
+  p->next = ap_next_instruction(cursor);
   if (!p->next)
     return;
   for (int side = 0; side < 2; side++)
-    p->sides[side] = ap_operand_type(g->plan, p->cursor.program, p->next, side);
+    p->sides[side] = ap_operand_type(g->plan, cursor->program, p->next, side);
   if (!p->queued)
     g->queue[g->num_queued++] = p;
   p->queued = true;
 }
 
-static const player_list *players_of(const game *g, const ap_type *type) {
-  return &g->by_mesh[type->layout.mesh - g->plan->meshes];
+static bool at_same_collective(const player *a, const player *b) {
+  return a->next && a->next->collective == b->next->collective &&
+         (a->next->collective == AP_STEP_EXCHANGE || a->next->joins_next == b->next->joins_next) &&
+         ap_type_equal(a->sides[0], b->sides[0]) && ap_type_equal(a->sides[1], b->sides[1]);
 }
 
 /* A player that `p` needs, and that is not at the same collective. */
@@ -49,9 +84,7 @@ static player *find_absent(const game *g, const player *p) {
     const player_list *needed = players_of(g, p->sides[side]);
     for (int64_t i = 0; i < needed->count; i++) {
       player *other = needed->items[i];
-      if (other != p && (!other->next || other->next->collective != p->next->collective ||
-                         !ap_type_equal(other->sides[0], p->sides[0]) ||
-                         !ap_type_equal(other->sides[1], p->sides[1])))
+      if (other != p && !at_same_collective(other, p))
         return other;
     }
   }
@@ -81,7 +114,8 @@ static ap_status diagnose(const game *g, player *p, ap_error *err) {
     if (p->sides[0]->layout.mesh == other->sides[0]->layout.mesh &&
         p->sides[1]->layout.mesh == other->sides[1]->layout.mesh)
       return ap_fail(err, AP_INVALID,
-                     "programs %" PRId64 " and %" PRId64 " issue different collectives: the %s, "
+                     "programs %" PRId64 " and %" PRId64
+                     " issue different collectives or buckets: the %s, "
                      "and the %s",
                      mine, theirs, call.text, instead.text);
     if (other->suspected)
@@ -103,6 +137,9 @@ ap_status ap_check_collectives(const ap_plan *plan, ap_arena *scratch, ap_error 
     g.players[i].cursor.program = program;
     for (int64_t j = 0; j < program->num_meshes; j++)
       AP_TRY_PUSH(scratch, &g.by_mesh[program->meshes[j]], err, &g.players[i]);
+  }
+  for (int64_t i = 0; i < plan->num_programs; i++) {
+    AP_TRY(find_shared(&g, &g.players[i], scratch, err));
     advance(&g, &g.players[i]);
   }
   while (g.num_queued > 0) {

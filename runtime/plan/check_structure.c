@@ -1,6 +1,7 @@
 /* Holds each part of a plan to its own rules, and each index to its table. */
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "base/checked.h"
 #include "runtime/plan/check.h"
@@ -38,9 +39,11 @@ static ap_status check_type(const ap_plan *plan, const ap_type *type, ap_error *
 }
 
 static ap_status check_binding(const ap_plan *plan, const ap_binding *binding, ap_error *err) {
-  REQUIRE(binding->name && below(binding->role, AP_BINDING_GRADIENT + 1),
+  REQUIRE(binding->name && below(binding->role, AP_BINDING_SKIPPED + 1),
           "it lacks a name or a role");
   REQUIRE(below(binding->type, plan->num_types), "there is no type %" PRId64, binding->type);
+  REQUIRE(binding->role != AP_BINDING_SKIPPED || ap_type_elements(&plan->types[binding->type]) == 1,
+          "the mark of a skipped step is not a scalar");
   REQUIRE(isfinite(binding->center) && isfinite(binding->spread) && binding->index_bound >= 0,
           "its seeded values are out of range");
   return AP_OK;
@@ -112,6 +115,10 @@ static ap_status check_launch(const ap_plan *plan, const ap_plan_program *progra
           "its cuts are on another mesh");
   for (int i = 0; i < launch->num_cuts; i++) {
     const ap_cut *cut = &launch->cuts[i];
+    if (cut->size == AP_MICRO_BATCH_CUT) {
+      REQUIRE(!cut->axes, "its cut by micro-batch has axes");
+      continue;
+    }
     ap_type line = {.rank = 1,
                     .shape = {cut->size},
                     .layout = {.mesh = &plan->meshes[launch->mesh], .dims = {cut->axes}}};
@@ -195,7 +202,7 @@ static ap_status check_instruction(const ap_plan *plan, const ap_plan_program *p
 
 static ap_status check_job(const ap_plan_program *program, const ap_job *job, int64_t *total,
                            ap_error *err) {
-  REQUIRE(job->kind >= 'A' && job->kind <= 'Z' && job->micro_batch >= 0 && job->chunk >= 0,
+  REQUIRE(job->kind && strchr("PFBWOT", job->kind) && job->micro_batch >= 0 && job->chunk >= 0,
           "its kind, micro-batch or chunk is out of range");
   REQUIRE(below(job->first, program->num_instructions + 1) &&
               below(job->count, program->num_instructions - job->first + 1),

@@ -201,7 +201,7 @@ static void type(codec *c, ap_type *t) {
 
 static void binding(codec *c, ap_binding *b) {
   string(c, &b->name);
-  SMALL(c, b->role, AP_BINDING_GRADIENT);
+  SMALL(c, b->role, AP_BINDING_SKIPPED);
   NUMBER(c, b->type);
   SMALL(c, b->is_batch, 1);
   real(c, &b->center);
@@ -251,6 +251,7 @@ static void instruction(codec *c, ap_instruction *i) {
     break;
   case AP_OP_COLLECTIVE:
     SMALL(c, i->collective, AP_NUM_COLLECTIVES - 1);
+    SMALL(c, i->joins_next, 1);
     string(c, &i->cause);
     break;
   case AP_OP_RECORD:

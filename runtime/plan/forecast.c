@@ -15,12 +15,20 @@ typedef struct group {
   const ap_type *types[AP_MATMUL_TENSORS];
   ap_step step;
   int64_t count;
+  bool calls_transport; /* on the rank in hand */
 } group;
+
+/* Buckets of equal members. A collective that is alone is a bucket of one. */
+typedef struct bucket {
+  int64_t size, count;
+  group **members;
+} bucket;
 
 typedef struct ap_digested_program {
   bool ready;
-  ap_map index;
+  ap_map group_index, bucket_index;
   AP_VEC(group *) groups;
+  AP_VEC(bucket *) buckets;
 } digested;
 
 typedef struct group_key {
@@ -28,20 +36,50 @@ typedef struct group_key {
   char name[AP_MATMUL_TENSORS * (AP_MAX_DIMS + 4)];
 } group_key;
 
-static ap_status count_in(ap_arena *arena, digested *d, const group_key *key,
-                          const ap_instruction *instruction, ap_error *err) {
+/* NULL if memory ran out. */
+static group *count_group(ap_arena *arena, digested *d, const group_key *key,
+                          const ap_instruction *instruction, int64_t count) {
   bool added;
-  group *g = ap_map_insert(&d->index, arena, key, sizeof *key, sizeof *g, &added);
+  group *g = ap_map_insert(&d->group_index, arena, key, sizeof *key, sizeof *g, &added);
   if (!g)
-    return ap_out_of_memory(err);
-  g->count++;
+    return NULL;
+  g->count += count;
   if (!added)
-    return AP_OK;
+    return g;
   g->instruction = instruction;
   memcpy(g->types, key->types, sizeof g->types);
   if (instruction && instruction->opcode == AP_OP_COLLECTIVE)
     ap_step_match(instruction->collective, g->types[0], g->types[1], &g->step);
-  AP_TRY_PUSH(arena, &d->groups, err, g);
+  return AP_PUSH(arena, &d->groups, g) ? g : NULL;
+}
+
+static group *count_instruction(ap_forecast *f, const ap_plan_program *program, digested *d,
+                                const ap_instruction *instruction, int64_t count) {
+  bool multiplies = instruction->opcode == AP_OP_MATMUL;
+  group_key key = {0};
+  for (int i = 0; i < (multiplies ? AP_MATMUL_TENSORS : 2); i++)
+    key.types[i] = ap_operand_type(f->plan, program, instruction, i);
+  strncpy(key.name, multiplies ? instruction->spec : ap_step_name(instruction->collective),
+          sizeof key.name - 1);
+  return count_group(&f->arena, d, &key, instruction, count);
+}
+
+static ap_status count_bucket(ap_forecast *f, const ap_plan_program *program, digested *d,
+                              const ap_instruction *first, int64_t count, ap_error *err) {
+  bucket found = {.size = ap_bucket_size(first)};
+  AP_TRY_NEW(&f->arena, found.members, found.size, err);
+  for (int64_t i = 0; i < found.size; i++) {
+    found.members[i] = count_instruction(f, program, d, first + i, count);
+    if (!found.members[i])
+      return ap_out_of_memory(err);
+  }
+  bool added;
+  bucket *b = ap_map_insert(&d->bucket_index, &f->arena, found.members,
+                            (size_t)found.size * sizeof(group *), sizeof *b, &added);
+  if (!b || (added && !AP_PUSH(&f->arena, &d->buckets, b)))
+    return ap_out_of_memory(err);
+  found.count = b->count + count;
+  *b = found;
   return AP_OK;
 }
 
@@ -49,23 +87,24 @@ static ap_status digest(ap_forecast *f, const ap_plan_program *program, digested
                         ap_error *err) {
   const ap_plan *plan = f->plan;
   *d = (digested){0};
-  ap_step_cursor cursor = {.program = program};
-  for (const ap_instruction *instruction; (instruction = ap_next_instruction(&cursor));) {
-    bool multiplies = instruction->opcode == AP_OP_MATMUL;
-    if (!multiplies && instruction->opcode != AP_OP_COLLECTIVE)
-      continue;
-    group_key key = {0};
-    for (int i = 0; i < (multiplies ? AP_MATMUL_TENSORS : 2); i++)
-      key.types[i] = ap_operand_type(plan, program, instruction, i);
-    strncpy(key.name, multiplies ? instruction->spec : ap_step_name(instruction->collective),
-            sizeof key.name - 1);
-    AP_TRY(count_in(&f->arena, d, &key, instruction, err));
+  const int64_t *runs = ap_count_runs(program, &f->arena);
+  if (!runs)
+    return ap_out_of_memory(err);
+  for (int64_t i = 0; i < program->num_instructions;
+       i += ap_bucket_size(&program->instructions[i])) {
+    const ap_instruction *instruction = &program->instructions[i];
+    if (instruction->opcode == AP_OP_COLLECTIVE)
+      AP_TRY(count_bucket(f, program, d, instruction, runs[i], err));
+    if (instruction->opcode == AP_OP_MATMUL &&
+        !count_instruction(f, program, d, instruction, runs[i]))
+      return ap_out_of_memory(err);
   }
   for (int64_t i = 0; i < plan->num_bindings; i++) {
     const ap_binding *binding = &plan->bindings[i];
     group_key key = {.types = {&plan->types[binding->type]}};
-    if (binding->role == AP_BINDING_PARAM || binding->role == AP_BINDING_STATE)
-      AP_TRY(count_in(&f->arena, d, &key, NULL, err));
+    if ((binding->role == AP_BINDING_PARAM || binding->role == AP_BINDING_STATE) &&
+        program->bound_buffers[i] >= 0 && !count_group(&f->arena, d, &key, NULL, 1))
+      return ap_out_of_memory(err);
   }
   d->ready = true;
   return AP_OK;
@@ -92,7 +131,7 @@ static ap_status add_times(int64_t *total, int64_t amount, int64_t times, ap_err
   return AP_OK;
 }
 
-static ap_status add_group(const group *g, int64_t rank, ap_figures *figures, ap_error *err) {
+static ap_status add_group(group *g, int64_t rank, ap_figures *figures, ap_error *err) {
   if (!g->instruction) {
     ap_box block;
     ap_type_block(g->types[0], rank, &block);
@@ -100,8 +139,7 @@ static ap_status add_group(const group *g, int64_t rank, ap_figures *figures, ap
                      ap_box_elements(&block) * ap_dtype_bytes(g->types[0]->dtype), g->count, err);
   }
   if (g->instruction->opcode == AP_OP_COLLECTIVE) {
-    if (ap_step_calls_transport(&g->step, g->types[0], g->types[1], rank))
-      figures->collectives[g->step.kind] += g->count;
+    g->calls_transport = ap_step_calls_transport(&g->step, g->types[0], g->types[1], rank);
     return add_times(&figures->received_bytes,
                      ap_step_received_bytes(&g->step, g->types[0], g->types[1], rank), g->count,
                      err);
@@ -113,6 +151,14 @@ static ap_status add_group(const group *g, int64_t rank, ap_figures *figures, ap
     if (!ap_checked_mul(flops, letters.items[i].extent, &flops))
       flops = INT64_MAX;
   return add_times(&figures->matmul_flops, flops, g->count, err);
+}
+
+static void add_calls(const bucket *b, ap_figures *figures) {
+  for (int64_t i = 0; i < b->size; i++)
+    if (b->members[i]->calls_transport) {
+      figures->collectives[b->members[i]->step.kind] += b->count;
+      return;
+    }
 }
 
 ap_status ap_forecast_rank(ap_forecast *forecast, int64_t rank, ap_error *err,
@@ -134,5 +180,7 @@ ap_status ap_forecast_rank(ap_forecast *forecast, int64_t rank, ap_error *err,
   out_figures->peak_bytes = program->arena_bytes;
   for (int64_t i = 0; i < d->groups.count; i++)
     AP_TRY(add_group(d->groups.items[i], rank, out_figures, err));
+  for (int64_t i = 0; i < d->buckets.count; i++)
+    add_calls(d->buckets.items[i], out_figures);
   return AP_OK;
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "autopar/runtime.h"
+#include "runtime/plan/query.h"
 
 void ap_plan_destroy(ap_plan *plan) {
   if (plan)
@@ -13,9 +14,9 @@ void ap_plan_destroy(ap_plan *plan) {
 }
 
 bool ap_plan_tensor(const ap_plan *plan, int64_t index, ap_tensor_info *out_info) {
-  if (index < 0 || index >= plan->num_bindings)
+  if (index < 0 || index >= plan->num_tensors)
     return false;
-  const ap_binding *binding = &plan->bindings[index];
+  const ap_binding *binding = ap_tensor_binding(plan, index);
   const ap_type *type = &plan->types[binding->type];
   *out_info = (ap_tensor_info){.name = binding->name,
                                .role = binding->role,

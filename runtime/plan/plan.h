@@ -168,6 +168,11 @@ typedef struct ap_plan {
   ap_image *images;
   int64_t num_programs;
   ap_plan_program *programs;
+
+  /* Derived by ap_plan_check(). The public interface numbers tensors, not bindings. */
+  int64_t num_tensors;
+  int64_t *first_copies; /* by tensor: a binding */
+  int64_t *next_copies;  /* by binding: another, or -1 */
 } ap_plan;
 
 #endif

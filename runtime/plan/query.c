@@ -46,6 +46,17 @@ ap_phrase ap_instruction_phrase(const ap_plan *plan, const ap_plan_program *prog
   return phrase;
 }
 
+int64_t *ap_count_runs(const ap_plan_program *program, ap_arena *arena) {
+  int64_t *runs = ap_arena_array(arena, program->num_instructions + 1, sizeof *runs);
+  for (int64_t i = 0; runs && i < program->num_jobs; i++) {
+    runs[program->jobs[i].first]++;
+    runs[program->jobs[i].first + program->jobs[i].count]--;
+  }
+  for (int64_t i = 0; runs && i < program->num_instructions; i++)
+    runs[i + 1] += runs[i];
+  return runs;
+}
+
 const ap_instruction *ap_next_instruction(ap_step_cursor *cursor) {
   const ap_plan_program *program = cursor->program;
   for (; cursor->job < program->num_jobs; cursor->job++, cursor->done = 0) {

@@ -10,6 +10,23 @@ int64_t ap_plan_meshes_of(const ap_plan *plan, int64_t rank);
 const ap_plan_program *ap_plan_program_of(const ap_plan *plan, int64_t rank);
 bool ap_program_has_mesh(const ap_plan *plan, const ap_plan_program *program, const ap_mesh *mesh);
 
+/* The first copy of a tensor of a checked plan, and its type. */
+static inline const ap_binding *ap_tensor_binding(const ap_plan *plan, int64_t tensor) {
+  return &plan->bindings[plan->first_copies[tensor]];
+}
+
+static inline const ap_type *ap_tensor_type(const ap_plan *plan, int64_t tensor) {
+  return &plan->types[ap_tensor_binding(plan, tensor)->type];
+}
+
+/* How many instructions make up the bucket that starts here; 1 for one that is alone. */
+static inline int64_t ap_bucket_size(const ap_instruction *first) {
+  int64_t size = 1;
+  while (first[size - 1].joins_next)
+    size++;
+  return size;
+}
+
 static inline const ap_buffer *ap_operand(const ap_plan_program *program,
                                           const ap_instruction *instruction, int index) {
   return &program->buffers[instruction->buffers[index]];
@@ -24,6 +41,9 @@ static inline const ap_type *ap_operand_type(const ap_plan *plan, const ap_plan_
 /* For messages, as "all_reduce of 8x4xf32 at model.mlir:3:8". Operands must be in range. */
 ap_phrase ap_instruction_phrase(const ap_plan *plan, const ap_plan_program *program,
                                 const ap_instruction *instruction);
+
+/* By instruction, how often a step runs it, in jobs of any kind. NULL if memory ran out. */
+int64_t *ap_count_runs(const ap_plan_program *program, ap_arena *arena);
 
 /* Visits the instructions of one step in order. Starts as {.program = program}. */
 typedef struct ap_step_cursor {

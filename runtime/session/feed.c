@@ -6,6 +6,7 @@
 #include "base/checked.h"
 #include "base/hash.h"
 #include "runtime/host/elements.h"
+#include "runtime/plan/query.h"
 #include "runtime/session/session.h"
 
 /* SplitMix64's output function: a counter in, 64 well-mixed bits out. */
@@ -92,12 +93,12 @@ typedef struct meal {
   const void *whole; /* NULL for seeded values */
 } meal;
 
-static ap_status feed_rank(ap_session *session, ap_executor *executor, void *context,
-                           ap_error *err) {
-  const meal *m = context;
-  const ap_binding *binding = &session->plan->bindings[m->tensor];
-  const ap_type *type = &session->plan->types[binding->type];
-  ap_region bound = ap_bound_region(executor, m->tensor);
+/* The first copy says how to seed them all. */
+static ap_status feed_copy(const ap_session *session, ap_executor *executor, const meal *m,
+                           int64_t binding, ap_error *err) {
+  const ap_plan *plan = session->plan;
+  const ap_type *type = &plan->types[plan->bindings[binding].type];
+  ap_region bound = ap_bound_region(executor, binding);
   if (!bound.data)
     return AP_OK;
   int64_t count = ap_box_elements(&bound.box), item = ap_dtype_bytes(type->dtype);
@@ -109,7 +110,7 @@ static ap_status feed_rank(ap_session *session, ap_executor *executor, void *con
     ap_copy copy = ap_copy_between(type->dtype, &block.box, &whole, &block);
     ap_host_copy(&copy);
   } else {
-    fill_seeded(binding, type, session->config.seed, &block);
+    fill_seeded(ap_tensor_binding(plan, m->tensor), type, session->config.seed, &block);
   }
   for (int64_t i = 0; type->dtype == AP_I1 && i < count; i++)
     block.data[i] = (char)(block.data[i] != 0);
@@ -120,8 +121,17 @@ static ap_status feed_rank(ap_session *session, ap_executor *executor, void *con
   return status;
 }
 
+static ap_status feed_rank(ap_session *session, ap_executor *executor, void *context,
+                           ap_error *err) {
+  const meal *m = context;
+  const ap_plan *plan = session->plan;
+  for (int64_t copy = plan->first_copies[m->tensor]; copy >= 0; copy = plan->next_copies[copy])
+    AP_TRY(feed_copy(session, executor, m, copy, err));
+  return AP_OK;
+}
+
 static ap_status feed(ap_session *session, meal m, ap_error *err) {
-  const ap_binding *binding = &session->plan->bindings[m.tensor];
+  const ap_binding *binding = ap_tensor_binding(session->plan, m.tensor);
   if (binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT)
     return ap_fail(err, AP_INVALID, "'%s' is computed by the plan, and cannot be fed",
                    binding->name);
@@ -135,7 +145,7 @@ ap_status ap_session_feed(ap_session *session, int64_t tensor, const void *data,
   AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
   if (!data && bytes > 0)
     return ap_fail(err, AP_INVALID, "there is no data for '%s'",
-                   session->plan->bindings[tensor].name);
+                   ap_tensor_binding(session->plan, tensor)->name);
   return feed(session, (meal){tensor, data}, err);
 }
 

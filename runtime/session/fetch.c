@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "runtime/host/elements.h"
+#include "runtime/plan/query.h"
 #include "runtime/session/session.h"
 
 static bool is_first_on(const ap_mesh *mesh, int64_t position, ap_axis_set axes) {
@@ -51,8 +52,8 @@ static int64_t fetched_bytes(const ap_type *type, int64_t rank) {
 static ap_status read_blocks(ap_session *session, ap_executor *executor, void *context,
                              ap_error *err) {
   int64_t tensor = *(const int64_t *)context, own = executor->rank;
-  const ap_type *type = &session->plan->types[session->plan->bindings[tensor].type];
-  char *block = ap_bound_region(executor, tensor).data;
+  const ap_type *type = ap_tensor_type(session->plan, tensor);
+  char *block = ap_bound_region(executor, session->plan->first_copies[tensor]).data;
   if (session->first_rank > 0)
     return ap_processes_send_block(executor, block, fetched_bytes(type, own), err);
   int64_t end = session->launcher ? session->plan->world_size : own + 1;
@@ -73,7 +74,7 @@ ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int6
                            ap_error *err) {
   AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
   const ap_plan *plan = session->plan;
-  const ap_binding *binding = &plan->bindings[tensor];
+  const ap_binding *binding = ap_tensor_binding(plan, tensor);
   if ((binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT) &&
       session->steps.count == 0)
     return ap_fail(err, AP_INVALID, "'%s' has no value before the first step", binding->name);

@@ -70,7 +70,7 @@ ap_status ap_processes_share_outcomes(ap_session *session, ap_executor *executor
                           .source = own,
                           .target = all};
   AP_TRY(device->table->write(device, own, &session->outcomes[executor->rank], bytes, err));
-  AP_TRY(endpoint->table->collective(endpoint, AP_STREAM_COMMUNICATION, &gather, err));
+  AP_TRY(endpoint->table->collective(endpoint, AP_STREAM_COMMUNICATION, 1, &gather, err));
   AP_TRY(endpoint->table->drain(endpoint, err));
   return device->table->read(device, session->outcomes, all, session->plan->world_size * bytes,
                              err);

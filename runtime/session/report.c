@@ -27,13 +27,24 @@ static void append_members(report *r, ap_text *text, json_t *object) {
   json_decref(object);
 }
 
+static bool holds_copy(const ap_plan *plan, const ap_plan_program *program, int64_t tensor) {
+  for (int64_t copy = plan->first_copies[tensor]; copy >= 0; copy = plan->next_copies[copy])
+    if (program->bound_buffers[copy] >= 0)
+      return true;
+  return false;
+}
+
 static json_t *describe_lists(report *r, const ap_plan_program *program) {
   json_t *params = json_array(), *jobs = json_array();
-  for (int64_t i = 0; program && i < r->plan->num_bindings; i++)
-    if (r->plan->bindings[i].role == AP_BINDING_PARAM && program->bound_buffers[i] >= 0)
-      r->failed |= json_array_append_new(params, json_string(r->plan->bindings[i].name));
+  for (int64_t i = 0; program && i < r->plan->num_tensors; i++) {
+    const ap_binding *binding = ap_tensor_binding(r->plan, i);
+    if (binding->role == AP_BINDING_PARAM && holds_copy(r->plan, program, i))
+      r->failed |= json_array_append_new(params, json_string(binding->name));
+  }
   for (int64_t i = 0; program && i < program->num_jobs; i++) {
     const ap_job *job = &program->jobs[i];
+    if (job->kind == 'T')
+      continue;
     r->failed |=
         json_array_append_new(jobs, json_pack("[s#II]", &job->kind, 1, (json_int_t)job->micro_batch,
                                               (json_int_t)job->chunk));
@@ -67,14 +78,22 @@ static ap_status add_rank(report *r, int64_t rank, ap_error *err) {
   return AP_OK;
 }
 
-/* JSON has no NaN or infinity, so such a loss is null. */
+/* JSON has no NaN or infinity. */
+static json_t *number_or_null(double value) {
+  return isfinite(value) ? json_real(value) : json_null();
+}
+
 static json_t *describe_steps(report *r) {
   json_t *steps = json_array();
   for (int64_t i = 0; i < r->session->steps.count; i++) {
     const ap_step_record *step = &r->session->steps.items[i];
-    json_t *loss = isfinite(step->loss) ? json_real(step->loss) : json_null();
-    r->failed |=
-        json_array_append_new(steps, json_pack("{sosf}", "loss", loss, "seconds", step->seconds));
+    json_t *entry =
+        json_pack("{sosf}", "loss", number_or_null(step->loss), "seconds", step->seconds);
+    if (r->plan->trains)
+      r->failed |= json_object_set_new(entry, "lr", number_or_null(step->learning_rate));
+    if (step->skipped)
+      r->failed |= json_object_set_new(entry, "skipped", json_true());
+    r->failed |= json_array_append_new(steps, entry);
   }
   return steps;
 }

@@ -87,13 +87,17 @@ static ap_status connect_rank(ap_session *session, ap_executor *e, void *context
   return session->fabric->table->connect(session->fabric, e->rank, e->device, err, &e->endpoint);
 }
 
-static int64_t find_loss(const ap_plan *plan) {
-  for (int64_t i = 0; i < plan->num_bindings; i++) {
-    const ap_type *type = &plan->types[plan->bindings[i].type];
-    if (plan->bindings[i].role == AP_BINDING_RESULT)
-      return ap_type_elements(type) == 1 && ap_dtype_is_float(type->dtype) ? i : -1;
-  }
+static int64_t first_binding(const ap_plan *plan, ap_binding_role role) {
+  for (int64_t i = 0; i < plan->num_bindings; i++)
+    if (plan->bindings[i].role == role)
+      return i;
   return -1;
+}
+
+static int64_t find_loss(const ap_plan *plan) {
+  int64_t first = first_binding(plan, AP_BINDING_RESULT);
+  const ap_type *type = first < 0 ? NULL : &plan->types[plan->bindings[first].type];
+  return type && ap_type_elements(type) == 1 && ap_dtype_is_float(type->dtype) ? first : -1;
 }
 
 static ap_status open_target(ap_session *session, ap_error *err) {
@@ -119,7 +123,7 @@ static ap_status open_target(ap_session *session, ap_error *err) {
 static ap_status start(ap_session *session, ap_error *err) {
   const ap_plan *plan = session->plan;
   AP_TRY(open_target(session, err));
-  AP_TRY_NEW(&session->arena, session->fed, plan->num_bindings, err);
+  AP_TRY_NEW(&session->arena, session->fed, plan->num_tensors, err);
   AP_TRY_NEW(&session->arena, session->blocks, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->addends, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->outcomes, plan->world_size, err);
@@ -145,7 +149,8 @@ ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, 
   session->config = *config;
   if (!(config->timeout_seconds > 0))
     session->config.timeout_seconds = default_timeout_seconds;
-  session->loss_binding = find_loss(plan);
+  session->scalar_bindings[AP_LOSS] = find_loss(plan);
+  session->scalar_bindings[AP_SKIPPED] = first_binding(plan, AP_BINDING_SKIPPED);
   ap_status status = start(session, err);
   if (status != AP_OK) {
     ap_session_close(session);

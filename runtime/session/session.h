@@ -9,15 +9,19 @@
 #include "runtime/executor/executor.h"
 #include "runtime/host/team.h"
 
+/* The scalars that the session reads after each step. */
+enum { AP_LOSS, AP_SKIPPED, AP_NUM_SCALARS };
+
 /* What a rank's last step left. */
 typedef struct ap_rank_outcome {
   ap_control control;
   ap_figures counted;
-  float loss; /* room for the rank's addend, in the loss's dtype */
+  int64_t scalars[AP_NUM_SCALARS]; /* room for the rank's addend of each, in its own dtype */
 } ap_rank_outcome;
 
 typedef struct ap_step_record {
-  double loss, seconds;
+  double loss, seconds, learning_rate;
+  bool skipped;
 } ap_step_record;
 
 struct ap_session {
@@ -35,8 +39,8 @@ struct ap_session {
   ap_rank_outcome *outcomes;   /* by rank of the world */
   void **blocks;               /* by rank of the world: its block of the tensor being fetched */
   const void **addends;        /* room for one pointer a rank */
-  bool *fed;                   /* by binding */
-  int64_t loss_binding;        /* -1 if the first result is not a float scalar */
+  bool *fed;                   /* by tensor */
+  int64_t scalar_bindings[AP_NUM_SCALARS]; /* -1 for one that the plan lacks */
   AP_VEC(ap_step_record) steps;
   atomic_bool failed;
 };

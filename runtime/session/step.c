@@ -5,7 +5,12 @@
 
 #include "runtime/host/elements.h"
 #include "runtime/host/machine.h"
+#include "runtime/plan/query.h"
 #include "runtime/session/session.h"
+
+static const ap_type *scalar_type(const ap_session *session, int scalar) {
+  return &session->plan->types[session->plan->bindings[session->scalar_bindings[scalar]].type];
+}
 
 static ap_status step_rank(ap_session *session, ap_executor *executor, void *context,
                            ap_error *err) {
@@ -13,33 +18,35 @@ static ap_status step_rank(ap_session *session, ap_executor *executor, void *con
   outcome->control = *(const ap_control *)context;
   AP_TRY(ap_executor_step(executor, &outcome->control, err));
   outcome->counted = executor->counted;
-  int64_t loss = session->loss_binding;
-  const char *addend = loss < 0 ? NULL : ap_bound_region(executor, loss).data;
-  if (addend) {
-    ap_dtype dtype = session->plan->types[session->plan->bindings[loss].type].dtype;
-    AP_TRY(executor->device->table->read(executor->device, &outcome->loss, addend,
-                                         ap_dtype_bytes(dtype), err));
+  for (int scalar = 0; scalar < AP_NUM_SCALARS; scalar++) {
+    int64_t binding = session->scalar_bindings[scalar];
+    const char *addend = binding < 0 ? NULL : ap_bound_region(executor, binding).data;
+    if (addend)
+      AP_TRY(executor->device->table->read(executor->device, &outcome->scalars[scalar], addend,
+                                           ap_dtype_bytes(scalar_type(session, scalar)->dtype),
+                                           err));
   }
   return session->launcher ? ap_processes_share_outcomes(session, executor, err) : AP_OK;
 }
 
-static double assemble_loss(ap_session *session) {
-  if (session->loss_binding < 0)
-    return NAN;
-  const ap_type *type = &session->plan->types[session->plan->bindings[session->loss_binding].type];
+static double assemble_scalar(ap_session *session, int scalar, double if_absent) {
+  if (session->scalar_bindings[scalar] < 0)
+    return if_absent;
+  const ap_type *type = scalar_type(session, scalar);
   union {
+    int64_t i64;
     float f32;
     uint16_t bf16;
-  } loss = {0};
+  } value = {0};
   for (int64_t rank = 0; rank < session->plan->world_size; rank++)
-    session->blocks[rank] = &session->outcomes[rank].loss;
-  ap_session_assemble(session, type, &loss);
-  return ap_element_get(type->dtype, &loss, 0);
+    session->blocks[rank] = &session->outcomes[rank].scalars[scalar];
+  ap_session_assemble(session, type, &value);
+  return ap_element_get(type->dtype, &value, 0);
 }
 
 /* Writes the place, as "ids[2, 7]", if there is none yet and the tensor holds the value. */
 static void find_value(ap_session *session, int64_t tensor, int64_t value, ap_text *place) {
-  const ap_binding *binding = &session->plan->bindings[tensor];
+  const ap_binding *binding = ap_tensor_binding(session->plan, tensor);
   const ap_type *type = &session->plan->types[binding->type];
   int64_t count = ap_type_elements(type), index = 0;
   int64_t *values = calloc((size_t)count + 1, sizeof *values);
@@ -66,8 +73,8 @@ static ap_status explain_fault(ap_session *session, const ap_control *fault, ap_
   const ap_plan *plan = session->plan;
   ap_text place = {0};
   for (int pass = 0; pass < 2; pass++)
-    for (int64_t i = 0; i < plan->num_bindings; i++) {
-      const ap_binding *binding = &plan->bindings[i];
+    for (int64_t i = 0; i < plan->num_tensors; i++) {
+      const ap_binding *binding = ap_tensor_binding(plan, i);
       if (binding->role == AP_BINDING_INPUT && plan->types[binding->type].dtype == AP_I64 &&
           (binding->index_bound == fault->fault_bound) == (pass == 0))
         find_value(session, i, fault->fault_value, &place);
@@ -84,10 +91,10 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
                           double *out_loss) {
   const ap_plan *plan = session->plan;
   *out_loss = NAN;
-  for (int64_t i = 0; i < plan->num_bindings; i++) {
-    ap_binding_role role = plan->bindings[i].role;
+  for (int64_t i = 0; i < plan->num_tensors; i++) {
+    ap_binding_role role = ap_tensor_binding(plan, i)->role;
     if ((role == AP_BINDING_INPUT || role == AP_BINDING_PARAM) && !session->fed[i])
-      return ap_fail(err, AP_INVALID, "'%s' has not been fed", plan->bindings[i].name);
+      return ap_fail(err, AP_INVALID, "'%s' has not been fed", ap_tensor_binding(plan, i)->name);
   }
   double start = ap_seconds_now();
   ap_control control = {.step = session->steps.count + 1,
@@ -97,8 +104,15 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
   for (int64_t rank = 0; rank < plan->world_size; rank++)
     if (session->outcomes[rank].control.faulted)
       return explain_fault(session, &session->outcomes[rank].control, err);
-  *out_loss = assemble_loss(session);
-  AP_TRY_PUSH(&session->arena, &session->steps, err,
-              (ap_step_record){*out_loss, ap_seconds_now() - start});
+  ap_step_record record = {.loss = assemble_scalar(session, AP_LOSS, NAN),
+                           .seconds = ap_seconds_now() - start,
+                           .learning_rate = learning_rate,
+                           .skipped = assemble_scalar(session, AP_SKIPPED, 0) != 0};
+  *out_loss = record.loss;
+  AP_TRY_PUSH(&session->arena, &session->steps, err, record);
   return AP_OK;
+}
+
+bool ap_session_skipped(const ap_session *session) {
+  return session->steps.count > 0 && session->steps.items[session->steps.count - 1].skipped;
 }

@@ -2,8 +2,8 @@
  *
  * In a collective the members post their calls and meet; each then does its own share, and they
  * meet again before any buffer may change. An all-reduce's share is one slice, reduced once and
- * stored to every member, so all get the same bits. In an exchange a sender offers its buffer, and
- * waits until the receiver has copied it. */
+ * stored to every member, so all get the same bits. In an exchange a sender offers its messages,
+ * and waits until their receivers have copied them. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,8 +23,8 @@ typedef struct group {
 
 /* A rank is in one exchange at a time, so a pair needs one offer each way. */
 typedef struct offer {
-  _Atomic int64_t bytes; /* 0 while nothing is on offer */
-  const void *data;
+  _Atomic int64_t num_left; /* the receiver owns the offer while this is not 0 */
+  const ap_message *next;   /* in the sender's list, at or before the next one for this receiver */
 } offer;
 
 typedef struct thread_endpoint {
@@ -32,9 +32,11 @@ typedef struct thread_endpoint {
   struct thread_fabric *fabric;
   int64_t rank;
   ap_bell bell;
-  ap_collective posted;
+  int64_t num_posted;
+  const ap_collective *posted;
   offer *inbox;         /* by sender */
-  bool *received;       /* by sender, during an exchange */
+  int64_t *num_sends;   /* by receiver, while an exchange is being offered */
+  int64_t *awaited;     /* by sender, during an exchange: the index of its first open message */
   const void **sources; /* by member, during a collective; as is `targets` */
   void **targets;
 } thread_endpoint;
@@ -73,7 +75,7 @@ static ap_status fail_as_late(const seat *s, ap_error *err) {
   ap_error_set(err,
                "timed out after %g s in %s over %s, in the group of %" PRId64
                " ranks that starts at rank %" PRId64,
-               s->self->fabric->config.timeout_seconds, ap_step_name(s->self->posted.kind),
+               s->self->fabric->config.timeout_seconds, ap_step_name(s->self->posted->kind),
                axes.failed ? "?" : axes.data, s->size, member_of(s, 0)->rank);
   ap_text_release(&axes);
   return AP_FAILED;
@@ -101,10 +103,16 @@ static ap_status meet(const seat *s, ap_error *err) {
   }
 }
 
-static ap_status collect_buffers(const seat *s, const ap_collective *call, ap_error *err) {
+static ap_status collect_buffers(const seat *s, int64_t segment, ap_error *err) {
+  const ap_collective *call = &s->self->posted[segment];
   for (int64_t i = 0; i < s->size; i++) {
     const thread_endpoint *member = member_of(s, i);
-    const ap_collective *theirs = &member->posted;
+    if (member->num_posted != s->self->num_posted)
+      return ap_fail(err, AP_FAILED,
+                     "the %s of %" PRId64 " segments meets rank %" PRId64 "'s call of %" PRId64,
+                     ap_step_name(call->kind), s->self->num_posted, member->rank,
+                     member->num_posted);
+    const ap_collective *theirs = &member->posted[segment];
     if (theirs->kind != call->kind || theirs->count != call->count || theirs->dtype != call->dtype)
       return ap_fail(err, AP_FAILED,
                      "the %s of %" PRId64 " elements meets rank %" PRId64 "'s %s of %" PRId64,
@@ -153,52 +161,84 @@ static void do_share(const seat *s, const ap_collective *call) {
   }
 }
 
-static ap_status collective(ap_endpoint *base, ap_stream stream, const ap_collective *call,
-                            ap_error *err) {
+static ap_status collective(ap_endpoint *base, ap_stream stream, int64_t num_segments,
+                            const ap_collective *segments, ap_error *err) {
   (void)stream;
   thread_endpoint *self = (thread_endpoint *)base;
   thread_fabric *fabric = self->fabric;
   if (fabric->aborted)
     return fail_as_aborted(err);
-  const ap_grouping *grouping = &fabric->config.groupings[call->grouping];
+  const ap_grouping *grouping = &fabric->config.groupings[segments->grouping];
   const ap_mesh *mesh = grouping->mesh;
   int64_t position = ap_mesh_position(mesh, self->rank);
-  seat s = {.self = self,
-            .grouping = grouping,
-            .group =
-                &fabric->groups[call->grouping][ap_mesh_move(mesh, position, grouping->axes, 0)],
-            .position = position,
-            .index = ap_mesh_index(mesh, position, grouping->axes),
-            .size = ap_mesh_parts(mesh, grouping->axes)};
-  self->posted = *call;
+  seat s = {
+      .self = self,
+      .grouping = grouping,
+      .group = &fabric->groups[segments->grouping][ap_mesh_move(mesh, position, grouping->axes, 0)],
+      .position = position,
+      .index = ap_mesh_index(mesh, position, grouping->axes),
+      .size = ap_mesh_parts(mesh, grouping->axes)};
+  self->num_posted = num_segments;
+  self->posted = segments;
   AP_TRY(meet(&s, err));
-  AP_TRY(collect_buffers(&s, call, err));
-  do_share(&s, call);
+  for (int64_t i = 0; i < num_segments; i++) {
+    AP_TRY(collect_buffers(&s, i, err));
+    do_share(&s, &segments[i]);
+  }
   return meet(&s, err);
 }
 
-/* Moves the message on if it can, and says whether it is finished. */
-static ap_status advance(thread_endpoint *self, const ap_message *message, ap_error *err,
-                         bool *out_finished) {
-  thread_endpoint *peer = &self->fabric->endpoints[message->peer];
-  if (message->is_send) {
-    *out_finished = peer->inbox[self->rank].bytes == 0;
-    return AP_OK;
+static void post_messages(thread_endpoint *self, int64_t num_messages, const ap_message *messages) {
+  for (int64_t i = num_messages - 1; i >= 0; i--)
+    if (messages[i].is_send)
+      self->num_sends[messages[i].peer]++;
+    else
+      self->awaited[messages[i].peer] = i;
+  for (const ap_message *message = messages; message < messages + num_messages; message++) {
+    thread_endpoint *peer = &self->fabric->endpoints[message->peer];
+    if (!message->is_send || self->num_sends[peer->rank] == 0)
+      continue;
+    peer->inbox[self->rank].next = message;
+    peer->inbox[self->rank].num_left = self->num_sends[peer->rank];
+    self->num_sends[peer->rank] = 0;
+    ap_bell_ring(&peer->bell);
   }
+}
+
+/* Takes the next message of an offer that has one. */
+static ap_status take(thread_endpoint *self, const ap_message *message, ap_error *err) {
   offer *offered = &self->inbox[message->peer];
-  int64_t bytes = self->received[message->peer] ? 0 : offered->bytes;
-  if (bytes != 0 && bytes != message->bytes)
+  const ap_message *sent = offered->next;
+  while (!sent->is_send || sent->peer != self->rank)
+    sent++;
+  if (sent->bytes != message->bytes)
     return ap_fail(err, AP_FAILED,
                    "an exchange expects %" PRId64 " bytes from rank %" PRId64
                    ", which sends %" PRId64,
-                   message->bytes, message->peer, bytes);
-  if (bytes != 0) {
-    memcpy(message->data, offered->data, (size_t)bytes);
-    self->received[message->peer] = true;
-    offered->bytes = 0;
-    ap_bell_ring(&peer->bell);
+                   message->bytes, message->peer, sent->bytes);
+  memcpy(message->data, sent->data, (size_t)sent->bytes);
+  offered->next = sent + 1;
+  if (--offered->num_left == 0)
+    ap_bell_ring(&self->fabric->endpoints[message->peer].bell);
+  return AP_OK;
+}
+
+/* Moves a message on if it can, and says whether it is finished. */
+static ap_status advance(thread_endpoint *self, int64_t num_messages, const ap_message *messages,
+                         int64_t index, ap_error *err, bool *out_finished) {
+  int64_t peer = messages[index].peer, *awaited = &self->awaited[peer];
+  if (messages[index].is_send) {
+    *out_finished = self->fabric->endpoints[peer].inbox[self->rank].num_left == 0;
+    return AP_OK;
   }
-  *out_finished = self->received[message->peer];
+  if (*awaited == index && self->inbox[peer].num_left > 0) {
+    AP_TRY(take(self, &messages[index], err));
+    do
+      ++*awaited;
+    while (*awaited < num_messages &&
+           (messages[*awaited].is_send || messages[*awaited].peer != peer));
+  }
+  *out_finished = *awaited > index;
   return AP_OK;
 }
 
@@ -209,22 +249,14 @@ static ap_status exchange(ap_endpoint *base, ap_stream stream, int64_t num_messa
   thread_fabric *fabric = self->fabric;
   if (fabric->aborted)
     return fail_as_aborted(err);
-  for (int64_t i = 0; i < num_messages; i++) {
-    thread_endpoint *peer = &fabric->endpoints[messages[i].peer];
-    self->received[peer->rank] = false;
-    if (messages[i].is_send) {
-      peer->inbox[self->rank].data = messages[i].data;
-      peer->inbox[self->rank].bytes = messages[i].bytes;
-      ap_bell_ring(&peer->bell);
-    }
-  }
+  post_messages(self, num_messages, messages);
   double deadline = ap_seconds_now() + fabric->config.timeout_seconds;
   for (;;) {
     uint32_t peeked = ap_bell_peek(&self->bell);
     const ap_message *open = NULL;
     for (int64_t i = 0; i < num_messages; i++) {
       bool finished;
-      AP_TRY(advance(self, &messages[i], err, &finished));
+      AP_TRY(advance(self, num_messages, messages, i, err, &finished));
       open = finished ? open : &messages[i];
     }
     if (!open)
@@ -289,7 +321,8 @@ static ap_status furnish(thread_fabric *fabric, ap_error *err) {
     endpoint->fabric = fabric;
     endpoint->rank = rank;
     AP_TRY_NEW(arena, endpoint->inbox, world, err);
-    AP_TRY_NEW(arena, endpoint->received, world, err);
+    AP_TRY_NEW(arena, endpoint->num_sends, world, err);
+    AP_TRY_NEW(arena, endpoint->awaited, world, err);
     AP_TRY_NEW(arena, endpoint->sources, world, err);
     AP_TRY_NEW(arena, endpoint->targets, world, err);
   }

@@ -28,7 +28,8 @@ typedef struct ap_collective {
   void *target;
 } ap_collective;
 
-/* Between two different ranks. One exchange has at most one message each way for a pair. */
+/* Between two different ranks. The messages of a pair, in one direction, are matched in order,
+ * whether or not the two ends spread them over their exchanges alike. */
 typedef struct ap_message {
   int64_t peer;
   bool is_send;
@@ -40,8 +41,10 @@ typedef struct ap_endpoint ap_endpoint;
 
 typedef struct ap_endpoint_table {
   void (*close)(ap_endpoint *endpoint);
-  ap_status (*collective)(ap_endpoint *endpoint, ap_stream stream, const ap_collective *call,
-                          ap_error *err);
+  /* One or more segments, which move together. They share a kind, a grouping, a dtype and a
+   * reduction, and none writes what another uses. All members pass the same counts. */
+  ap_status (*collective)(ap_endpoint *endpoint, ap_stream stream, int64_t num_segments,
+                          const ap_collective *segments, ap_error *err);
   /* All the messages progress together, so their order cannot deadlock. */
   ap_status (*exchange)(ap_endpoint *endpoint, ap_stream stream, int64_t num_messages,
                         const ap_message *messages, ap_error *err);

@@ -23,7 +23,7 @@ foreach topic : ['backend', 'launcher', 'nccl', 'stand_ins']
   test(topic, program, suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 600)
 endforeach
 
-foreach name : ['conformance', 'collectives', 'matmul']
+foreach name : ['conformance', 'buckets', 'collectives', 'matmul']
   test(name, runtime_tests[name], suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 600)
 endforeach
 

@@ -120,7 +120,7 @@ ap_status rig_collective(rig_rank *self, ap_step_kind kind, int64_t grouping, in
                         .count = count,
                         .source = rig_slot(self->device, 0),
                         .target = rig_slot(self->device, 1)};
-  return self->endpoint->table->collective(self->endpoint, AP_STREAM_COMMUNICATION, &call, err);
+  return self->endpoint->table->collective(self->endpoint, AP_STREAM_COMMUNICATION, 1, &call, err);
 }
 
 void assert_outcome(const rig_world *world, int rank, const char *words) {

@@ -192,7 +192,7 @@ static ap_status call_differently(rig_rank *self, ap_error *error) {
   changed[1].dtype = AP_I64;
   changed[2].reduction = AP_MAX;
   changed[3].kind = AP_STEP_ALL_GATHER;
-  return self->endpoint->table->collective(self->endpoint, AP_STREAM_COMMUNICATION,
+  return self->endpoint->table->collective(self->endpoint, AP_STREAM_COMMUNICATION, 1,
                                            self->rank ? &changed[mismatch] : &call, error);
 }
 
@@ -210,7 +210,8 @@ static ap_status overlap(rig_rank *self, ap_error *error) {
   char *buffer = rig_slot(self->device, 0);
   ap_collective call = {.kind = (ap_step_kind)mismatch, .count = 4, .source = buffer + 4};
   call.target = buffer;
-  return self->endpoint->table->collective(self->endpoint, AP_STREAM_COMMUNICATION, &call, error);
+  return self->endpoint->table->collective(self->endpoint, AP_STREAM_COMMUNICATION, 1, &call,
+                                           error);
 }
 
 START_TEST(nccl_refuses_overlap_that_is_not_in_place) {

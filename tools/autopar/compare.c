@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "runtime/host/elements.h"
+#include "runtime/plan/query.h"
 #include "tools/autopar/outputs.h"
 
 static const double f32_tolerance = 1e-4, bf16_tolerance = 3e-2;
@@ -53,10 +54,6 @@ static difference measure(const ap_type *type, const void *got, const void *want
   return d;
 }
 
-static const ap_type *type_of(const ap_plan *plan, int64_t tensor) {
-  return &plan->types[plan->bindings[tensor].type];
-}
-
 static ap_status measure_tensor(const trial *run, int64_t tensor, const trial *reference,
                                 int64_t wanted, ap_error *err, difference *out_difference) {
   void *got = NULL, *want = NULL;
@@ -64,7 +61,7 @@ static ap_status measure_tensor(const trial *run, int64_t tensor, const trial *r
   if (status == AP_OK)
     status = fetch_whole(reference->plan, reference->session, wanted, err, &want);
   if (status == AP_OK)
-    *out_difference = measure(type_of(reference->plan, wanted), got, want);
+    *out_difference = measure(ap_tensor_type(reference->plan, wanted), got, want);
   free(got);
   free(want);
   return status;
@@ -80,10 +77,10 @@ static const char *suffix_of(const ap_binding *binding) {
 
 static ap_status find_twin(const ap_plan *plan, int64_t tensor, const ap_plan *other, ap_error *err,
                            int64_t *out_twin) {
-  const ap_binding *binding = &plan->bindings[tensor];
-  for (*out_twin = 0; *out_twin < other->num_bindings; ++*out_twin) {
-    const ap_binding *twin = &other->bindings[*out_twin];
-    const ap_type *a = type_of(plan, tensor), *b = type_of(other, *out_twin);
+  const ap_binding *binding = ap_tensor_binding(plan, tensor);
+  for (*out_twin = 0; *out_twin < other->num_tensors; ++*out_twin) {
+    const ap_binding *twin = ap_tensor_binding(other, *out_twin);
+    const ap_type *a = ap_tensor_type(plan, tensor), *b = ap_tensor_type(other, *out_twin);
     if (twin->role == binding->role && strcmp(twin->name, binding->name) == 0 &&
         a->dtype == b->dtype && ap_type_same_shape(a, b))
       return AP_OK;
@@ -103,16 +100,16 @@ static ap_status judge_all(comparison *c, const trial *run, ap_error *err) {
   const ap_plan *reference = c->reference.plan;
   double tolerance = tolerance_of(run->plan);
   int64_t twin;
-  for (int64_t i = 0; i < run->plan->num_bindings; i++)
-    if (is_compared(&run->plan->bindings[i]))
+  for (int64_t i = 0; i < run->plan->num_tensors; i++)
+    if (is_compared(ap_tensor_binding(run->plan, i)))
       AP_TRY(find_twin(run->plan, i, reference, err, &twin));
-  for (int64_t i = 0; i < reference->num_bindings; i++) {
-    if (!is_compared(&reference->bindings[i]))
+  for (int64_t i = 0; i < reference->num_tensors; i++) {
+    if (!is_compared(ap_tensor_binding(reference, i)))
       continue;
     verdict v = {.tensor = i};
     AP_TRY(find_twin(reference, i, run->plan, err, &twin));
     AP_TRY(measure_tensor(run, twin, &c->reference, i, err, &v.found));
-    double elements = (double)ap_type_elements(type_of(reference, i));
+    double elements = (double)ap_type_elements(ap_tensor_type(reference, i));
     v.allowed = tolerance * (v.found.norm > 0 ? v.found.norm : part_for_zeros * sqrt(elements));
     AP_TRY_PUSH(&c->arena, &c->verdicts, err, v);
   }
@@ -150,7 +147,7 @@ static ap_status measure_noise(comparison *c, const trial *nudged, ap_error *err
 }
 
 static ap_phrase describe(const comparison *c, const verdict *v) {
-  const ap_binding *binding = &c->reference.plan->bindings[v->tensor];
+  const ap_binding *binding = ap_tensor_binding(c->reference.plan, v->tensor);
   const difference *d = &v->found;
   ap_phrase phrase;
   if (d->mismatches > 0)
@@ -209,8 +206,8 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
 
 /* The fetches of judge_all(), for a rank that only supplies its blocks. */
 static ap_status follow_judging(const trial *run, const ap_plan *reference, ap_error *err) {
-  for (int64_t i = 0, twin; i < reference->num_bindings; i++) {
-    if (!is_compared(&reference->bindings[i]))
+  for (int64_t i = 0, twin; i < reference->num_tensors; i++) {
+    if (!is_compared(ap_tensor_binding(reference, i)))
       continue;
     AP_TRY(find_twin(reference, i, run->plan, err, &twin));
     void *unwritten;

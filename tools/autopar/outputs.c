@@ -6,6 +6,7 @@
 
 #include "runtime/host/elements.h"
 #include "runtime/io/safetensors.h"
+#include "runtime/plan/query.h"
 
 static int64_t bytes_of(const ap_plan *plan, int64_t tensor) {
   ap_tensor_info info;
@@ -44,8 +45,8 @@ ap_status outputs_prepare(outputs *out, const command *c, const ap_plan *plan, a
   AP_VEC(ap_tensor_entry) entries = {0};
   /* Wider elements come first, so that every tensor is aligned. */
   for (int64_t width = 8; width > 0; width /= 2)
-    for (int64_t i = 0; i < plan->num_bindings; i++) {
-      const ap_binding *binding = &plan->bindings[i];
+    for (int64_t i = 0; i < plan->num_tensors; i++) {
+      const ap_binding *binding = ap_tensor_binding(plan, i);
       const ap_type *type = &plan->types[binding->type];
       if (ap_dtype_bytes(type->dtype) != width || !is_written(c, plan, binding->role))
         continue;
@@ -106,8 +107,8 @@ static void summarize(FILE *stream, const char *name, const ap_type *type, const
 
 ap_status outputs_summarize(FILE *stream, const ap_plan *plan, ap_session *session, ap_error *err) {
   ap_status status = AP_OK;
-  for (int64_t i = 0; status == AP_OK && i < plan->num_bindings; i++) {
-    const ap_binding *binding = &plan->bindings[i];
+  for (int64_t i = 0; status == AP_OK && i < plan->num_tensors; i++) {
+    const ap_binding *binding = ap_tensor_binding(plan, i);
     if (binding->role != AP_BINDING_RESULT)
       continue;
     void *data;

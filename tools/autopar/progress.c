@@ -30,9 +30,10 @@ void progress_clear(progress *p) {
   p->line_is_open = false;
 }
 
-void progress_show(progress *p, int64_t step, double loss) {
+void progress_show(progress *p, int64_t step, double loss, bool skipped) {
   double now = ap_seconds_now(), seconds = now - p->previous, silence = now - p->last_shown;
-  bool stays = step == 1 || step == p->steps || step % ap_ceil_div(p->steps, LINES_IN_A_LOG) == 0 ||
+  bool stays = skipped || step == 1 || step == p->steps ||
+               step % ap_ceil_div(p->steps, LINES_IN_A_LOG) == 0 ||
                (!p->on_terminal && silence > longest_silence_seconds);
   p->previous = now;
   loss = isnan(loss) ? NAN : loss; /* without its sign */
@@ -41,8 +42,9 @@ void progress_show(progress *p, int64_t step, double loss) {
   p->last_shown = now;
   progress_clear(p);
   if (stays) {
-    fprintf(p->log, "step %*" PRId64 "/%" PRId64 "  loss %.5f  %.3f s\n",
-            snprintf(NULL, 0, "%" PRId64, p->steps), step, p->steps, loss, seconds);
+    fprintf(p->log, "step %*" PRId64 "/%" PRId64 "  loss %.5f  %.3f s%s\n",
+            snprintf(NULL, 0, "%" PRId64, p->steps), step, p->steps, loss, seconds,
+            skipped ? "  skipped: a gradient is not finite" : "");
     fflush(p->log);
   }
   if (p->on_terminal && step < p->steps) {

@@ -15,8 +15,8 @@ typedef struct progress {
 } progress;
 
 progress progress_start(FILE *log, int64_t steps);
-/* `step` counts from 1. */
-void progress_show(progress *p, int64_t step, double loss);
+/* `step` counts from 1. A skipped step's line always stays. */
+void progress_show(progress *p, int64_t step, double loss, bool skipped);
 /* Clears the terminal's line. */
 void progress_clear(progress *p);
 

@@ -37,7 +37,7 @@ static ap_status nudge_tensor(const trial *t, int64_t tensor, ap_error *err) {
 }
 
 static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_error *err) {
-  for (int64_t tensor = 0; tensor < t->plan->num_bindings; tensor++) {
+  for (int64_t tensor = 0; tensor < t->plan->num_tensors; tensor++) {
     bool fed;
     AP_TRY(inputs_feed(in, t->plan, t->session, tensor, step, err, &fed));
     if (fed && t->nudge)
@@ -56,7 +56,7 @@ ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err)
     double loss;
     status = ap_session_step(t->session, ap_plan_learning_rate(t->plan), err, &loss);
     if (status == AP_OK && t->shows_progress)
-      progress_show(&shown, step, loss);
+      progress_show(&shown, step, loss, ap_session_skipped(t->session));
     if (status == AP_OK && step < c->steps)
       status = feed_step(t, in, step, err);
   }

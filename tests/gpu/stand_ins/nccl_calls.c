@@ -1,8 +1,10 @@
 /* The calls of the NCCL stand-in that move data, and groups of them. Each is checked at once, and
  * reaches its stream only after the communicator has been polled out of ncclInProgress. */
+#include <stdlib.h>
+
 #include "tests/gpu/stand_ins/nccl_shared.h"
 
-enum { MAX_GROUP_CALLS = 4 * FAKE_MAX_GPUS, MAX_GROUP_ABORTS = 256 };
+enum { MAX_GROUP_ABORTS = 256 };
 
 static _Thread_local struct {
   int depth;
@@ -10,7 +12,7 @@ static _Thread_local struct {
   fake_comm *comm;
   CUstream stream;
   int num_calls, num_aborted;
-  fake_call calls[MAX_GROUP_CALLS];
+  fake_call *calls;
   fake_comm *aborted[MAX_GROUP_ABORTS];
 } group;
 
@@ -43,6 +45,8 @@ ncclResult_t ncclGroupEnd(void) {
   }
   for (int i = 0; i < group.num_aborted; i++)
     fake_reclaim(group.aborted[i]);
+  free(group.calls);
+  group.calls = NULL;
   group.num_calls = group.num_aborted = 0;
   group.error = ncclSuccess;
   return result;
@@ -106,17 +110,20 @@ static ncclResult_t add_to_group(fake_comm *comm, CUstream stream, bool reads, b
     return fake_nccl_refuse(ncclInvalidArgument, "a peer or root is outside the communicator");
   if (signature->op != ncclSum && signature->op != ncclMax && signature->op != ncclMin)
     return fake_nccl_refuse(ncclInvalidArgument, "a reduction is not modelled");
-  if (group.num_calls > 0 &&
-      (comm != group.comm || stream != group.stream || group.num_calls == MAX_GROUP_CALLS ||
-       signature->kind != FAKE_MESSAGE || group.calls[0].signature.kind != FAKE_MESSAGE))
-    return fake_nccl_refuse(ncclInvalidUsage, "only groups of sends and receives, on one "
+  if (group.num_calls > 0 && (comm != group.comm || stream != group.stream ||
+                              signature->kind != group.calls[0].signature.kind))
+    return fake_nccl_refuse(ncclInvalidUsage, "only groups of one kind of call, on one "
                                               "communicator and one stream, are modelled");
   result = locate_buffers(comm, reads, writes, &call);
-  if (result == ncclSuccess) {
-    group.comm = comm;
-    group.stream = stream;
-    group.calls[group.num_calls++] = call;
-  }
+  if (result != ncclSuccess)
+    return result;
+  fake_call *calls = realloc(group.calls, (size_t)(group.num_calls + 1) * sizeof *calls);
+  if (!calls)
+    return ncclSystemError;
+  group.comm = comm;
+  group.stream = stream;
+  group.calls = calls;
+  group.calls[group.num_calls++] = call;
   return result;
 }
 

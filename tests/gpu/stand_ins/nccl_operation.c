@@ -1,5 +1,5 @@
 /* What the NCCL stand-in puts in a stream: a set of messages that move together, chunk by chunk,
- * and for a reduction the arithmetic after them. */
+ * and for reductions the arithmetic after them. */
 #include <linux/futex.h>
 #include <math.h>
 #include <stdlib.h>
@@ -19,13 +19,18 @@ typedef struct message {
   bool is_posted, is_done;
 } message;
 
+typedef struct reduction {
+  fake_call call;
+  char *addends; /* one share a member */
+} reduction;
+
+/* The reductions, and then their addends, follow the messages. */
 typedef struct operation {
   fake_work work;
   fake_comm *comm;
-  fake_call reduction; /* has a target only if there is one */
-  char *addends;       /* one share a member, after the messages */
+  reduction *reductions;
   bool hangs, fails;
-  int num_messages;
+  int num_messages, num_reductions;
   message messages[];
 } operation;
 
@@ -133,12 +138,12 @@ static void combine(const fake_signature *call, void *total, const void *addend)
 }
 
 /* From the last rank down, since nothing may count on NCCL adding in rank order. */
-static void reduce(const operation *job) {
-  const fake_signature *call = &job->reduction.signature;
-  size_t share = share_of(call), last = (size_t)job->comm->size - 1;
-  memcpy(job->reduction.target, job->addends + last * share, share);
+static void reduce(const reduction *r, int members) {
+  const fake_signature *call = &r->call.signature;
+  size_t share = share_of(call), last = (size_t)members - 1;
+  memcpy(r->call.target, r->addends + last * share, share);
   while (last-- > 0)
-    combine(call, job->reduction.target, job->addends + last * share);
+    combine(call, r->call.target, r->addends + last * share);
 }
 
 static CUresult run_operation(fake_work *work) {
@@ -157,8 +162,8 @@ static CUresult run_operation(fake_work *work) {
       num_done += job->messages[i].is_done;
     }
     if (num_done == job->num_messages) {
-      if (job->reduction.target)
-        reduce(job);
+      for (int i = 0; i < job->num_reductions; i++)
+        reduce(&job->reductions[i], comm->size);
       break;
     }
     if (!await_ring(self, heard))
@@ -174,12 +179,14 @@ static void add_message(operation *job, fake_call call, size_t bytes) {
 }
 
 /* A member sends to itself too, which spares every kind a special case. */
-static void add_collective(operation *job, const fake_call *call) {
+static void add_collective(operation *job, const fake_call *call, char *addends) {
   const fake_signature *signature = &call->signature;
   fake_call_kind kind = signature->kind;
   size_t share = share_of(signature);
   bool scatters = kind == FAKE_REDUCE_SCATTER || kind == FAKE_ALL_TO_ALL;
-  char *arrivals = reduces(kind) ? job->addends : call->target;
+  char *arrivals = reduces(kind) ? addends : call->target;
+  if (reduces(kind))
+    job->reductions[job->num_reductions++] = (reduction){*call, addends};
   for (int peer = 0; peer < job->comm->size; peer++) {
     size_t offset = (size_t)peer * share;
     const char *source = call->source ? call->source + (scatters ? offset : 0) : "";
@@ -202,21 +209,28 @@ static void inject_faults(operation *job) {
   job->fails = number == fake_setting("FAKE_NCCL_ERROR_AT", 0);
 }
 
+/* In whole words, so that the next call's addends are aligned. */
+static size_t addend_bytes_of(const fake_comm *comm, const fake_signature *call) {
+  return reduces(call->kind) ? ((size_t)comm->size * share_of(call) + 7) / 8 * 8 : 0;
+}
+
 fake_work *fake_operation_of(fake_comm *comm, const fake_call *calls, int num_calls) {
   fake_call_kind kind = calls->signature.kind;
-  size_t num_messages = (size_t)(kind == FAKE_MESSAGE ? num_calls : 2 * comm->size);
-  size_t addend_bytes = reduces(kind) ? (size_t)comm->size * share_of(&calls->signature) : 0;
-  operation *job = fake_allocate(sizeof *job + num_messages * sizeof(message) + addend_bytes);
+  size_t num_messages = (size_t)num_calls * (size_t)(kind == FAKE_MESSAGE ? 1 : 2 * comm->size);
+  size_t bytes = sizeof(operation) + num_messages * sizeof(message);
+  for (int i = 0; i < num_calls; i++)
+    bytes += sizeof(reduction) + addend_bytes_of(comm, &calls[i].signature);
+  operation *job = fake_allocate(bytes);
   job->work = (fake_work){.run = run_operation, .needs_peers = true};
   job->comm = comm;
-  job->addends = (char *)&job->messages[num_messages];
-  if (reduces(kind))
-    job->reduction = *calls;
+  job->reductions = (void *)&job->messages[num_messages];
+  char *addends = (char *)&job->reductions[num_calls];
   for (int i = 0; i < num_calls; i++) {
     if (kind == FAKE_MESSAGE)
       add_message(job, calls[i], share_of(&calls[i].signature));
     else
-      add_collective(job, &calls[i]);
+      add_collective(job, &calls[i], addends);
+    addends += addend_bytes_of(comm, &calls[i].signature);
   }
   inject_faults(job);
   return &job->work;

@@ -100,7 +100,7 @@ bool fake_is_in_group(void);
 
 /* 0 for a type that is not modelled. */
 size_t fake_type_bytes(ncclDataType_t type);
-/* One collective, or any number of messages, as work for a stream. */
+/* Any number of calls of one kind, as work for a stream. */
 fake_work *fake_operation_of(fake_comm *comm, const fake_call *calls, int num_calls);
 
 #endif

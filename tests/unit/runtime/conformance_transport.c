@@ -48,7 +48,7 @@ static void check_collective(rig_rank *r, ap_collective call, bool in_place) {
   for (int64_t i = 0; i < filled; i++)
     want[i] = expected(r, &call, own, size, i);
   ap_error err;
-  ASSERT_OK(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, &call, &err));
+  ASSERT_OK(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, 1, &call, &err));
   rig_expect(rig_read(r, call.target, call.dtype, filled + 1), want, filled + 1);
 }
 
@@ -71,6 +71,72 @@ static void check_collectives(rig_rank *r) {
 
 START_TEST(collectives_follow_the_order_of_the_group) {
   rig_run(rig_most_ranks(), patience_seconds, _i, check_collectives);
+}
+END_TEST
+
+/* Segment i starts i runs of `spacing` elements into its slot. The last all-reduce is in place. */
+static void check_segments(rig_rank *r) {
+  static const int64_t counts[] = {5, 1, 301, 17}, spacing = 2048;
+  enum { SEGMENTS = AP_COUNT(counts) };
+  ap_step_kind kind = (ap_step_kind)r->variant;
+  int64_t size = r->world_size, total = SEGMENTS * spacing;
+  const ap_grouping *g = &r->groupings[WHOLE_WORLD];
+  int64_t own = ap_mesh_index(g->mesh, ap_mesh_position(g->mesh, r->rank), g->axes);
+  bool gathers = kind == AP_STEP_ALL_GATHER || kind == AP_STEP_ALL_TO_ALL;
+  rig_fill(r, rig_slot(r, 1), AP_F32, total, -1);
+  double *want = rig_read(r, rig_slot(r, 1), AP_F32, total);
+  ap_collective segments[SEGMENTS];
+  for (int i = 0; i < SEGMENTS; i++) {
+    bool in_place = kind == AP_STEP_ALL_REDUCE && i == SEGMENTS - 1;
+    float *source = (float *)rig_slot(r, in_place) + i * spacing;
+    rig_fill(r, source, AP_F32, in_place ? counts[i] : spacing, r->rank);
+    segments[i] =
+        (ap_collective){.kind = kind,
+                        .grouping = WHOLE_WORLD,
+                        .count = counts[i],
+                        .root = i % size,
+                        .source = kind == AP_STEP_BROADCAST && own != i % size ? NULL : source,
+                        .target = (float *)rig_slot(r, 1) + i * spacing};
+    for (int64_t j = 0; j < (gathers ? size : 1) * counts[i]; j++)
+      want[i * spacing + j] = expected(r, &segments[i], own, size, j);
+  }
+  ap_error err;
+  ASSERT_OK(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, SEGMENTS, segments,
+                                           &err));
+  rig_expect(rig_read(r, rig_slot(r, 1), AP_F32, total), want, total);
+}
+
+START_TEST(one_call_moves_several_segments) {
+  rig_run(rig_most_ranks(), patience_seconds, _i, check_segments);
+}
+END_TEST
+
+/* Two ranks swap five messages each way. Rank 0 does so in one exchange, with its receives first;
+ * rank 1 in one exchange too, or in an exchange for each message. */
+static void check_messages_in_order(rig_rank *r) {
+  enum { EACH_WAY = 5, COUNT = 2 * EACH_WAY };
+  const int64_t spacing = 64, total = EACH_WAY * spacing;
+  rig_fill(r, rig_slot(r, 0), AP_I64, total, r->rank);
+  double *want = rig_read(r, rig_slot(r, 1), AP_I64, total);
+  ap_message messages[COUNT];
+  for (int64_t i = 0; i < COUNT; i++) {
+    bool is_send = r->rank == 0 ? i >= EACH_WAY : i % 2;
+    int64_t turn = r->rank == 0 ? i % EACH_WAY : i / 2, count = 10 + turn / 2;
+    messages[i] = (ap_message){1 - r->rank, is_send,
+                               (int64_t *)rig_slot(r, !is_send) + turn * spacing, 8 * count};
+    for (int64_t j = turn * spacing; j < turn * spacing + count; j++)
+      want[j] = rig_value(AP_I64, j, 1 - r->rank);
+  }
+  ap_error err;
+  int64_t at_once = r->rank == 1 && r->variant ? 1 : COUNT;
+  for (int64_t i = 0; i < COUNT; i += at_once)
+    ASSERT_OK(r->endpoint->table->exchange(r->endpoint, AP_STREAM_COMMUNICATION, at_once,
+                                           &messages[i], &err));
+  rig_expect(rig_read(r, rig_slot(r, 1), AP_I64, total), want, total);
+}
+
+START_TEST(the_messages_of_a_pair_are_matched_in_order) {
+  rig_run(2, patience_seconds, _i, check_messages_in_order);
 }
 END_TEST
 
@@ -132,7 +198,7 @@ static ap_status reduce_over_world(rig_rank *r, ap_reduction reduction, int64_t 
                         .count = count,
                         .source = rig_slot(r, 0),
                         .target = rig_slot(r, 1)};
-  AP_TRY(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, &call, err));
+  AP_TRY(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, 1, &call, err));
   return r->endpoint->table->drain(r->endpoint, err);
 }
 
@@ -153,7 +219,7 @@ static void check_equal_bits(rig_rank *r) {
                          .root = r->world_size - 1,
                          .source = r->rank == 0 ? rig_slot(r, 1) : NULL,
                          .target = rig_slot(r, 2)};
-  ASSERT_OK(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, &share, &err));
+  ASSERT_OK(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, 1, &share, &err));
   rig_expect(rig_read(r, rig_slot(r, 2), AP_F32, COUNT), first_run, COUNT);
 }
 
@@ -221,6 +287,7 @@ void add_transport_tests(Suite *suite) {
   TCase *tests = tcase_create("transport");
   tcase_set_timeout(tests, 2 * patience_seconds);
   tcase_add_loop_test(tests, collectives_follow_the_order_of_the_group, 0, AP_STEP_EXCHANGE);
+  tcase_add_loop_test(tests, one_call_moves_several_segments, 0, AP_STEP_EXCHANGE);
   tcase_add_test(tests, a_reduction_gives_the_same_bits_everywhere_and_again);
   if (test_target() == AP_TARGET_CUDA)
     puts("skipped: NaN in max and min, which NCCL does not promise");
@@ -228,6 +295,7 @@ void add_transport_tests(Suite *suite) {
                       test_target() == AP_TARGET_CUDA ? AP_SUM + 1 : AP_MIN + 1);
   if (rig_most_ranks() > 1) {
     tcase_add_test(tests, messages_progress_together);
+    tcase_add_loop_test(tests, the_messages_of_a_pair_are_matched_in_order, 0, 2);
     tcase_add_test(tests, a_message_waits_for_its_own_receive);
     tcase_add_test(tests, an_absent_member_times_out_by_name);
     tcase_add_test(tests, an_abort_ends_every_wait);

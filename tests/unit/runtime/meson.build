@@ -4,7 +4,7 @@ sketch = declare_dependency(
 )
 runtime_test_environment = {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'kernel-cache'}
 
-# These three run on the target that AUTOPAR_TEST_TARGET names.
+# These run on the target that AUTOPAR_TEST_TARGET names.
 runtime_tests = {
   'conformance': executable(
     'conformance',
@@ -12,11 +12,11 @@ runtime_tests = {
     dependencies: sketch,
   ),
 }
-foreach name : ['collectives', 'matmul']
+foreach name : ['buckets', 'collectives', 'matmul']
   runtime_tests += {name: executable(name, name + '.c', dependencies: sketch)}
 endforeach
 
-foreach name : ['command', 'files', 'plan_check', 'plan_file', 'session']
+foreach name : ['command', 'files', 'plan_check', 'plan_file', 'session', 'stages']
   runtime_tests += {
     name: executable(
       name,

@@ -77,6 +77,32 @@ START_TEST(a_loaded_plan_saves_the_same_bytes) {
 }
 END_TEST
 
+START_TEST(buckets_micro_batch_cuts_and_every_role_are_stored) {
+  static const ap_cut by_micro_batch = {.size = AP_MICRO_BATCH_CUT};
+  sketch s = {0};
+  const ap_mesh *mesh = sketch_mesh(&s, "x2", NULL);
+  ap_type scalar = sketch_type(mesh, AP_F32, "");
+  int64_t mark = sketch_bind(&s, "skipped", AP_BINDING_SKIPPED, scalar);
+  int64_t addend = sketch_tensor(&s, sketch_type(mesh, AP_F32, "+x"));
+  sketch_collective(&s, AP_STEP_ALL_REDUCE, addend, mark)->joins_next = true;
+  sketch_collective(&s, AP_STEP_ALL_REDUCE, addend, sketch_tensor(&s, scalar));
+  ap_instruction *launch = sketch_launch(&s, sketch_kernel(&s, "", 1), 0, 1, &mark);
+  launch->num_cuts = 1;
+  launch->cuts = &by_micro_batch;
+
+  ap_error err;
+  ap_plan *plan;
+  ap_text bytes = encode(sketch_finish(&s));
+  ASSERT_OK(ap_plan_decode(bytes.data, bytes.length, "a.plan", &err, &plan));
+  const ap_instruction *stored = plan->programs->instructions;
+  ck_assert(stored[0].joins_next && !stored[1].joins_next);
+  ck_assert(stored[2].cuts->size == AP_MICRO_BATCH_CUT &&
+            plan->bindings->role == AP_BINDING_SKIPPED);
+  ap_plan_destroy(plan);
+  ap_text_release(&bytes);
+}
+END_TEST
+
 START_TEST(every_flip_and_truncation_is_refused_by_name) {
   ap_error err;
   ap_plan *plan;
@@ -163,6 +189,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, a_saved_plan_runs);
   tcase_add_test(tests, a_version_1_plan_runs);
   tcase_add_test(tests, a_loaded_plan_saves_the_same_bytes);
+  tcase_add_test(tests, buckets_micro_batch_cuts_and_every_role_are_stored);
   tcase_add_test(tests, every_flip_and_truncation_is_refused_by_name);
   tcase_add_test(tests, a_newer_version_is_refused);
   tcase_add_test(tests, wrong_fields_are_refused_or_harmless);

@@ -216,6 +216,8 @@ static void fill_program(const sketch *s, ap_plan_program *program) {
       takes_part |= holds(s, program, instruction.buffers[j]);
     if (takes_part)
       program->instructions[program->num_instructions++] = instruction;
+    else if (!instruction.joins_next && program->num_instructions > 0)
+      program->instructions[program->num_instructions - 1].joins_next = false;
   }
   ROOM(plan, program->jobs);
   program->jobs[program->num_jobs++] = (ap_job){.kind = 'F', .count = program->num_instructions};
@@ -234,10 +236,14 @@ ap_plan *sketch_finish(sketch *s) {
         meshes[program->num_meshes++] = i;
     fill_program(s, program);
   }
+  ap_error err;
+  ap_arena scratch = {0};
+  ASSERT_OK(ap_link_copies(plan, &scratch, &err));
+  ap_arena_release(&scratch);
   return plan;
 }
 
-ap_session *sketch_open(const ap_plan *plan, int64_t seed) {
+ap_session *sketch_open(ap_plan *plan, int64_t seed) {
   ap_error err;
   ap_session *session;
   ASSERT_OK(ap_plan_check(plan, &err));

@@ -44,9 +44,9 @@ ap_instruction *sketch_matmul(sketch *s, const char *spec, int64_t a, int64_t b,
 ap_instruction *sketch_collective(sketch *s, ap_step_kind kind, int64_t source, int64_t target);
 void sketch_event(sketch *s, ap_opcode opcode, ap_stream stream, int64_t event);
 
-/* The plan is not checked. Unused bytes follow each buffer. */
+/* The plan has its list of tensors, but is not checked. Unused bytes follow each buffer. */
 ap_plan *sketch_finish(sketch *s);
 /* Checks the plan, and opens a session with this seed. */
-ap_session *sketch_open(const ap_plan *plan, int64_t seed);
+ap_session *sketch_open(ap_plan *plan, int64_t seed);
 
 #endif
