@@ -74,7 +74,7 @@ def srun(ranks, *words, **settings):
     texts = [process.communicate(timeout=300) for process in processes]
     return [
         subprocess.CompletedProcess(process.args, process.returncode, *text)
-        for process, text in zip(processes, texts)
+        for process, text in zip(processes, texts, strict=True)
     ]
 
 
@@ -167,7 +167,7 @@ def test_every_process_outlives_a_hang_by_its_timeout():
 
 def test_gpu_check_passes_and_can_fail():
     check = [sys.executable, "bundle/gpu-check", "--only"]
-    prepared = call(sys.executable, ROOT / "scripts/gpu-check", "--prepare", "bundle")
+    prepared = call(ROOT / "scripts/gpu-check", "--prepare", "bundle", PYTHON=sys.executable)
     assert prepared.returncode == 0, prepared.stderr
     run = call(*check, "answers,one-gpu", FAKE_GPU_COUNT="1")
     assert run.returncode == 0, run.stdout
