@@ -39,6 +39,6 @@ test(
   args: pytest.found() ? ['-p', 'no:cacheprovider', files('test_command.py')] : skip + 'no pytest',
   suite: 'gpu',
   env: on_stand_ins,
-  depends: [autopar, stand_ins],
+  depends: [autopar, llama, stand_ins],
   timeout: 1200,
 )
