@@ -1,6 +1,7 @@
 """Calls the command as a user would, and reads and writes its files.
 
 $AUTOPAR names the binary, and $AUTOPAR_TEST_FLAGS holds flags for every call, such as a target.
+With $AUTOPAR_TEST_ARCH, as in sm_80,sm_90, NVRTC also builds the kernels of each program that runs.
 """
 
 import json
@@ -20,6 +21,7 @@ Tensors = dict[str, np.ndarray]
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("AUTOPAR") or ROOT / "build/tools/autopar").resolve()
 EXTRA_FLAGS = shlex.split(os.environ.get("AUTOPAR_TEST_FLAGS", ""))
+ARCH = os.environ.get("AUTOPAR_TEST_ARCH")
 # The system's compiler takes most of a small run's time.
 QUICK_COMPILER = "tcc" if shutil.which("tcc") else "cc"
 PATIENCE_SECONDS = 300
@@ -133,6 +135,10 @@ class Autopar:
     def run(self, program: Path, *flags: object, inputs: Tensors | None = None) -> Run:
         """Runs a program or a plan, and holds what the run counted to what `explain` predicts."""
         predicted = self.explain(program, *flags)
+        if ARCH and program.suffix == ".mlir":
+            self.succeed(
+                "compile", program, *flags, "--target=cuda", "--arch", ARCH, "-o", "cubins"
+            )
         if inputs is not None:
             flags += ("--input", save(self.folder / "input.safetensors", inputs))
         output = self.folder / "output.safetensors"

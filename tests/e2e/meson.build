@@ -1,19 +1,58 @@
 # Debian's Python comes first, since that is the one that python3-pytest and python3-numpy serve.
 e2e_python = find_program('/usr/bin/python3', 'python3')
 e2e_pytest = ['-B', '-m', 'pytest', '-q', '-ra', '-p', 'no:cacheprovider']
+e2e_programs = [autopar, autopar_opt, write_llama]
 e2e_settings = {
   'AUTOPAR': autopar.full_path(),
+  'AUTOPAR_BUILD_DIR': meson.project_build_root(),
   'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache',
 }
 
-foreach topic : ['property']
+foreach topic : ['dropout', 'files', 'gradients', 'llama', 'optimizers', 'property', 'refusals']
   test(
     topic,
     e2e_python,
     args: e2e_pytest + files('test_@0@.py'.format(topic)),
     suite: 'e2e',
     env: e2e_settings,
-    depends: autopar,
+    depends: e2e_programs,
     timeout: 1200,
   )
 endforeach
+
+if not has_cuda
+  foreach name : ['e2e_on_stand_ins', 'e2e_with_nvrtc']
+    test(name, shell, args: skip + 'this build has no CUDA back end', suite: 'gpu')
+  endforeach
+  subdir_done()
+endif
+
+e2e_runs = files(
+  'test_dropout.py',
+  'test_gradients.py',
+  'test_llama.py',
+  'test_optimizers.py',
+  'test_property.py',
+)
+test(
+  'e2e_on_stand_ins',
+  find_program(meson.project_source_root() / 'scripts/with-fake-gpu'),
+  args: [e2e_python.full_path()] + e2e_pytest + e2e_runs,
+  suite: 'gpu',
+  env: e2e_settings + {
+    'AUTOPAR_FAKE_GPU': meson.project_build_root(),
+    'AUTOPAR_TEST_FLAGS': '--target cuda',
+    'AUTOPAR_TEST_CASES': '20',
+  },
+  depends: e2e_programs + stand_ins,
+  timeout: 1200,
+)
+test(
+  'e2e_with_nvrtc',
+  e2e_python,
+  args: e2e_pytest + e2e_runs,
+  suite: 'gpu',
+  env: e2e_settings + {'AUTOPAR_TEST_ARCH': 'sm_80,sm_90', 'AUTOPAR_TEST_CASES': '10'},
+  depends: e2e_programs,
+  timeout: 1200,
+)

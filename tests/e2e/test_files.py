@@ -1,0 +1,53 @@
+"""A program means the same however an editor or a tool saved it."""
+
+import json
+import subprocess
+
+import pytest
+from harness import BINARY, assert_same_bits
+from models import network
+
+TEXT = "// naïve comment\n" + str(network())
+SAVED = {
+    "byte-order mark": TEXT.encode("utf-8-sig"),
+    "UTF-16": TEXT.encode("utf-16"),
+    "UTF-16, big-endian": ("\ufeff" + TEXT).encode("utf-16-be"),
+    "UTF-16 with no mark": TEXT.encode("utf-16-le"),
+    "CRLF": TEXT.replace("\n", "\r\n").encode(),
+    "UTF-16 and CRLF": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "Latin-1": TEXT.encode("latin-1"),
+    "tabs and no last newline": TEXT.replace("  ", "\t").rstrip().encode(),
+    "in a module": f"module {{\n{TEXT}}}\n".encode(),
+}
+
+
+def outputs(autopar, program):
+    return autopar.run(program, "--optimizer=sgd").tensors
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_text(autopar, form):
+    saved = autopar.write(SAVED[form], "my modèl (1).mlir")
+    assert_same_bits(outputs(autopar, saved), outputs(autopar, autopar.write(TEXT)))
+
+
+@pytest.mark.parametrize("flag", ["--emit-bytecode", "--mlir-print-op-generic", "--canonicalize"])
+def test_what_autopar_opt_writes(autopar, flag):
+    program, written = autopar.write(TEXT), autopar.folder / "written"
+    subprocess.run([BINARY.with_name("autopar-opt"), program, flag, "-o", written], check=True)
+    assert_same_bits(outputs(autopar, written), outputs(autopar, program))
+
+
+def test_standard_input(autopar):
+    flags = ("--json", "--optimizer=sgd")
+    status, out, _ = autopar.call("run", "-", *flags, stdin=TEXT.encode())
+    assert status == 0
+    assert json.loads(out)["steps"][0]["loss"] == autopar.run(autopar.write(TEXT), *flags).losses[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_error_keeps_its_line(autopar, encoding):
+    lines = TEXT.replace("ap.tanh", "ap.tan").splitlines()
+    line = 1 + next(index for index, text in enumerate(lines) if "ap.tan" in text)
+    autopar.write("\r\n".join(lines).encode(encoding))
+    assert f"program.mlir:{line}:9:" in autopar.refuse("explain", "program.mlir")
