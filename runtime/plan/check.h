@@ -18,9 +18,20 @@ AP_NODISCARD ap_status ap_link_copies(ap_plan *plan, ap_arena *scratch, ap_error
 AP_NODISCARD ap_status ap_check_buckets(const ap_plan *plan, const ap_plan_program *program,
                                         ap_arena *scratch, ap_error *err);
 
+/* A program's part in a collective between programs. */
+typedef struct ap_attendee {
+  int64_t program, job, instruction;
+  bool sends, receives; /* it has the source's mesh, and the target's */
+} ap_attendee;
+
+typedef ap_status ap_meeting_visitor(void *context, int64_t count, const ap_attendee *attendees,
+                                     ap_error *err);
+
 /* All ranks of a collective's meshes issue it, with the same types, and no ranks can wait for each
- * other in a cycle, even if no message is ever buffered. */
-AP_NODISCARD ap_status ap_check_collectives(const ap_plan *plan, ap_arena *scratch, ap_error *err);
+ * other in a cycle, even if no message is ever buffered. `visit`, unless it is NULL, sees each
+ * collective between programs, in an order that agrees with every program's. */
+AP_NODISCARD ap_status ap_check_collectives(const ap_plan *plan, ap_meeting_visitor *visit,
+                                            void *context, ap_arena *scratch, ap_error *err);
 
 /* Every wait follows a record, and an event orders any two uses of the same bytes on different
  * streams, unless both only read. */

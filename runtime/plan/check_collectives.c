@@ -28,6 +28,9 @@ typedef struct game {
   player_list *by_mesh;
   player **queue;
   int64_t num_queued;
+  ap_meeting_visitor *visit;
+  void *context;
+  ap_attendee *attendees;
 } game;
 
 static const player_list *players_of(const game *g, const ap_type *type) {
@@ -91,13 +94,25 @@ static player *find_absent(const game *g, const player *p) {
   return NULL;
 }
 
-static void complete(game *g, const ap_type *from, const ap_type *to) {
-  const player_list *sources = players_of(g, from), *targets = players_of(g, to);
-  for (int64_t i = 0; i < sources->count; i++)
-    advance(g, sources->items[i]);
-  for (int64_t i = 0; i < targets->count; i++)
-    if (!ap_program_has_mesh(g->plan, targets->items[i]->cursor.program, from->layout.mesh))
-      advance(g, targets->items[i]);
+static ap_status complete(game *g, const ap_type *from, const ap_type *to, ap_error *err) {
+  int64_t count = 0;
+  for (int side = 0; side < 2; side++) {
+    const player_list *list = players_of(g, side ? to : from);
+    for (int64_t i = 0; i < list->count; i++) {
+      const player *p = list->items[i];
+      bool sends = ap_program_has_mesh(g->plan, p->cursor.program, from->layout.mesh);
+      if (side == 0 || !sends)
+        g->attendees[count++] = (ap_attendee){
+            .program = p - g->players,
+            .job = p->cursor.job,
+            .instruction = p->next - p->cursor.program->instructions,
+            .sends = sends,
+            .receives = ap_program_has_mesh(g->plan, p->cursor.program, to->layout.mesh)};
+    }
+  }
+  for (int64_t i = 0; i < count; i++)
+    advance(g, &g->players[g->attendees[i].program]);
+  return g->visit ? g->visit(g->context, count, g->attendees, err) : AP_OK;
 }
 
 /* Follows who waits for whom, from a player that is stuck, to the cause. */
@@ -127,8 +142,10 @@ static ap_status diagnose(const game *g, player *p, ap_error *err) {
   return ap_fail(err, AP_INVALID, "the programs' collectives do not match");
 }
 
-ap_status ap_check_collectives(const ap_plan *plan, ap_arena *scratch, ap_error *err) {
-  game g = {.plan = plan};
+ap_status ap_check_collectives(const ap_plan *plan, ap_meeting_visitor *visit, void *context,
+                               ap_arena *scratch, ap_error *err) {
+  game g = {.plan = plan, .visit = visit, .context = context};
+  AP_TRY_NEW(scratch, g.attendees, plan->num_programs, err);
   AP_TRY_NEW(scratch, g.players, plan->num_programs, err);
   AP_TRY_NEW(scratch, g.queue, plan->num_programs, err);
   AP_TRY_NEW(scratch, g.by_mesh, plan->num_meshes, err);
@@ -146,7 +163,7 @@ ap_status ap_check_collectives(const ap_plan *plan, ap_arena *scratch, ap_error 
     player *p = g.queue[--g.num_queued];
     p->queued = false;
     if (p->next && !find_absent(&g, p))
-      complete(&g, p->sides[0], p->sides[1]);
+      AP_TRY(complete(&g, p->sides[0], p->sides[1], err));
   }
   for (int64_t i = 0; i < plan->num_programs; i++)
     if (g.players[i].next)

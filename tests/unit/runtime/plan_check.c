@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "runtime/plan/check.h"
+#include "runtime/plan/query.h"
 #include "tests/unit/runtime/sample.h"
 
 static void expect_refusal(ap_plan *plan, const char *words) {
@@ -142,22 +143,24 @@ START_TEST(streams_need_events) {
 }
 END_TEST
 
-enum { ACCESSES = 12, EVENTS = 2 };
+enum { ACCESSES = 12, EVENTS = 2, LONGEST_STEP = 64 };
 
 /* By the definition: closes "same stream, earlier" and "record, then wait" under transitivity. */
 static bool races(const ap_plan_program *program) {
-  uint32_t before[SKETCH_ROOM] = {0};
+  uint64_t before[LONGEST_STEP] = {0};
+  const ap_instruction *step[LONGEST_STEP + 1];
+  ap_step_cursor cursor = {.program = program};
   int last[AP_NUM_STREAMS] = {-1, -1}, recorded[EVENTS] = {0};
-  for (int i = 0; i < program->num_instructions; i++) {
-    const ap_instruction *now = &program->instructions[i];
-    before[i] = 1U << i | (last[now->stream] < 0 ? 0 : before[last[now->stream]]);
+  for (int i = 0; (step[i] = ap_next_instruction(&cursor)); i++) {
+    const ap_instruction *now = step[i];
+    before[i] = UINT64_C(1) << i | (last[now->stream] < 0 ? 0 : before[last[now->stream]]);
     last[now->stream] = i;
     if (now->opcode == AP_OP_RECORD)
       recorded[now->event] = i;
     if (now->opcode == AP_OP_WAIT)
       before[i] |= before[recorded[now->event]];
     for (int j = 0; now->num_buffers > 0 && j < i; j++) {
-      const ap_instruction *then = &program->instructions[j];
+      const ap_instruction *then = step[j];
       if (before[i] >> j & 1 || then->num_buffers == 0 || (now->num_read && then->num_read))
         continue;
       const ap_buffer *a = &program->buffers[now->buffers[0]];
@@ -169,9 +172,21 @@ static bool races(const ap_plan_program *program) {
   return false;
 }
 
+/* After the first records, a few short runs come again and again. */
+static void draw_jobs(ap_plan_program *program, uint64_t *state) {
+  ap_job runs[4];
+  for (int i = 0; i < AP_COUNT(runs); i++)
+    runs[i] = (ap_job){.kind = 'F',
+                       .first = test_random(state, program->num_instructions - 3),
+                       .count = 1 + test_random(state, 4)};
+  program->jobs[0].count = EVENTS;
+  while (program->num_jobs < LONGEST_STEP / 4)
+    program->jobs[program->num_jobs++] = runs[test_random(state, AP_COUNT(runs))];
+}
+
 START_TEST(races_are_found_exactly) {
   uint64_t state = 5;
-  int num_racing = 0, rounds = 2000;
+  int num_racing = 0, rounds = _i ? 10000 : 2000;
   for (int round = 0; round < rounds; round++) {
     sketch s = {0};
     ap_type type = sketch_type(sketch_mesh(&s, "x1", NULL), AP_I1, "1");
@@ -189,15 +204,104 @@ START_TEST(races_are_found_exactly) {
     ap_plan_program *program = sketch_finish(&s)->programs;
     program->arena_bytes = 1 << 20;
     for (int i = 0; i < ACCESSES; i++) {
-      program->buffers[i].offset = (1 + test_random(&state, 80)) * AP_BUFFER_ALIGNMENT;
+      program->buffers[i].offset = (1 + test_random(&state, _i ? 8 : 80)) * AP_BUFFER_ALIGNMENT;
       program->buffers[i].bytes = (1 + test_random(&state, 12)) * AP_BUFFER_ALIGNMENT / 2;
     }
+    if (_i)
+      draw_jobs(program, &state);
     ap_error err;
     num_racing += races(program);
     ck_assert_int_eq(ap_plan_check(s.plan, &err) != AP_OK, races(program));
     ap_plan_destroy(s.plan);
   }
   ck_assert(num_racing > rounds / 5 && num_racing < rounds * 4 / 5);
+}
+END_TEST
+
+enum { STAGES = 16, STAGE_RANKS = 1024, LAYERS = 2000, MICRO_BATCHES = 512 };
+enum { ARRIVING, LEAVING, WHOLE, PENDING, FROM_BEFORE, FOR_NEXT, NUM_BUFFERS };
+
+static void *room(ap_plan *plan, int64_t count, size_t size) {
+  void *memory = ap_arena_array(&plan->arena, count, size);
+  if (!memory)
+    abort();
+  return memory;
+}
+
+/* Appends a collective on the communication stream, with events on both sides. */
+static void add_fenced(ap_plan_program *program, ap_step_kind kind, const int64_t *buffers) {
+  const ap_instruction fenced[] = {
+      {.opcode = AP_OP_RECORD},
+      {.opcode = AP_OP_WAIT, .stream = AP_STREAM_COMMUNICATION},
+      {AP_OP_COLLECTIVE, AP_STREAM_COMMUNICATION, 2, 1, buffers, .collective = kind},
+      {.opcode = AP_OP_RECORD, .stream = AP_STREAM_COMMUNICATION},
+      {.opcode = AP_OP_WAIT}};
+  for (int i = 0; i < AP_COUNT(fenced); i++)
+    program->instructions[program->num_instructions++] = fenced[i];
+}
+
+/* Each micro-batch is received, run through the layers, and sent on. */
+static void fill_stage(ap_plan *plan, int64_t stage) {
+  static const int64_t receive[] = {FROM_BEFORE, ARRIVING}, send[] = {LEAVING, FOR_NEXT};
+  static const int64_t reduce[] = {PENDING, WHOLE}, compute[] = {ARRIVING, WHOLE, PENDING, LEAVING};
+  ap_plan_program *program = &plan->programs[stage];
+  *program = (ap_plan_program){.num_meshes = 1,
+                               .meshes = ap_arena_copy(&plan->arena, &stage, 1, sizeof stage),
+                               .arena_bytes = 1 << 12,
+                               .num_events = 1,
+                               .num_buffers = NUM_BUFFERS,
+                               .buffers = room(plan, NUM_BUFFERS, sizeof(ap_buffer)),
+                               .instructions =
+                                   room(plan, INT64_C(6) * LAYERS + 10, sizeof(ap_instruction)),
+                               .jobs = room(plan, INT64_C(3) * MICRO_BATCHES, sizeof(ap_job))};
+  for (int64_t i = 0; i < NUM_BUFFERS; i++) {
+    int64_t owner = (stage + STAGES - (i == FROM_BEFORE) + (i == FOR_NEXT)) % STAGES;
+    program->buffers[i] = (ap_buffer){2 * owner + (i == PENDING), (i + 1) * AP_BUFFER_ALIGNMENT, 4};
+  }
+  add_fenced(program, AP_STEP_EXCHANGE, receive);
+  add_fenced(program, AP_STEP_EXCHANGE, send);
+  for (int layer = 0; layer < LAYERS; layer++) {
+    program->instructions[program->num_instructions++] = (ap_instruction){
+        .opcode = AP_OP_LAUNCH, .num_buffers = 4, .num_read = 2, .buffers = compute};
+    add_fenced(program, AP_STEP_ALL_REDUCE, reduce);
+  }
+  for (int64_t i = 0; i < MICRO_BATCHES; i++) {
+    if (stage > 0)
+      program->jobs[program->num_jobs++] = (ap_job){'T', i, stage, 0, 5};
+    program->jobs[program->num_jobs++] = (ap_job){'F', i, stage, 10, INT64_C(6) * LAYERS};
+    if (stage < STAGES - 1)
+      program->jobs[program->num_jobs++] = (ap_job){'T', i, stage, 5, 5};
+  }
+}
+
+/* 16,384 ranks, and 100 million instructions a step over the programs. */
+static ap_plan *long_pipeline(void) {
+  sketch s = {0};
+  int64_t ranks[STAGE_RANKS];
+  for (int64_t stage = 0; stage < STAGES; stage++) {
+    for (int64_t i = 0; i < STAGE_RANKS; i++)
+      ranks[i] = stage * STAGE_RANKS + i;
+    const ap_mesh *mesh = sketch_mesh(&s, "x128 y8", ranks);
+    sketch_tensor(&s, sketch_type(mesh, AP_F32, "128x"));
+    sketch_tensor(&s, sketch_type(mesh, AP_F32, "128x +y"));
+  }
+  sketch_kernel(&s, "", 1);
+  for (s.plan->num_programs = 0; s.plan->num_programs < STAGES; s.plan->num_programs++)
+    fill_stage(s.plan, s.plan->num_programs);
+  return s.plan;
+}
+
+START_TEST(a_long_pipeline_is_checked_to_its_last_job) {
+  ap_error err;
+  ap_plan *plan = long_pipeline();
+  ASSERT_OK(ap_plan_check(plan, &err));
+  ap_plan_program *first = plan->programs;
+  ap_job *last_send = &first->jobs[first->num_jobs - 1];
+  *last_send = (ap_job){.kind = 'T', .first = last_send->first + 2, .count = 1};
+  last_send[-1].count -= 5;
+  ASSERT_REFUSED(ap_plan_check(plan, &err), "two streams");
+  first->num_jobs--;
+  expect_refusal(plan, "which program 0 never joins");
 }
 END_TEST
 
@@ -212,7 +316,8 @@ Suite *test_suite(void) {
   tcase_add_test(tests, a_group_agrees_on_counts_types_and_order);
   tcase_add_loop_test(tests, unbuffered_sends_in_a_cycle_are_refused, 2, 4);
   tcase_add_test(tests, streams_need_events);
-  tcase_add_test(tests, races_are_found_exactly);
+  tcase_add_loop_test(tests, races_are_found_exactly, 0, 2);
+  tcase_add_test(tests, a_long_pipeline_is_checked_to_its_last_job);
   suite_add_tcase(suite, tests);
   return suite;
 }
