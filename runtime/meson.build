@@ -38,6 +38,7 @@ runtime_sources = files(
   'session/report.c',
   'session/session.c',
   'session/step.c',
+  'session/trace.c',
   'transport/launcher.c',
   'transport/threads.c',
 )

@@ -80,6 +80,15 @@ bool ap_session_skipped(const ap_session *session);
 AP_NODISCARD ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data,
                                         int64_t bytes, ap_error *err);
 
+/* Times each instruction of the steps that follow. On a GPU the host then waits for each one, so
+ * those steps are slower, and nothing in them overlaps. */
+AP_NODISCARD ap_status ap_session_start_trace(ap_session *session, ap_error *err);
+
+/* Writes the last timed step of this process's ranks in Chrome's trace format. Replaces the file
+ * atomically. */
+AP_NODISCARD ap_status ap_session_write_trace(const ap_session *session, const char *path,
+                                              ap_error *err);
+
 enum { AP_ALL_RANKS = -1 };
 
 /* The report as JSON text, for one rank or AP_ALL_RANKS: what the plan predicts, and what the

@@ -1,6 +1,7 @@
 #include "runtime/executor/executor.h"
 
 #include "base/checked.h"
+#include "runtime/host/machine.h"
 #include "runtime/plan/query.h"
 
 static ap_status blame(const ap_executor *e, const ap_instruction *instruction, ap_status status,
@@ -33,6 +34,15 @@ ap_status ap_executor_prepare(ap_executor *e, ap_error *err) {
 }
 
 void ap_executor_release(ap_executor *executor) { ap_arena_release(&executor->arena); }
+
+ap_status ap_executor_start_timing(ap_executor *e, ap_error *err) {
+  int64_t count = 1;
+  for (int64_t i = 0; i < e->program->num_jobs; i++)
+    count += e->program->jobs[i].count;
+  if (!e->times)
+    AP_TRY_NEW(&e->arena, e->times, count, err);
+  return AP_OK;
+}
 
 static void count_segment(ap_executor *e, const ap_collective *call) {
   const ap_grouping *grouping = &e->groupings->list.items[call->grouping];
@@ -91,13 +101,26 @@ static ap_status make_call(ap_executor *e, const ap_job *job, const ap_instructi
   }
 }
 
-static ap_status run_job(ap_executor *e, const ap_job *job, ap_error *err) {
-  for (int64_t index = job->first; index < job->first + job->count; index++) {
-    const ap_instruction *instruction = &e->program->instructions[index];
-    for (int64_t i = e->first_call[index]; i < e->first_call[index + 1]; i++) {
-      ap_status status = make_call(e, job, instruction, &e->calls.items[i], err);
+static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t index, ap_error *err) {
+  for (int64_t i = e->first_call[index]; i < e->first_call[index + 1]; i++)
+    AP_TRY(make_call(e, job, &e->program->instructions[index], &e->calls.items[i], err));
+  /* Waiting cannot deadlock: the plan was checked as if each collective blocked. */
+  return e->times ? e->endpoint->table->drain(e->endpoint, err) : AP_OK;
+}
+
+static ap_status run_jobs(ap_executor *e, ap_error *err) {
+  const ap_plan_program *program = e->program;
+  double *time = e->times;
+  if (time)
+    *time = ap_seconds_now();
+  for (int64_t i = 0; i < program->num_jobs; i++) {
+    const ap_job *job = &program->jobs[i];
+    for (int64_t index = job->first; index < job->first + job->count; index++) {
+      ap_status status = run_instruction(e, job, index, err);
       if (status != AP_OK)
-        return blame(e, instruction, status, err);
+        return blame(e, &program->instructions[index], status, err);
+      if (time)
+        *++time = ap_seconds_now();
     }
   }
   return AP_OK;
@@ -107,8 +130,7 @@ ap_status ap_executor_step(ap_executor *e, ap_control *control, ap_error *err) {
   ap_device *device = e->device;
   e->counted = (ap_figures){0};
   AP_TRY(device->table->write(device, device->arena, control, sizeof *control, err));
-  for (int64_t i = 0; i < e->program->num_jobs; i++)
-    AP_TRY(run_job(e, &e->program->jobs[i], err));
+  AP_TRY(run_jobs(e, err));
   AP_TRY(e->endpoint->table->drain(e->endpoint, err));
   return device->table->read(device, control, device->arena, sizeof *control, err);
 }

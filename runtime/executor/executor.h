@@ -18,11 +18,17 @@ typedef struct ap_executor {
   ap_calls calls;
   int64_t *first_call; /* by instruction, and one past the last */
   ap_figures counted;  /* the traffic and the products of the last step's calls */
+  /* NULL unless steps are timed: when each instruction of the last step began, then when the last
+   * ended. */
+  double *times;
 } ap_executor;
 
 /* Whether or not it fails, the caller ends with ap_executor_release(). */
 AP_NODISCARD ap_status ap_executor_prepare(ap_executor *executor, ap_error *err);
 void ap_executor_release(ap_executor *executor);
+
+/* Makes room for `times`. */
+AP_NODISCARD ap_status ap_executor_start_timing(ap_executor *executor, ap_error *err);
 
 /* Writes `control`, runs the jobs, drains the streams and reads `control` back. */
 AP_NODISCARD ap_status ap_executor_step(ap_executor *executor, ap_control *control, ap_error *err);

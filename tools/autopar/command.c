@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 
-typedef enum value_kind { SWITCH, PATH, INTEGER, SECONDS } value_kind;
+typedef enum value_kind { SWITCH, PATH, INTEGER, SECONDS, LR_SCHEDULE } value_kind;
 
 typedef struct flag {
   ap_option_info info;
@@ -28,8 +28,13 @@ static const flag flags[] = {
     {{"grads", NULL, "add NAME.grad to the output"}, SWITCH, AT(grads), 0},
     {{"steps", "N", "how many steps to run (1)"}, INTEGER, AT(steps), 1},
     {{"seed", "N", "of dropout and of seeded values (0)"}, INTEGER, AT(seed), INT64_MIN},
+    {{"lr-schedule", "SCHEDULE", "constant, or as warmup=100,cosine=1000,min=0.1"},
+     LR_SCHEDULE,
+     AT(lr_schedule),
+     0},
     {{"check", NULL, "also run on one rank, and fail if they differ"}, SWITCH, AT(check), 0},
     {{"report", "FILE", "write the run's report as JSON"}, PATH, AT(report), 0},
+    {{"trace", "FILE", "write the last step's timeline, for Perfetto"}, PATH, AT(trace), 0},
     {{"json", NULL, "print the report as JSON"}, SWITCH, AT(json), 0},
     {{"rank", "N", "report on this rank only"}, INTEGER, AT(rank), 0},
     {{"timeout", "SECONDS", "how long to wait for a rank (600)"}, SECONDS, AT(timeout_seconds), 0},
@@ -42,7 +47,7 @@ static const char *const verbs[] = {
     [VERB_RUN] = "run", [VERB_COMPILE] = "compile", [VERB_EXPLAIN] = "explain"};
 
 /* Reserved names. The verbs that would ignore the first list's flags do so already. */
-static const char *const future_running_flags[] = {"trace", "checkpoint", "resume"};
+static const char *const future_running_flags[] = {"checkpoint", "resume"};
 static const char *const future_strategy_flags[] = {
     "zero",      "zero-axis",     "keep-gathered", "sequence-parallel", "micro-batches",
     "recompute", "pipeline-axis", "chunks",        "schedule",          "amp"};
@@ -80,6 +85,9 @@ static ap_status store(command *c, const flag *f, const char *value, ap_error *e
   case SECONDS:
     *(double *)field = strtod(value, &end);
     expected = end == value || *end || !(*(double *)field > 0) ? "a number above 0" : NULL;
+    break;
+  case LR_SCHEDULE:
+    expected = lr_schedule_parse(value, field);
     break;
   }
   if (expected)

@@ -7,6 +7,7 @@
 #include "autopar/options.h"
 #include "autopar/runtime.h"
 #include "base/error.h"
+#include "tools/autopar/lr_schedule.h"
 
 typedef enum verb { VERB_RUN, VERB_COMPILE, VERB_EXPLAIN } verb;
 
@@ -14,9 +15,10 @@ typedef enum verb { VERB_RUN, VERB_COMPILE, VERB_EXPLAIN } verb;
 typedef struct command {
   verb verb;
   const char *source; /* a program or a plan */
-  const char *input, *output, *report, *plan_path;
+  const char *input, *output, *report, *trace, *plan_path;
   int64_t steps, seed, rank;
   double timeout_seconds;
+  lr_schedule lr_schedule;
   bool grads, check, json, help, version;
   bool is_follower; /* a launcher's rank other than 0, which writes and prints nothing but errors */
   ap_options *options; /* the strategy */

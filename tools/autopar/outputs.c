@@ -40,6 +40,7 @@ static bool is_written(const command *c, const ap_plan *plan, ap_binding_role ro
 ap_status outputs_prepare(outputs *out, const command *c, const ap_plan *plan, ap_error *err) {
   AP_TRY(try_writing(c->output, err));
   AP_TRY(try_writing(c->report, err));
+  AP_TRY(try_writing(c->trace, err));
   if (!c->output)
     return AP_OK;
   AP_VEC(ap_tensor_entry) entries = {0};

@@ -1,5 +1,6 @@
 /* The verb `run`. What can be refused is refused before the first step, and the output file is
  * replaced last, so a failed run leaves the old one. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +16,7 @@ typedef struct run {
   ap_plan *reference;
   trial trial;
   char *report;
+  char trace_path[PATH_MAX + 32]; /* of a follower */
 } run;
 
 static ap_status write_report(run *r, const command *c, const source *s, ap_error *err) {
@@ -33,6 +35,8 @@ static ap_status write_report(run *r, const command *c, const source *s, ap_erro
 static void note_idle_flags(const command *c, const ap_plan *plan) {
   if (c->plan_path)
     fputs("note: run ignores -o; its tensors go to --output\n", stderr);
+  if (!plan->trains && (c->lr_schedule.warmup_steps > 0 || c->lr_schedule.decays))
+    fputs("note: --lr-schedule does nothing without --optimizer\n", stderr);
   if (c->grads && !(plan->trains && c->output))
     fprintf(stderr, "note: --grads does nothing without %s\n",
             plan->trains ? "--output" : "--optimizer");
@@ -54,13 +58,16 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
     AP_TRY(outputs_summarize(command_log(c), plan, r->trial.session, err));
   if (c->report || c->json)
     AP_TRY(write_report(r, c, s, err));
+  if (c->trace)
+    AP_TRY(ap_session_write_trace(r->trial.session, c->trace, err));
   if (c->check)
     AP_TRY(compare_with_reference(&r->trial, r->reference, c, &r->inputs, err));
   return c->output ? outputs_write(&r->outputs, c->output, plan, r->trial.session, err) : AP_OK;
 }
 
-/* A follower goes through the same fetches as rank 0, which needs its blocks, and keeps nothing. */
-static ap_status follow_if_launched(command *c, ap_error *err) {
+/* A follower goes through the same fetches as rank 0, which needs its blocks, and keeps nothing
+ * but its own trace. */
+static ap_status follow_if_launched(run *r, command *c, ap_error *err) {
   static const char nowhere[] = "/dev/null";
   ap_launcher launcher;
   AP_TRY(ap_launcher_detect(err, &launcher));
@@ -70,13 +77,17 @@ static ap_status follow_if_launched(command *c, ap_error *err) {
   c->output = c->output ? nowhere : NULL;
   c->report = NULL;
   c->json = false;
+  if (c->trace) {
+    snprintf(r->trace_path, sizeof r->trace_path, "%s.%" PRId64, c->trace, launcher.rank);
+    c->trace = r->trace_path;
+  }
   return freopen(nowhere, "w", stdout) ? AP_OK : ap_fail(err, AP_IO, "cannot open %s", nowhere);
 }
 
 ap_status run_plan(const command *c, const source *s, ap_error *err) {
   command own = *c;
-  AP_TRY(follow_if_launched(&own, err));
   run r = {0};
+  AP_TRY(follow_if_launched(&r, &own, err));
   ap_status status = run_in(&r, &own, s, err);
   free(r.report);
   ap_session_close(r.trial.session);

@@ -46,6 +46,14 @@ static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_er
   return AP_OK;
 }
 
+static ap_status take_step(const trial *t, const command *c, int64_t step, ap_error *err,
+                           double *out_loss) {
+  if (c->trace && step == c->steps && !t->is_reference)
+    AP_TRY(ap_session_start_trace(t->session, err));
+  double factor = lr_schedule_factor(&c->lr_schedule, step - 1, c->steps);
+  return ap_session_step(t->session, factor * ap_plan_learning_rate(t->plan), err, out_loss);
+}
+
 ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err) {
   ap_session_config config = {
       .seed = c->seed, .timeout_seconds = c->timeout_seconds, .ignores_launcher = t->is_reference};
@@ -54,7 +62,7 @@ ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err)
   progress shown = progress_start(command_log(c), c->steps);
   for (int64_t step = 1; status == AP_OK && step <= c->steps; step++) {
     double loss;
-    status = ap_session_step(t->session, ap_plan_learning_rate(t->plan), err, &loss);
+    status = take_step(t, c, step, err, &loss);
     if (status == AP_OK && t->shows_progress)
       progress_show(&shown, step, loss, ap_session_skipped(t->session));
     if (status == AP_OK && step < c->steps)

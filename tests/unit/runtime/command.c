@@ -49,6 +49,13 @@ START_TEST(wrong_command_lines_say_why) {
       {"run a --output --check", "--output needs a value"},
       {"run a --check=maybe", "true or false"},
       {"run - --input -", "both be standard input"},
+      {"run a --lr-schedule linear", "warmup=STEPS"},
+      {"run a --lr-schedule warmup=-1", "warmup=STEPS"},
+      {"run a --lr-schedule cosine=0", "warmup=STEPS"},
+      {"run a --lr-schedule cosine,", "warmup=STEPS"},
+      {"run a --lr-schedule cosine,min=2", "(0 to 1)"},
+      {"run a --lr-schedule warmup=2,min=0.5", "cosine with min"},
+      {"run a --lr-schedule warmup=5,cosine=5", "more steps for cosine"},
       {"run a --mesh dp", "--mesh"},
       {"run a --resume d", "--resume is not supported yet"},
   };

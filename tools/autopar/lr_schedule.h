@@ -1,0 +1,22 @@
+/* --lr-schedule: the part of the learning rate that each step gets. */
+#ifndef AP_TOOLS_AUTOPAR_LR_SCHEDULE_H
+#define AP_TOOLS_AUTOPAR_LR_SCHEDULE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* {0} is constant. */
+typedef struct lr_schedule {
+  int64_t warmup_steps;
+  bool decays;
+  int64_t total_steps; /* warm-up included; 0 for the length of the run */
+  double floor;        /* the part at which the decay ends */
+} lr_schedule;
+
+/* NULL, or else what was expected instead of `text`. */
+const char *lr_schedule_parse(const char *text, lr_schedule *out_schedule);
+
+/* For the step that follows `done` others, in a run of `run_steps`. */
+double lr_schedule_factor(const lr_schedule *schedule, int64_t done, int64_t run_steps);
+
+#endif
