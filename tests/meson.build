@@ -1,3 +1,4 @@
 subdir('unit')
+subdir('lit')
 subdir('gpu')
 subdir('e2e')

@@ -5,5 +5,6 @@ unit_main = declare_dependency(
 )
 
 subdir('base')
+subdir('ir')
 subdir('runtime')
 subdir('spelling')

@@ -1,0 +1,102 @@
+// Every op that users write survives text, the generic form and bytecode.
+// RUN: autopar-opt %s | autopar-opt | FileCheck %s
+// RUN: autopar-opt %s --mlir-print-op-generic | autopar-opt | FileCheck %s
+// RUN: autopar-opt %s --emit-bytecode | autopar-opt | FileCheck %s
+
+!x = tensor<4x6xf32>
+!row = tensor<6xf32>
+
+// CHECK-LABEL: @elementwise
+func.func @elementwise(%x: !x, %row: !row) {
+  // CHECK-NEXT: ap.constant {value = dense<1.500000e+00> : tensor<f32>} : () -> tensor<f32>
+  %c = ap.constant {value = dense<1.5> : tensor<f32>} : () -> tensor<f32>
+  // CHECK-NEXT: ap.constant {value = dense<[1, 2]> : tensor<2xi64>} : () -> tensor<2xi64>
+  %table = ap.constant {value = dense<[1, 2]> : tensor<2xi64>} : () -> tensor<2xi64>
+  // CHECK-NEXT: ap.add %arg0, %arg1 : (tensor<4x6xf32>, tensor<6xf32>) -> tensor<4x6xf32>
+  %0 = ap.add %x, %row : (!x, !row) -> !x
+  // CHECK-NEXT: ap.sub %arg1, %arg0
+  %1 = ap.sub %row, %x : (!row, !x) -> !x
+  // CHECK-NEXT: ap.mul {{.*}} : (tensor<4x6xf32>, tensor<f32>) -> tensor<4x6xf32>
+  %2 = ap.mul %x, %c : (!x, tensor<f32>) -> !x
+  // CHECK-NEXT: ap.div
+  %3 = ap.div %x, %x : (!x, !x) -> !x
+  // CHECK-NEXT: ap.max
+  %4 = ap.max %x, %x : (!x, !x) -> !x
+  // CHECK-NEXT: ap.min
+  %5 = ap.min %x, %x : (!x, !x) -> !x
+  // CHECK-NEXT: ap.neg %arg0 : (tensor<4x6xf32>) -> tensor<4x6xf32>
+  %6 = ap.neg %x : (!x) -> !x
+  // CHECK-NEXT: ap.exp
+  %7 = ap.exp %x : (!x) -> !x
+  // CHECK-NEXT: ap.log
+  %8 = ap.log %x : (!x) -> !x
+  // CHECK-NEXT: ap.sqrt
+  %9 = ap.sqrt %x : (!x) -> !x
+  // CHECK-NEXT: ap.tanh
+  %10 = ap.tanh %x : (!x) -> !x
+  // CHECK-NEXT: ap.relu
+  %11 = ap.relu %x : (!x) -> !x
+  // CHECK-NEXT: ap.silu
+  %12 = ap.silu %x : (!x) -> !x
+  // CHECK-NEXT: ap.gelu
+  %13 = ap.gelu %x : (!x) -> !x
+  // CHECK-NEXT: %[[LESS:.*]] = ap.compare %arg0, %arg1 {kind = "le"} : {{.*}} -> tensor<4x6xi1>
+  %14 = ap.compare %x, %row {kind = "le"} : (!x, !row) -> tensor<4x6xi1>
+  // CHECK-NEXT: ap.select %[[LESS]], %arg0, %arg1
+  %15 = ap.select %14, %x, %row : (tensor<4x6xi1>, !x, !row) -> !x
+  // CHECK-NEXT: ap.cast %arg0 : (tensor<4x6xf32>) -> tensor<4x6xbf16>
+  %16 = ap.cast %x : (!x) -> tensor<4x6xbf16>
+  // CHECK-NEXT: ap.dropout %arg0 {ap.scope = "model.layers.3", p = 2.500000e-01 : f64}
+  %17 = ap.dropout %x {p = 0.25, ap.scope = "model.layers.3"} : (!x) -> !x
+  return
+}
+
+// CHECK-LABEL: @shapes
+func.func @shapes(%x: !x) {
+  // CHECK-NEXT: ap.reshape {{.*}} -> tensor<2x12xf32>
+  %0 = ap.reshape %x : (!x) -> tensor<2x12xf32>
+  // CHECK-NEXT: ap.broadcast {{.*}} -> tensor<3x4x6xf32>
+  %1 = ap.broadcast %x : (!x) -> tensor<3x4x6xf32>
+  // CHECK-NEXT: ap.transpose %arg0 {perm = [1, 0]} : {{.*}} -> tensor<6x4xf32>
+  %2 = ap.transpose %x {perm = [1, 0]} : (!x) -> tensor<6x4xf32>
+  // CHECK-NEXT: ap.slice %arg0 {ends = [3, 6], starts = [1, 6]} : {{.*}} -> tensor<2x0xf32>
+  %3 = ap.slice %x {starts = [1, 6], ends = [3, 6]} : (!x) -> tensor<2x0xf32>
+  // CHECK-NEXT: ap.concat %arg0, %arg0, %arg0 {dim = 0 : i64} : {{.*}} -> tensor<12x6xf32>
+  %4 = ap.concat %x, %x, %x {dim = 0} : (!x, !x, !x) -> tensor<12x6xf32>
+  // CHECK-NEXT: ap.reduce %arg0 {dims = [0], keep_dims, kind = "mean"} : {{.*}} -> tensor<1x6xf32>
+  %5 = ap.reduce %x {kind = "mean", dims = [0], keep_dims} : (!x) -> tensor<1x6xf32>
+  // CHECK-NEXT: ap.argmax %arg0 {dim = 1 : i64} : {{.*}} -> tensor<4xi64>
+  %6 = ap.argmax %x {dim = 1} : (!x) -> tensor<4xi64>
+  // CHECK-NEXT: ap.matmul {{.*}} {transpose_a} : {{.*}} -> tensor<3x6x6xf32>
+  %7 = ap.matmul %1, %x {transpose_a} : (tensor<3x4x6xf32>, !x) -> tensor<3x6x6xf32>
+  // CHECK-NEXT: ap.matmul %arg0, %arg0 {transpose_b} : {{.*}} -> tensor<4x4xf32>
+  %8 = ap.matmul %x, %x {transpose_b} : (!x, !x) -> tensor<4x4xf32>
+  return
+}
+
+!q = tensor<2x4x5x8xf32>
+!kv = tensor<2x2x5x8xf32>
+
+// CHECK-LABEL: @layers
+func.func @layers(%x: !x, %row: !row, %ids: tensor<4xi64>, %q: !q, %kv: !kv,
+                  %mask: tensor<5x5xf32>) {
+  // CHECK-NEXT: ap.softmax %arg0 {dim = 1 : i64}
+  %0 = ap.softmax %x {dim = 1} : (!x) -> !x
+  // CHECK-NEXT: ap.layer_norm %arg0, %arg1, %arg1 {eps = 1.000000e-05 : f64}
+  %1 = ap.layer_norm %x, %row, %row {eps = 1.0e-05} : (!x, !row, !row) -> !x
+  // CHECK-NEXT: ap.rms_norm %arg0, %arg1 :
+  %2 = ap.rms_norm %x, %row : (!x, !row) -> !x
+  // CHECK-NEXT: ap.embedding %arg0, %arg2
+  %3 = ap.embedding %x, %ids : (!x, tensor<4xi64>) -> !x
+  // CHECK-NEXT: ap.cross_entropy %arg0, %arg2 : {{.*}} -> tensor<f32>
+  %4 = ap.cross_entropy %x, %ids : (!x, tensor<4xi64>) -> tensor<f32>
+  // CHECK-NEXT: ap.attention %arg3, %arg4, %arg4 {causal}
+  %5 = ap.attention %q, %kv, %kv {causal} : (!q, !kv, !kv) -> !q
+  // CHECK-NEXT: ap.attention %arg3, %arg4, %arg4, %arg5 :
+  %6 = ap.attention %q, %kv, %kv, %mask : (!q, !kv, !kv, tensor<5x5xf32>) -> !q
+  // CHECK-NEXT: ap.param_grad %arg0, %{{.*}} : tensor<4x6xf32>, tensor<4x6xf32>
+  ap.param_grad %x, %0 : !x, !x
+  // CHECK-NEXT: ap.param_grad %arg1 : tensor<6xf32>
+  ap.param_grad %row : !row
+  return
+}
