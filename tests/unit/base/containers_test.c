@@ -59,7 +59,8 @@ START_TEST(a_failed_append_is_remembered) {
 START_TEST(a_vector_keeps_its_items_as_it_grows) {
   AP_VEC(int64_t) squares = {0};
   for (int64_t i = 0; i < 1000; i++)
-    ck_assert(AP_PUSH(&arena, &squares, i * i));
+    if (!AP_PUSH(&arena, &squares, i * i))
+      ck_abort_msg("out of memory");
   ck_assert_int_eq(squares.count, 1000);
   for (int64_t i = 0; i < squares.count; i++)
     ck_assert_int_eq(squares.items[i], i * i);

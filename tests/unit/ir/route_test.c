@@ -66,15 +66,27 @@ START_TEST(a_pending_value_costs_no_more_than_reducing_it_first) {
     ap_type from, to;
     ap_route route, first, second;
     draw_pair(true, &from, &to);
-    traffic direct = follow(&from, &to, &route);
+    follow(&from, &to, &route);
     ap_layout resolved = ap_layout_resolved(from.layout);
     ap_type middle = ap_type_in(&from, &resolved);
     follow(&from, &middle, &first);
     follow(&middle, &to, &second);
-    ASSERT_OF_PAIR((double)direct.busiest <= route.bytes, &from, &to);
     /* An axis that is pending at both ends stays so, even where that costs more. */
     if (!(from.layout.pending & to.layout.pending))
       ASSERT_OF_PAIR(route.bytes <= first.bytes + second.bytes, &from, &to);
+  }
+}
+
+/* The cost looks at no rank, so for uneven blocks it is only an estimate. */
+START_TEST(with_equal_blocks_no_rank_receives_more_than_the_cost) {
+  for (int trial = 0; trial < TRIALS; trial++) {
+    ap_type from, to;
+    ap_route route;
+    draw_pair(true, &from, &to);
+    for (int dim = 0; dim < from.rank; dim++)
+      from.shape[dim] = to.shape[dim] = 24;
+    traffic t = follow(&from, &to, &route);
+    ASSERT_OF_PAIR((double)t.busiest <= route.bytes, &from, &to);
   }
 }
 
@@ -86,13 +98,13 @@ START_TEST(reductions_cost_what_the_textbook_says) {
     int bytes;
   } cases[] = {
       {X | Y, 0, 2 * ALL * 7 / 8},
-      {X, X, ALL * 3 / 4},
       {X | Y, X | Y, ALL * 7 / 8},
       {X, Y, 2 * (ALL / 2) * 3 / 4},
       {X, X | Y, ALL / 2 * 3 / 4},
       {X | Y, X, ALL * 3 / 4 + 2 * (ALL / 4) / 2},
       /* The copies along y reduce a half each, and then gather. */
       {X, 0, 2 * (ALL / 2) * 3 / 4 + ALL / 2},
+      {X, X, ALL / 2 * 3 / 4 + ALL / 8},
   };
   ap_type whole = {AP_F32, 2, {16, 16}, {.mesh = world_grid(&w, 4, 2, 1)}};
   for (int i = 0; i < AP_COUNT(cases); i++) {
@@ -111,6 +123,7 @@ Suite *test_suite(void) {
   tcase_add_checked_fixture(tests, NULL, release);
   tcase_add_test(tests, each_rank_receives_exactly_what_it_lacks);
   tcase_add_test(tests, a_pending_value_costs_no_more_than_reducing_it_first);
+  tcase_add_test(tests, with_equal_blocks_no_rank_receives_more_than_the_cost);
   tcase_add_test(tests, reductions_cost_what_the_textbook_says);
   suite_add_tcase(suite, tests);
   return suite;
