@@ -5,6 +5,14 @@ command_parts = declare_dependency(
     files(
       'autopar/command.c',
       'autopar/compare.c',
+      'autopar/explain/charts.c',
+      'autopar/explain/collectives.c',
+      'autopar/explain/html.c',
+      'autopar/explain/memory.c',
+      'autopar/explain/phrases.c',
+      'autopar/explain/schedule.c',
+      'autopar/explain/survey.c',
+      'autopar/explain/text.c',
       'autopar/inputs.c',
       'autopar/lr_schedule.c',
       'autopar/outputs.c',
@@ -18,7 +26,7 @@ command_parts = declare_dependency(
 
 autopar = executable(
   'autopar',
-  files('autopar/explain.c', 'autopar/main.c', 'autopar/run.c', 'autopar/source.c'),
+  files('autopar/main.c', 'autopar/run.c', 'autopar/source.c'),
   c_args: '-DAP_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [command_parts, compiler],
   install: true,

@@ -36,11 +36,8 @@ ap_status ap_executor_prepare(ap_executor *e, ap_error *err) {
 void ap_executor_release(ap_executor *executor) { ap_arena_release(&executor->arena); }
 
 ap_status ap_executor_start_timing(ap_executor *e, ap_error *err) {
-  int64_t count = 1;
-  for (int64_t i = 0; i < e->program->num_jobs; i++)
-    count += e->program->jobs[i].count;
   if (!e->times)
-    AP_TRY_NEW(&e->arena, e->times, count, err);
+    AP_TRY_NEW(&e->arena, e->times, ap_step_length(e->program) + 1, err);
   return AP_OK;
 }
 

@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/checked.h"
 #include "runtime/plan/check.h"
 #include "runtime/plan/collective.h"
 #include "runtime/plan/query.h"
@@ -95,10 +94,6 @@ static ap_status check_bound_buffer(const ap_plan *plan, const ap_plan_program *
   return AP_OK;
 }
 
-static bool overlap(const ap_buffer *a, const ap_buffer *b) {
-  return ap_max(a->offset, b->offset) < ap_min(a->offset + a->bytes, b->offset + b->bytes);
-}
-
 static ap_status check_launch(const ap_plan *plan, const ap_plan_program *program,
                               const ap_instruction *launch, ap_error *err) {
   REQUIRE(below(launch->kernel, plan->num_kernels), "there is no kernel %" PRId64, launch->kernel);
@@ -137,7 +132,8 @@ static ap_status check_matmul(const ap_plan *plan, const ap_plan_program *progra
   for (int i = 0; i < AP_MATMUL_TENSORS; i++) {
     const ap_buffer *buffer = ap_operand(program, matmul, i);
     REQUIRE(is_here(plan, program, buffer), "operand %d is not a tensor of these ranks", i);
-    REQUIRE(i == AP_MATMUL_RESULT || !overlap(buffer, result), "the result overlaps an operand");
+    REQUIRE(i == AP_MATMUL_RESULT || !ap_buffers_overlap(buffer, result),
+            "the result overlaps an operand");
     types[i] = &plan->types[buffer->type];
     REQUIRE(ap_dtype_is_float(types[i]->dtype) && types[i]->dtype == types[0]->dtype,
             "a matmul's tensors are all f32 or all bf16");
@@ -168,8 +164,8 @@ static ap_status check_collective(const ap_plan *plan, const ap_plan_program *pr
   REQUIRE(scratch.bytes >= needed, "the %s has %" PRId64 " bytes of scratch, but needs %" PRId64,
           name, scratch.bytes, needed);
   bool in_place = call->collective == AP_STEP_ALL_REDUCE && source->offset == target->offset;
-  REQUIRE((in_place || !overlap(source, target)) && !overlap(source, &scratch) &&
-              !overlap(target, &scratch),
+  REQUIRE((in_place || !ap_buffers_overlap(source, target)) &&
+              !ap_buffers_overlap(source, &scratch) && !ap_buffers_overlap(target, &scratch),
           "the buffers of the %s overlap", name);
   return AP_OK;
 }

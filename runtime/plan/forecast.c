@@ -144,12 +144,8 @@ static ap_status add_group(group *g, int64_t rank, ap_figures *figures, ap_error
                      ap_step_received_bytes(&g->step, g->types[0], g->types[1], rank), g->count,
                      err);
   }
-  ap_letters letters;
-  AP_TRY(ap_spec_read(g->instruction->spec, g->types, rank, err, &letters));
-  int64_t flops = 2;
-  for (int i = 0; i < letters.count; i++)
-    if (!ap_checked_mul(flops, letters.items[i].extent, &flops))
-      flops = INT64_MAX;
+  int64_t flops;
+  AP_TRY(ap_spec_flops(g->instruction->spec, g->types, rank, err, &flops));
   return add_times(&figures->matmul_flops, flops, g->count, err);
 }
 

@@ -46,6 +46,13 @@ ap_phrase ap_instruction_phrase(const ap_plan *plan, const ap_plan_program *prog
   return phrase;
 }
 
+int64_t ap_step_length(const ap_plan_program *program) {
+  int64_t length = 0;
+  for (int64_t i = 0; i < program->num_jobs; i++)
+    length += program->jobs[i].count;
+  return length;
+}
+
 int64_t *ap_count_runs(const ap_plan_program *program, ap_arena *arena) {
   int64_t *runs = ap_arena_array(arena, program->num_instructions + 1, sizeof *runs);
   for (int64_t i = 0; runs && i < program->num_jobs; i++) {

@@ -2,6 +2,7 @@
 #ifndef AP_RUNTIME_PLAN_QUERY_H
 #define AP_RUNTIME_PLAN_QUERY_H
 
+#include "base/checked.h"
 #include "runtime/plan/plan.h"
 
 /* How many of the plan's meshes have this rank. */
@@ -27,6 +28,10 @@ static inline int64_t ap_bucket_size(const ap_instruction *first) {
   return size;
 }
 
+static inline bool ap_buffers_overlap(const ap_buffer *a, const ap_buffer *b) {
+  return ap_max(a->offset, b->offset) < ap_min(a->offset + a->bytes, b->offset + b->bytes);
+}
+
 static inline const ap_buffer *ap_operand(const ap_plan_program *program,
                                           const ap_instruction *instruction, int index) {
   return &program->buffers[instruction->buffers[index]];
@@ -41,6 +46,9 @@ static inline const ap_type *ap_operand_type(const ap_plan *plan, const ap_plan_
 /* For messages, as "all_reduce of 8x4xf32 at model.mlir:3:8". Operands must be in range. */
 ap_phrase ap_instruction_phrase(const ap_plan *plan, const ap_plan_program *program,
                                 const ap_instruction *instruction);
+
+/* How many instructions a step runs. */
+int64_t ap_step_length(const ap_plan_program *program);
 
 /* By instruction, how often a step runs it, in jobs of any kind. NULL if memory ran out. */
 int64_t *ap_count_runs(const ap_plan_program *program, ap_arena *arena);

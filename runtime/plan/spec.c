@@ -40,3 +40,14 @@ ap_status ap_spec_read(const char *spec, const ap_type *const types[AP_MATMUL_TE
   }
   return AP_OK;
 }
+
+ap_status ap_spec_flops(const char *spec, const ap_type *const types[AP_MATMUL_TENSORS],
+                        int64_t rank, ap_error *err, int64_t *out_flops) {
+  ap_letters letters;
+  AP_TRY(ap_spec_read(spec, types, rank, err, &letters));
+  *out_flops = 2;
+  for (int i = 0; i < letters.count; i++)
+    if (!ap_checked_mul(*out_flops, letters.items[i].extent, out_flops))
+      *out_flops = INT64_MAX;
+  return AP_OK;
+}

@@ -21,4 +21,9 @@ typedef struct ap_letters {
 AP_NODISCARD ap_status ap_spec_read(const char *spec, const ap_type *const types[AP_MATMUL_TENSORS],
                                     int64_t rank, ap_error *err, ap_letters *out_letters);
 
+/* Twice the product of those letters' extents; INT64_MAX if that overflows. */
+AP_NODISCARD ap_status ap_spec_flops(const char *spec,
+                                     const ap_type *const types[AP_MATMUL_TENSORS], int64_t rank,
+                                     ap_error *err, int64_t *out_flops);
+
 #endif

@@ -8,7 +8,7 @@ e2e_settings = {
   'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache',
 }
 
-foreach topic : ['dropout', 'files', 'gradients', 'llama', 'optimizers', 'property', 'refusals']
+foreach topic : ['dropout', 'explain', 'files', 'gradients', 'llama', 'optimizers', 'property', 'refusals']
   test(
     topic,
     e2e_python,

@@ -36,6 +36,7 @@ static const flag flags[] = {
     {{"report", "FILE", "write the run's report as JSON"}, PATH, AT(report), 0},
     {{"trace", "FILE", "write the last step's timeline, for Perfetto"}, PATH, AT(trace), 0},
     {{"json", NULL, "print the report as JSON"}, SWITCH, AT(json), 0},
+    {{"html", "FILE", "where explain writes a page with the schedule"}, PATH, AT(html), 0},
     {{"rank", "N", "report on this rank only"}, INTEGER, AT(rank), 0},
     {{"timeout", "SECONDS", "how long to wait for a rank (600)"}, SECONDS, AT(timeout_seconds), 0},
     {{"o", "PLAN", "where compile writes the plan"}, PATH, AT(plan_path), 0},

@@ -15,7 +15,7 @@ typedef enum verb { VERB_RUN, VERB_COMPILE, VERB_EXPLAIN } verb;
 typedef struct command {
   verb verb;
   const char *source; /* a program or a plan */
-  const char *input, *output, *report, *trace, *plan_path;
+  const char *input, *output, *report, *trace, *html, *plan_path;
   int64_t steps, seed, rank;
   double timeout_seconds;
   lr_schedule lr_schedule;

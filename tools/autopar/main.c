@@ -5,7 +5,8 @@
 #include <string.h>
 
 #include "runtime/device/device.h"
-#include "tools/autopar/verbs.h"
+#include "tools/autopar/explain/survey.h"
+#include "tools/autopar/run.h"
 
 enum { EXIT_WRONG_COMMAND_LINE = 2 };
 
@@ -16,9 +17,22 @@ static ap_status compile_plan(const command *c, const source *s, ap_error *err) 
   return ap_plan_save(s->plan, c->plan_path, err);
 }
 
+static ap_status explain_to_people(const command *c, const source *s, ap_error *err) {
+  survey found;
+  ap_status status = survey_plan(s->plan, s->name, c->rank, err, &found);
+  if (status == AP_OK && c->html)
+    status = survey_write_html(&found, c->html, err);
+  if (status == AP_OK && !c->json)
+    survey_print(&found, stdout);
+  ap_arena_release(&found.arena);
+  return status;
+}
+
 static ap_status explain_plan(const command *c, const source *s, ap_error *err) {
+  if (c->html || !c->json)
+    AP_TRY(explain_to_people(c, s, err));
   if (!c->json)
-    return explain_print(stdout, s->plan, c->rank, err);
+    return AP_OK;
   char *report;
   AP_TRY(ap_plan_report(s->plan, c->rank, s->compile_seconds, err, &report));
   puts(report);

@@ -1,5 +1,7 @@
 /* The verb `run`. What can be refused is refused before the first step, and the output file is
  * replaced last, so a failed run leaves the old one. */
+#include "tools/autopar/run.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +10,6 @@
 #include "runtime/transport/launcher.h"
 #include "tools/autopar/compare.h"
 #include "tools/autopar/outputs.h"
-#include "tools/autopar/verbs.h"
 
 typedef struct run {
   inputs inputs;

@@ -1,0 +1,139 @@
+"""What the command shows people: explain as text and as a page, the trace, and the learning rate."""
+
+import json
+import math
+import re
+from collections import Counter
+from html.parser import HTMLParser
+
+import pytest
+from harness import assert_same_bits
+
+TENSOR = "tensor<16x8xf32>"
+TRAIN = ("--optimizer", "sgd")
+DATA_PARALLEL = (*TRAIN, "--mesh", "dp=4", "--shard", "x=dp,_")
+
+
+def layers(count, prefix="layers"):
+    """A chain of equal products. Layer i is on line count + 4 + i."""
+    weight = "tensor<8x8xf32>"
+    lines = ["func.func @main("]
+    for i in range(count):
+        lines.append(f'  %w{i}: {weight} {{ap.name = "{prefix}.{i}.w", ap.param}},')
+    lines.append(f'  %h0: {TENSOR} {{ap.name = "x", ap.batch}})')
+    lines.append('  -> (tensor<f32> {ap.name = "loss"}) {')
+    for i in range(count):
+        lines.append(f"  %h{i + 1} = ap.matmul %h{i}, %w{i} : ({TENSOR}, {weight}) -> {TENSOR}")
+    mean = '{kind = "mean", dims = [0, 1]}'
+    lines.append(f"  %loss = ap.reduce %h{count} {mean} : ({TENSOR}) -> tensor<f32>")
+    return "\n".join([*lines, "  return %loss : tensor<f32>", "}"])
+
+
+def explain(autopar, program, *flags):
+    text = autopar.succeed("explain", program, *flags)[0]
+    assert max(map(len, text.splitlines())) <= 100
+    return text
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data + " "
+
+
+def test_repeated_layers_share_a_row_with_their_cause(autopar):
+    text = explain(autopar, autopar.write(layers(12)), *DATA_PARALLEL)
+    row = r"12  all_reduce\+? +dp +8x8xf32 +384 B +4.61 kB +program.mlir:(16|27)\n"
+    assert re.search(row + r" +the gradient of layers\.\*\.w: \[_, _\] sum\(dp\) -> \[_, _\]", text)
+    assert text.count("all_reduce") == 1
+    assert re.search(r"forward +0 +0 B +6.14 kFLOP\n +backward +\d+ +4.61 kB +11.8 kFLOP", text)
+
+
+def test_equal_ranks_are_folded(autopar):
+    program = autopar.write(layers(2))
+    flags = ("--mesh", "dp=16384", "--shard", "x=dp,_")
+    assert re.findall(r"^  (\d+-\d+) ", explain(autopar, program, *flags), re.MULTILINE) == [
+        "0-15",
+        "16-16383",
+    ]
+    assert re.search(r"^  99 +0 +0 B +0 FLOP", explain(autopar, program, *flags, "--rank", 99), re.MULTILINE)
+
+
+def test_a_stored_plan_keeps_its_warnings_and_causes(autopar):
+    program = autopar.write(layers(2))
+    flags = (*TRAIN, "--mesh", "dp=2,tp=2", "--shard", "x=dp,_")
+    autopar.succeed("compile", program, "-o", "a.plan", *flags)
+    text = explain(autopar, "a.plan")
+    assert "repeat each other's work" in " ".join(text.split("Warnings")[1].split())
+    assert text.split("Each rank")[1] == explain(autopar, program, *flags).split("Each rank")[1]
+
+
+def test_names_cannot_steer_the_page_or_the_terminal(autopar):
+    program = autopar.write(layers(2, r"<script>\1B&"), "<img src=x>.mlir")
+    text = explain(autopar, program, *DATA_PARALLEL, "--html", "page.html")
+    assert "<script>?&.*.w" in text
+    page = Page(autopar.folder / "page.html")
+    assert "<script>?&.*.w" in page.text
+    assert "<img src=x>.mlir" in page.text
+    tags = Counter(tag for tag, _ in page.elements)
+    assert (tags["svg"], tags["script"], tags["img"]) == (2, 0, 0)
+    assert not any({"src", "href"} & attributes.keys() for _, attributes in page.elements)
+
+
+def test_a_page_that_cannot_be_written_is_an_error(autopar):
+    program = autopar.write(layers(1))
+    assert "absent/a.html" in autopar.refuse("explain", program, "--html", "absent/a.html")
+
+
+def test_the_trace_nests_instructions_in_jobs(autopar):
+    program = autopar.write(layers(3))
+    flags = (*DATA_PARALLEL, "--steps", 2)
+    run = autopar.run(program, *flags, "--trace", "trace.json")
+    assert_same_bits(run.tensors, autopar.run(program, *flags).tensors)
+    events = json.loads((autopar.folder / "trace.json").read_text())["traceEvents"]
+    for rank in run.report["ranks"]:
+        own = [event for event in events if event["ph"] == "X" and event["tid"] == rank["rank"]]
+        jobs = [event for event in own if event["cat"] == "job"]
+        assert [[job["name"][0], *job["args"].values()] for job in jobs] == rank["jobs"]
+        assert Counter(e["name"] for e in own if e["cat"] == "collective") == rank["collectives"]
+        assert sum(event["cat"] == "matmul" for event in own) == 8
+        clock = job_end = 0
+        for event in own:
+            start, length = round(event["ts"] * 1000), round(event["dur"] * 1000)
+            if event["cat"] == "job":
+                assert start >= job_end
+                clock, job_end = start, start + length
+            else:
+                assert clock <= start < start + length <= job_end
+                clock = start + length
+
+
+def cosine(done, length, floor=0.0):
+    return floor + (1 - floor) * (1 + math.cos(math.pi * min(done / length, 1))) / 2
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factors"),
+    [
+        ("constant", [1] * 6),
+        ("warmup=4", [0, 0.25, 0.5, 0.75, 1, 1]),
+        ("warmup=2,cosine", [0, 0.5, *(cosine(i, 4) for i in range(4))]),
+        ("min=0.1,cosine=4,warmup=1", [0, *(cosine(i, 3, 0.1) for i in range(5))]),
+    ],
+)
+def test_a_stored_plan_follows_a_schedule(autopar, schedule, factors):
+    """The loss is linear in the one weight, so each step lowers it in proportion to its rate."""
+    autopar.succeed("compile", autopar.write(layers(1)), "-o", "a.plan", *DATA_PARALLEL)
+    run = autopar.run("a.plan", "--lr", 8, "--steps", 6, "--lr-schedule", schedule)
+    assert [step["lr"] for step in run.report["steps"]] == pytest.approx([8 * f for f in factors])
+    steady = autopar.run("a.plan", "--lr", 8, "--steps", 2).losses
+    expected = [steady[0] + (steady[1] - steady[0]) * sum(factors[:i]) for i in range(6)]
+    assert steady[1] < steady[0] - 0.01
+    assert run.losses == pytest.approx(expected, abs=1e-5)

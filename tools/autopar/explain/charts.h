@@ -1,0 +1,11 @@
+/* The two pictures of a survey, as SVG on one time axis. The page's style sheet colours them. */
+#ifndef AP_TOOLS_AUTOPAR_EXPLAIN_CHARTS_H
+#define AP_TOOLS_AUTOPAR_EXPLAIN_CHARTS_H
+
+#include "tools/autopar/explain/survey.h"
+
+/* Both need a schedule of some length. They write no name that came from the program. */
+void chart_timeline(const survey *s, ap_text *page);
+AP_NODISCARD ap_status chart_memory(survey *s, ap_text *page, ap_error *err);
+
+#endif

@@ -1,0 +1,132 @@
+/* A tensor is live from the instruction that first writes its buffer to its last use. A job that
+ * runs again starts a new life, and buffers at one offset that are used together, such as a reshape
+ * and its operand, share one. */
+#include "tools/autopar/explain/memory.h"
+
+#include "base/checked.h"
+#include "base/map.h"
+#include "runtime/plan/query.h"
+
+/* A longer step is sampled. */
+enum { MOST_SAMPLES = 1 << 21 };
+
+/* The tensor at one offset. Instructions are numbered from 0 in the order of the step. */
+typedef struct life {
+  int64_t first, last, bytes;
+  bool is_resident;
+} life;
+
+typedef struct tracker {
+  const ap_plan_program *program;
+  life **lives;                      /* by buffer */
+  const ap_instruction **first_uses; /* by buffer */
+  int64_t stride;                    /* instructions a sample */
+  int64_t *changes;                  /* by sample */
+} tracker;
+
+static void end_life(const tracker *t, life *l) {
+  t->changes[ap_ceil_div(l->first, t->stride)] += l->bytes;
+  t->changes[l->last / t->stride + 1] -= l->bytes;
+  l->bytes = 0;
+}
+
+static void use(const tracker *t, const ap_instruction *instruction, int operand, int64_t number) {
+  int64_t buffer = instruction->buffers[operand], bytes = t->program->buffers[buffer].bytes;
+  life *l = t->lives[buffer];
+  if (bytes == 0 || l->is_resident)
+    return;
+  if (!t->first_uses[buffer])
+    t->first_uses[buffer] = instruction;
+  bool is_defined = operand >= instruction->num_read && t->first_uses[buffer] == instruction;
+  if (is_defined && l->last != number)
+    end_life(t, l);
+  if (l->bytes == 0)
+    l->first = number;
+  l->last = number;
+  l->bytes = ap_max(l->bytes, bytes);
+}
+
+static ap_status start(const ap_plan *plan, tracker *t, ap_arena *arena, ap_error *err,
+                       int64_t *out_resident) {
+  const ap_plan_program *program = t->program;
+  AP_TRY_NEW(arena, t->lives, program->num_buffers, err);
+  AP_TRY_NEW(arena, t->first_uses, program->num_buffers, err);
+  ap_map by_offset = {0};
+  for (int64_t i = 0; i < program->num_buffers; i++) {
+    t->lives[i] = ap_map_insert(&by_offset, arena, &program->buffers[i].offset, sizeof(int64_t),
+                                sizeof(life), NULL);
+    if (!t->lives[i])
+      return ap_out_of_memory(err);
+  }
+  for (int64_t i = 0; i < plan->num_bindings; i++) {
+    int64_t buffer = program->bound_buffers[i];
+    if (buffer < 0 || plan->bindings[i].role > AP_BINDING_STATE ||
+        program->buffers[buffer].bytes == 0 || t->lives[buffer]->is_resident)
+      continue;
+    t->lives[buffer]->is_resident = true;
+    *out_resident += program->buffers[buffer].bytes;
+  }
+  return AP_OK;
+}
+
+static ap_status find_changes(const ap_plan *plan, tracker *t, ap_arena *arena, ap_error *err) {
+  const ap_plan_program *program = t->program;
+  int64_t total = ap_step_length(program), number = 0;
+  t->stride = total / MOST_SAMPLES + 1;
+  AP_TRY_NEW(arena, t->changes, total / t->stride + 2, err);
+  ap_step_cursor cursor = {.program = program};
+  for (const ap_instruction *instruction; (instruction = ap_next_instruction(&cursor)); number++)
+    for (int i = 0; i < instruction->num_buffers; i++)
+      use(t, instruction, i, number);
+  for (int64_t i = 0; i < plan->num_bindings; i++)
+    if (program->bound_buffers[i] >= 0)
+      t->lives[program->bound_buffers[i]]->last = total;
+  for (int64_t i = 0; i < program->num_buffers; i++)
+    end_life(t, t->lives[i]);
+  return AP_OK;
+}
+
+/* Between two samples, the stage holds no more than the lower. */
+static void draw(const tracker *t, const lane *l, double length, memory_curve *curve) {
+  int64_t number = 0, live = curve->resident, slice = 0;
+  for (int64_t i = 0; i < l->stretches.count; i++) {
+    const stretch *s = &l->stretches.items[i];
+    for (int64_t at = s->first; at < s->first + s->count; at++, number++) {
+      if (number % t->stride != 0)
+        continue;
+      int64_t before = live;
+      live += t->changes[number / t->stride];
+      double begins = s->start + l->work_before[at] - l->work_before[s->first];
+      double ends = begins + l->work_before[at + 1] - l->work_before[at];
+      int64_t first = ap_min((int64_t)(begins / length * MEMORY_SLICES), MEMORY_SLICES - 1);
+      int64_t last = ap_min((int64_t)(ends / length * MEMORY_SLICES), MEMORY_SLICES - 1);
+      for (; slice < first; slice++)
+        curve->live[slice + 1] = ap_min(before, live);
+      for (; slice < last; slice++)
+        curve->live[slice] = ap_max(curve->live[slice], live);
+      curve->live[slice] = ap_max(curve->live[slice], live);
+      curve->highest = ap_max(curve->highest, live);
+    }
+  }
+  while (++slice < MEMORY_SLICES)
+    curve->live[slice] = live;
+}
+
+static ap_status follow_in(const ap_plan *plan, const lane *l, double length, ap_arena *arena,
+                           ap_error *err, memory_curve *curve) {
+  tracker t = {.program = l->program};
+  AP_TRY(start(plan, &t, arena, err, &curve->resident));
+  AP_TRY(find_changes(plan, &t, arena, err));
+  curve->live[0] = curve->highest = curve->resident;
+  draw(&t, l, length, curve);
+  return AP_OK;
+}
+
+ap_status memory_follow(const ap_plan *plan, const lane *l, double length, ap_error *err,
+                        memory_curve *out_curve) {
+  ap_arena scratch = {0};
+  *out_curve = (memory_curve){0};
+  ap_status status = follow_in(plan, l, length, &scratch, err, out_curve);
+  ap_arena_release(&scratch);
+  return status;
+}

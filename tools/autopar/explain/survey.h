@@ -1,0 +1,70 @@
+/* All that `explain` says about a plan, ready to be set as text or as a page. */
+#ifndef AP_TOOLS_AUTOPAR_EXPLAIN_SURVEY_H
+#define AP_TOOLS_AUTOPAR_EXPLAIN_SURVEY_H
+
+#include <stdio.h>
+
+#include "runtime/plan/forecast.h"
+#include "tools/autopar/explain/phrases.h"
+#include "tools/autopar/explain/schedule.h"
+
+enum { MOST_COLUMNS = 7 };
+
+typedef struct table_column {
+  const char *heading;
+  bool is_figure;
+} table_column;
+
+typedef struct table_row {
+  const char *section; /* unless NULL, the heading of a section that starts with this row */
+  ap_phrase cells[MOST_COLUMNS];
+  const char *note; /* unless NULL, a sentence about the row */
+} table_row;
+
+typedef struct table {
+  ap_phrase title;
+  const char *footnote; /* may be NULL */
+  int num_columns;
+  const table_column *columns;
+  AP_VEC(table_row) rows;
+} table;
+
+typedef struct role_info {
+  char kind;
+  const char *name;
+} role_info;
+
+enum { NUM_ROLES = 5 };
+/* In the order of a step. */
+extern const role_info roles[NUM_ROLES];
+
+enum { RANK_TABLE, ROLE_TABLE, COLLECTIVE_TABLE, NUM_TABLES };
+
+typedef struct survey {
+  ap_arena arena;
+  const ap_plan *plan;
+  const char *name;
+  int64_t rank; /* the only one that the tables cover, or AP_ALL_RANKS */
+  const char *summary, *flags;
+  rank_list *ranks; /* by program */
+  schedule schedule;
+  ap_plan by_role[NUM_ROLES]; /* views of the plan, each with the jobs of one role only */
+  ap_figures most; /* the most bytes received, held as state and held at the peak by any rank */
+  table tables[NUM_TABLES]; /* one with no rows is left out */
+} survey;
+
+/* `rank` is in the world, or AP_ALL_RANKS. Borrows `plan` and `name`. Whether or not it fails, the
+ * caller releases `out_survey->arena`. */
+AP_NODISCARD ap_status survey_plan(const ap_plan *plan, const char *name, int64_t rank,
+                                   ap_error *err, survey *out_survey);
+
+/* The part of survey_plan() that fills the table of collectives. */
+AP_NODISCARD ap_status survey_collectives(survey *s, ap_error *err);
+
+/* In 100 columns. */
+void survey_print(const survey *s, FILE *stream);
+
+/* One page that needs no other file. */
+AP_NODISCARD ap_status survey_write_html(survey *s, const char *path, ap_error *err);
+
+#endif
