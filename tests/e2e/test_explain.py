@@ -63,7 +63,9 @@ def test_equal_ranks_are_folded(autopar):
         "0-15",
         "16-16383",
     ]
-    assert re.search(r"^  99 +0 +0 B +0 FLOP", explain(autopar, program, *flags, "--rank", 99), re.MULTILINE)
+    assert re.search(
+        r"^  99 +0 +0 B +0 FLOP", explain(autopar, program, *flags, "--rank", 99), re.MULTILINE
+    )
 
 
 def test_a_stored_plan_keeps_its_warnings_and_causes(autopar):

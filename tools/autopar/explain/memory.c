@@ -73,14 +73,14 @@ static ap_status find_changes(const ap_plan *plan, tracker *t, ap_arena *arena, 
   const ap_plan_program *program = t->program;
   int64_t total = ap_step_length(program), number = 0;
   t->stride = total / MOST_SAMPLES + 1;
-  AP_TRY_NEW(arena, t->changes, total / t->stride + 2, err);
+  AP_TRY_NEW(arena, t->changes, total / t->stride + 3, err);
   ap_step_cursor cursor = {.program = program};
   for (const ap_instruction *instruction; (instruction = ap_next_instruction(&cursor)); number++)
     for (int i = 0; i < instruction->num_buffers; i++)
       use(t, instruction, i, number);
   for (int64_t i = 0; i < plan->num_bindings; i++)
     if (program->bound_buffers[i] >= 0)
-      t->lives[program->bound_buffers[i]]->last = total;
+      t->lives[program->bound_buffers[i]]->last = ap_round_up(total, t->stride);
   for (int64_t i = 0; i < program->num_buffers; i++)
     end_life(t, t->lives[i]);
   return AP_OK;
@@ -108,6 +108,7 @@ static void draw(const tracker *t, const lane *l, double length, memory_curve *c
       curve->highest = ap_max(curve->highest, live);
     }
   }
+  live += t->changes[ap_ceil_div(number, t->stride)];
   while (++slice < MEMORY_SLICES)
     curve->live[slice] = live;
 }
