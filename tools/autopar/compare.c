@@ -89,16 +89,16 @@ static ap_status find_twin(const ap_plan *plan, int64_t tensor, const ap_plan *o
                  suffix_of(binding));
 }
 
-static double tolerance_of(const ap_plan *plan) {
+static ap_dtype precision_of(const ap_plan *plan) {
   for (int64_t i = 0; i < plan->num_types; i++)
     if (plan->types[i].dtype == AP_BF16)
-      return bf16_tolerance;
-  return f32_tolerance;
+      return AP_BF16;
+  return AP_F32;
 }
 
 static ap_status judge_all(comparison *c, const trial *run, ap_error *err) {
   const ap_plan *reference = c->reference.plan;
-  double tolerance = tolerance_of(run->plan);
+  double tolerance = precision_of(run->plan) == AP_BF16 ? bf16_tolerance : f32_tolerance;
   int64_t twin;
   for (int64_t i = 0; i < run->plan->num_tensors; i++)
     if (is_compared(ap_tensor_binding(run->plan, i)))
@@ -194,7 +194,10 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
     const verdict *worst = find_worst(c, severity);
     if (severity(worst) <= 1 || worst->found.mismatches > 0)
       break;
-    trial nudged = {.plan = c->reference.plan, .is_reference = true, .nudge = seed};
+    trial nudged = {.plan = c->reference.plan,
+                    .is_reference = true,
+                    .nudge = seed,
+                    .precision = precision_of(run->plan)};
     ap_status status = trial_run(&nudged, cmd, in, err);
     if (status == AP_OK)
       status = measure_noise(c, &nudged, err);

@@ -10,14 +10,14 @@
 
 /* Moves a value by up to a few units in its last place. Equal sizes move equally, so ties survive,
  * and round numbers stay, since a program may compare them with its constants. */
-static double nudged(ap_dtype dtype, double value, uint64_t seed) {
+static double nudged(const trial *t, ap_dtype dtype, double value) {
   int exponent;
   double digits = frexp(value, &exponent) * (dtype == AP_F32 ? 0x1p12 : 0x1p6);
   if (!isfinite(value) || digits == floor(digits))
     return value;
-  double key[] = {fabs(value), (double)seed};
+  double key[] = {fabs(value), (double)t->nudge};
   double noise = 0x1p-63 * (double)(int64_t)ap_hash(key, sizeof key);
-  return value * (1 + noise * (dtype == AP_F32 ? 0x1p-22 : 0x1p-8));
+  return value * (1 + noise * (t->precision == AP_F32 ? 0x1p-22 : 0x1p-8));
 }
 
 static ap_status nudge_tensor(const trial *t, int64_t tensor, ap_error *err) {
@@ -29,7 +29,7 @@ static ap_status nudge_tensor(const trial *t, int64_t tensor, ap_error *err) {
   if (status == AP_OK) {
     for (int64_t i = 0, count = info.bytes / ap_dtype_bytes(info.dtype); i < count; i++)
       ap_element_set(info.dtype, data, i,
-                     nudged(info.dtype, ap_element_get(info.dtype, data, i), t->nudge));
+                     nudged(t, info.dtype, ap_element_get(info.dtype, data, i)));
     status = ap_session_feed(t->session, tensor, data, info.bytes, err);
   }
   free(data);

@@ -7,8 +7,9 @@
 typedef struct trial {
   const ap_plan *plan;
   bool shows_progress;
-  bool is_reference; /* runs in this process alone, even under a launcher */
-  uint64_t nudge;    /* if not 0, the seed of small changes to the last bits of the float inputs */
+  bool is_reference;  /* runs in this process alone, even under a launcher */
+  uint64_t nudge;     /* if not 0, the seed of small changes to the last bits of the float inputs */
+  ap_dtype precision; /* whose last bits those are */
   ap_session *session; /* set by trial_run(); the caller closes it, even on failure */
 } trial;
 

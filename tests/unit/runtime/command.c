@@ -122,6 +122,26 @@ START_TEST(the_check_tells_rounding_from_mistakes) {
 }
 END_TEST
 
+#define ROUNDED "((int)(x[i] * 256) / 256.0f + 0.3f)"
+
+/* Both are 0 but for rounding, and neither sees the last bits of an f32. */
+START_TEST(under_bf16_the_check_nudges_the_bits_of_bf16) {
+  ap_error err;
+  command c = {.steps = 1};
+  inputs seeded = {0};
+  ap_plan *plan = elementwise(ROUNDED " * 0.7f + " ROUNDED " * 0.3f - " ROUNDED);
+  ap_plan *reference = elementwise(ROUNDED " * 0.9f + " ROUNDED " * 0.1f - " ROUNDED);
+  trial run = {.plan = plan};
+  ASSERT_OK(trial_run(&run, &c, &seeded, &err));
+  ASSERT_REFUSED(compare_with_reference(&run, reference, &c, &seeded, &err), "differs by");
+  plan->types[plan->num_types++] = sketch_type(plan->meshes, AP_BF16, "1");
+  ASSERT_OK(compare_with_reference(&run, reference, &c, &seeded, &err));
+  ap_session_close(run.session);
+  ap_plan_destroy(plan);
+  ap_plan_destroy(reference);
+}
+END_TEST
+
 static void write_batches(const char *path, int rank, const int64_t *shape) {
   ap_error err;
   ap_text bytes;
@@ -165,6 +185,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, flags_take_either_form_in_any_order);
   tcase_add_test(tests, wrong_command_lines_say_why);
   tcase_add_loop_test(tests, the_check_tells_rounding_from_mistakes, 0, AP_COUNT(comparisons));
+  tcase_add_test(tests, under_bf16_the_check_nudges_the_bits_of_bf16);
   tcase_add_test(tests, each_step_gets_its_own_batch);
   suite_add_tcase(suite, tests);
   return suite;
