@@ -5,8 +5,12 @@
 #include "runtime/plan/collective.h"
 
 static ap_status add_scratch(ap_schedule *s, ap_action *action, int64_t bytes) {
-  return bytes > 0 ? ap_add_storage(s, bytes, NULL, &action->uses[action->num_uses++].storage)
-                   : AP_OK;
+  if (bytes == 0)
+    return AP_OK;
+  ap_use *use = &action->uses[action->num_uses++];
+  AP_TRY(ap_add_storage(s, bytes, NULL, &use->storage));
+  use->storage->is_per_micro_batch = ap_origin_of(action->origin).micro.ptr;
+  return AP_OK;
 }
 
 /* Identical layers share their kernels. */
@@ -92,9 +96,10 @@ static ap_status add_collective(ap_schedule *s, const ap_op *op, ap_action actio
   return AP_OK;
 }
 
-static ap_status add_group(ap_schedule *s, const ap_group *group, ap_arena *scratch, ap_role role) {
+static ap_status add_group(ap_schedule *s, const ap_group *group, ap_arena *scratch,
+                           const ap_routine *routine) {
   const ap_op *op = group->op;
-  ap_action action = {.opcode = AP_OP_LAUNCH, .origin = group->origin, .role = role};
+  ap_action action = {.opcode = AP_OP_LAUNCH, .origin = group->origin, .routine = routine};
   if (!op)
     return add_loops(s, group, scratch, action);
   action.meshes[0] = op->tensors[0]->layout.mesh;
@@ -112,16 +117,31 @@ static ap_status add_group(ap_schedule *s, const ap_group *group, ap_arena *scra
   return op->def->is_step ? add_collective(s, op, action) : add_own_kernel(s, op, scratch, action);
 }
 
+static void mark_buckets(ap_schedule *s) {
+  for (int64_t i = s->actions.count - 2; i >= 0; i--) {
+    ap_action *action = &s->actions.items[i], *next = action + 1;
+    if (action->opcode == AP_OP_COLLECTIVE && next->opcode == AP_OP_COLLECTIVE &&
+        action->routine == next->routine && ap_in_one_bucket(action->origin, next->origin))
+      action->rest_of_bucket = next->rest_of_bucket + 1;
+  }
+}
+
 ap_status ap_list_actions(ap_schedule *s) {
-  ap_role role = AP_ROLE_FORWARD;
   for (int64_t i = 0; i < s->groups.count; i++) {
     const ap_group *group = s->groups.items[i];
+    bool added;
+    ap_routine *routine = ap_map_insert(&s->routines, s->arena, &group->job, sizeof group->job,
+                                        sizeof *routine, &added);
+    if (!routine)
+      return ap_out_of_memory(s->err);
+    if (added)
+      routine->first = s->actions.count;
     ap_arena scratch = {0};
-    if (ap_role_of(group->origin) > role)
-      role = ap_role_of(group->origin);
-    ap_status status = add_group(s, group, &scratch, role);
+    ap_status status = add_group(s, group, &scratch, routine);
     ap_arena_release(&scratch);
     AP_TRY(ap_located(s->program, mlirOperationGetLocation(group->origin), status));
+    routine->count = s->actions.count - routine->first;
   }
+  mark_buckets(s);
   return AP_OK;
 }

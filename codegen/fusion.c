@@ -10,6 +10,8 @@ enum { LONGEST_SERIAL_ROW = 1 << 14 };
 
 typedef struct fuser {
   ap_schedule *schedule;
+  ap_job_key job;
+  int64_t added;  /* the ops whose terms have been added to their totals */
   ap_group *open; /* NULL if the next stage starts a kernel */
 } fuser;
 
@@ -93,6 +95,7 @@ static ap_status start_group(fuser *f, MlirOperation origin) {
   ap_schedule *s = f->schedule;
   AP_TRY_NEW(s->arena, f->open, 1, s->err);
   f->open->origin = origin;
+  f->open->job = f->job;
   AP_TRY_PUSH(s->arena, &s->groups, s->err, f->open);
   return AP_OK;
 }
@@ -120,7 +123,8 @@ static ap_status append(fuser *f, ap_stage *stage, MlirOperation origin) {
   group->num_buffers++;
   stage->target->storage->writer = group;
   stage->target->storage->is_overwritten = stage->target->storage->is_argument;
-  stage->target->stage = stage->target->storage->is_argument ? NULL : stage;
+  stage->target->stage = stage->target->storage->is_argument || stage->accumulates ? NULL : stage;
+  stage->group = group;
   AP_TRY_PUSH(s->arena, &group->stages, s->err, stage);
   return AP_OK;
 }
@@ -139,8 +143,7 @@ static ap_status add_stage(fuser *f, ap_stage wanted, MlirOperation origin) {
   unsigned reduced_rows = reduced & ((1U << num_row_dims) - 1);
 
   bool probed = false;
-  if (f->open && !reduced_rows && has_rows_of(stage, f->open) &&
-      ap_role_of(f->open->origin) == ap_role_of(origin)) {
+  if (f->open && !reduced_rows && has_rows_of(stage, f->open)) {
     AP_TRY(probe(f, stage, f->open->num_row_dims, true));
     if (can_join(f->open, stage))
       return append(f, stage, origin);
@@ -202,12 +205,18 @@ static ap_status add_op(fuser *f, const ap_op *op) {
     }
     f->open = NULL;
     return AP_OK;
+  case AP_FORM_MARKER:
+    return ap_fail_at(s->program, mlirOperationGetLocation(op->handle),
+                      "a plan needs the whole function, not one rank's view");
+  case AP_FORM_ACCUMULATE:
   case AP_FORM_RESHAPE:
   case AP_FORM_PARAM_GRAD:
     return AP_OK;
   default:
     for (int i = 0; i < op->num_operands; i++)
       AP_TRY(check_current(s, ap_operand_value(s, op, i), op->handle));
+    if (result)
+      result->storage->is_overwritten = result->storage->is_argument;
     AP_TRY(start_group(f, op->handle));
     f->open->op = op;
     f->open = NULL;
@@ -215,10 +224,35 @@ static ap_status add_op(fuser *f, const ap_op *op) {
   }
 }
 
+/* A term is added as soon as it exists, in its own job, so that it can be freed. */
+static ap_status add_terms(fuser *f, const ap_op *op) {
+  for (int i = 0; i < op->num_results; i++) {
+    ap_value *term = ap_result_value(f->schedule, op, i);
+    if (term->total)
+      AP_TRY(add_stage(f, (ap_stage){.target = term->total, .source = term, .accumulates = true},
+                       op->handle));
+  }
+  return AP_OK;
+}
+
 ap_status ap_fuse(ap_schedule *schedule) {
-  fuser f = {.schedule = schedule};
+  fuser f = {.schedule = schedule, .job = {.role = AP_ROLE_PROLOGUE, .micro = -1}};
   AP_TRY(protect_outputs(&f));
-  for (int64_t i = 0; i < schedule->num_ops; i++)
-    AP_TRY(add_op(&f, &schedule->ops[i]));
+  for (int64_t i = 0; i < schedule->num_ops; i++) {
+    const ap_op *op = &schedule->ops[i];
+    ap_job_key job = ap_job_of(op->handle);
+    if (ap_compare_jobs(&job, &f.job) < 0)
+      return ap_fail_at(schedule->program, mlirOperationGetLocation(op->handle),
+                        "this op comes after those of a later job");
+    if (ap_compare_jobs(&job, &f.job) > 0)
+      f.open = NULL;
+    f.job = job;
+    AP_TRY(add_op(&f, op));
+    /* A bucket's members must stay next to each other. */
+    if (i + 1 < schedule->num_ops && ap_in_one_bucket(op->handle, schedule->ops[i + 1].handle))
+      continue;
+    for (; f.added <= i; f.added++)
+      AP_TRY(add_terms(&f, &schedule->ops[f.added]));
+  }
   return AP_OK;
 }

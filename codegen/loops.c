@@ -50,7 +50,7 @@ static int buffer_of(const ap_action *action, const ap_storage *storage) {
 }
 
 static int load(walker *w, const ap_value *value, const ap_index *at) {
-  const ap_stage *maker = value->storage->writer == w->group ? value->stage : NULL;
+  const ap_stage *maker = value->stage && value->stage->group == w->group ? value->stage : NULL;
   if (maker && (maker->reduces || !maker->is_loop || maker->phase == w->stage->phase))
     return maker->node;
   w->pass.reads_earlier_stores |= maker != NULL;
@@ -123,10 +123,26 @@ static void go_to(walker *w, ap_stage *stage, const ap_type *type) {
   }
 }
 
+/* The first micro-batch ignores what the buffer holds, so nothing has to clear it. */
+static int accumulate(walker *w, ap_value *total, int term) {
+  static const char *const floats[] = {"$0 + $1", "ap_max($0, $1)", "ap_min($0, $1)"};
+  static const char *const integers[] = {"$0 + $1", "$0 > $1 ? $0 : $1", "$0 < $1 ? $0 : $1"};
+  ap_element *e = &w->element;
+  ap_dtype dtype = total->type->dtype;
+  int64_t reduction = ap_attr_of(total->op, "kind")->number;
+  int so_far = read_value(w, total, w->at);
+  int both = ap_element_formula(e, dtype, AP_ARGS(so_far, term), "%s",
+                                (ap_dtype_is_float(dtype) ? floats : integers)[reduction]);
+  int is_first = ap_element_formula(e, AP_I1, AP_ARGS(ap_element_micro_batch(e)), "$0 == 0");
+  return ap_element_select(e, dtype, is_first, term, both);
+}
+
 static int evaluate(walker *w, ap_stage *stage) {
   go_to(w, stage, stage->source->type);
-  return stage->source == stage->target ? compute(w, stage->source, w->at)
-                                        : read_value(w, stage->source, w->at);
+  if (stage->source == stage->target)
+    return compute(w, stage->source, w->at);
+  int node = read_value(w, stage->source, w->at);
+  return stage->accumulates ? accumulate(w, stage->target, node) : node;
 }
 
 static void set_columns(walker *w, int64_t first, int64_t end) {
@@ -161,6 +177,13 @@ ap_status ap_probe_stage(ap_schedule *schedule, ap_stage *stage, int num_row_dim
   return w.element.failed ? ap_out_of_memory(schedule->err) : AP_OK;
 }
 
+static bool writes(const ap_group *group, const ap_storage *storage) {
+  for (int64_t i = 0; i < group->stages.count; i++)
+    if (group->stages.items[i]->target->storage == storage)
+      return true;
+  return false;
+}
+
 static void add_use(ap_action *action, const ap_value *value) {
   if (buffer_of(action, value->storage) == action->num_uses)
     action->uses[action->num_uses++] = (ap_use){.storage = value->storage, .type = value->type};
@@ -186,7 +209,7 @@ static void list_donors(const ap_group *group, const ap_stage *writer, ap_use *u
   int count = 0;
   for (int64_t i = 0; i < writer->loads.count && count < AP_MAX_DONORS; i++) {
     const ap_value *input = writer->loads.items[i].value;
-    if (input->storage->writer != group && can_donate(group, writer, input))
+    if (!writes(group, input->storage) && can_donate(group, writer, input))
       use->donors[count++] = input->storage;
   }
 }
@@ -196,7 +219,7 @@ static ap_status list_uses(ap_schedule *schedule, const ap_group *group, ap_acti
   for (int64_t i = 0; i < group->stages.count; i++) {
     const ap_stage *stage = group->stages.items[i];
     for (int64_t j = 0; j < stage->loads.count; j++)
-      if (stage->loads.items[j].value->storage->writer != group)
+      if (!writes(group, stage->loads.items[j].value->storage))
         add_use(action, stage->loads.items[j].value);
   }
   action->num_read = action->num_uses;

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "base/hash.h"
 #include "codegen/plan_names.h"
 #include "codegen/timeline.h"
 
@@ -22,7 +23,9 @@ typedef struct emitter {
   const ap_timeline *timeline;
   MlirBlock program;
   MlirOperation first_job;
-  ap_map buffers; /* by storage and type */
+  ap_map buffers; /* by place and type */
+  ap_map bodies;  /* by what a job does: the number of the first job to do it */
+  int64_t num_jobs;
 } emitter;
 
 static MlirAttribute number(const emitter *e, int64_t value) {
@@ -121,22 +124,29 @@ static void emit_kernel(const emitter *e, int64_t index) {
                          {"shared_bytes", unless_zero(e, kernel->shared_bytes)})));
 }
 
-static ap_status emit_buffer(emitter *e, const ap_storage *storage, const ap_type *type,
-                             int64_t binding, MlirValue *out_buffer) {
-  const void *key[] = {storage, type};
+/* The far side of a collective has no bytes. */
+static ap_range place_of(const ap_span *span) {
+  return span ? (ap_range){span->owner->offset, span->bytes} : (ap_range){AP_CONTROL_BYTES, 0};
+}
+
+static ap_status emit_buffer(emitter *e, ap_range place, const ap_type *type, int64_t binding,
+                             MlirValue *out_buffer) {
+  struct {
+    ap_range place;
+    const ap_type *type;
+  } key = {place, type};
   MlirValue *known =
-      ap_map_insert(&e->buffers, e->schedule->arena, key, sizeof key, sizeof *known, NULL);
+      ap_map_insert(&e->buffers, e->schedule->arena, &key, sizeof key, sizeof *known, NULL);
   if (!known)
     return ap_out_of_memory(e->schedule->err);
   if (!known->ptr || binding != AP_NONE) {
-    const ap_span *span = &e->timeline->spans[storage->id];
     MlirAttribute holds = mlirAttributeGetNull();
     if (type)
       AP_TRY(type_attr(e, type, &holds));
     MlirOperationState state = start_op(
         e, "plan.buffer", e->location,
-        FIELDS({"offset", number(e, span->is_used ? span->offset : AP_CONTROL_BYTES)},
-               {"bytes", number(e, span->bytes)}, {"holds", holds},
+        FIELDS({"offset", number(e, place.offset)}, {"bytes", number(e, place.extent)},
+               {"holds", holds},
                {"binding", binding != AP_NONE ? number(e, binding) : mlirAttributeGetNull()}));
     mlirOperationStateAddResults(&state, 1, &e->buffer_type);
     *known = mlirOperationGetResult(insert(state, e->program, e->first_job), 0);
@@ -161,7 +171,8 @@ static ap_status emit_call(emitter *e, MlirBlock job, const ap_moment *moment) {
   bool on_gpu = e->schedule->target == AP_TARGET_CUDA;
   MlirValue buffers[AP_MAX_KERNEL_BUFFERS];
   for (int i = 0; i < action->num_uses; i++)
-    AP_TRY(emit_buffer(e, action->uses[i].storage, action->uses[i].type, AP_NONE, &buffers[i]));
+    AP_TRY(emit_buffer(e, place_of(ap_span_at(e->timeline, moment, i)), action->uses[i].type,
+                       AP_NONE, &buffers[i]));
 
   int32_t sizes[] = {action->num_read, action->num_uses - action->num_read};
   field fields[MAX_FIELDS] = {{"stream", word(e, ap_stream_names[moment->stream])},
@@ -180,6 +191,7 @@ static ap_status emit_call(emitter *e, MlirBlock job, const ap_moment *moment) {
     fields[2] = (field){"axes", ap_axes_attr(e->context,
                                              action->meshes[action->step.kind != AP_STEP_EXCHANGE],
                                              action->step.group)};
+    fields[3] = (field){"joins_next", flag(e, action->rest_of_bucket > 0)};
   }
   MlirOperationState state =
       start_op(e, name.text, mlirOperationGetLocation(action->origin), fields);
@@ -198,8 +210,7 @@ static void emit_event(const emitter *e, MlirBlock job, const char *name, int64_
 
 static ap_status emit_moment(emitter *e, MlirBlock job, const ap_moment *moment) {
   if (moment->waits_for != AP_NONE)
-    emit_event(e, job, "plan.wait", e->timeline->moments.items[moment->waits_for].event,
-               AP_STREAM_COMPUTE);
+    emit_event(e, job, "plan.wait", moment->waits_for, AP_STREAM_COMPUTE);
   if (moment->syncs) {
     emit_event(e, job, "plan.record", 0, AP_STREAM_COMPUTE);
     emit_event(e, job, "plan.wait", 0, moment->stream);
@@ -210,8 +221,52 @@ static ap_status emit_moment(emitter *e, MlirBlock job, const ap_moment *moment)
   return AP_OK;
 }
 
+/* Micro-batches that do the same in the same bytes share their instructions. */
+static ap_status find_equal_job(emitter *e, const ap_timeline_job *job, int64_t *out_number) {
+  ap_text summary = {0};
+  for (int64_t i = job->first; i < job->first + job->count; i++) {
+    const ap_moment *moment = &e->timeline->moments.items[i];
+    int64_t facts[] = {moment->action - e->schedule->actions.items, moment->waits_for,
+                       moment->syncs, moment->event};
+    ap_text_append(&summary, facts, sizeof facts);
+    for (int j = 0; j < moment->action->num_uses; j++) {
+      ap_range place = place_of(ap_span_at(e->timeline, moment, j));
+      ap_text_append(&summary, &place.offset, sizeof place.offset);
+    }
+  }
+  ap_digest digest = ap_digest_of(summary.data, summary.length);
+  bool added;
+  int64_t *first = summary.failed ? NULL
+                                  : ap_map_insert(&e->bodies, e->schedule->arena, &digest,
+                                                  sizeof digest, sizeof *first, &added);
+  ap_text_release(&summary);
+  if (!first)
+    return ap_out_of_memory(e->schedule->err);
+  if (added)
+    *first = e->num_jobs;
+  *out_number = added || job->count == 0 ? AP_NONE : *first;
+  return AP_OK;
+}
+
+static ap_status emit_job(emitter *e, const ap_timeline_job *job) {
+  static const char *const kinds[AP_NUM_ROLES] = {"P", "F", "B", "W", "O"};
+  int64_t equal;
+  AP_TRY(find_equal_job(e, job, &equal));
+  MlirOperation op = insert_with_body(
+      start_op(e, "plan.job", e->location,
+               FIELDS({"kind", word(e, job->is_transfer ? "T" : kinds[job->job->key.role])},
+                      {"micro_batch", number(e, job->job->micro_batch)},
+                      {"chunk", number(e, job->job->key.chunk)},
+                      {"repeats", equal != AP_NONE ? number(e, equal) : mlirAttributeGetNull()})),
+      e->program, (MlirOperation){0});
+  e->first_job = e->first_job.ptr ? e->first_job : op;
+  e->num_jobs++;
+  for (int64_t i = job->first; equal == AP_NONE && i < job->first + job->count; i++)
+    AP_TRY(emit_moment(e, ap_body_of(op), &e->timeline->moments.items[i]));
+  return AP_OK;
+}
+
 static ap_status emit_program(emitter *e, const ap_timeline *timeline) {
-  static const char *const job_kinds[AP_NUM_ROLES] = {"F", "B", "O"};
   ap_schedule *s = e->schedule;
   MlirAttribute *meshes;
   int64_t count = timeline->meshes.count;
@@ -219,7 +274,8 @@ static ap_status emit_program(emitter *e, const ap_timeline *timeline) {
   for (int64_t i = 0; i < count; i++)
     meshes[count - 1 - i] = symbol(e, timeline->meshes.items[i]->name);
   e->timeline = timeline;
-  e->buffers = (ap_map){0};
+  e->buffers = e->bodies = (ap_map){0};
+  e->num_jobs = 0;
   e->first_job = (MlirOperation){0};
   e->program = ap_body_of(
       insert_with_body(start_op(e, "plan.program", e->location,
@@ -229,25 +285,19 @@ static ap_status emit_program(emitter *e, const ap_timeline *timeline) {
   for (int64_t i = 0; i < s->bindings.count; i++) {
     const ap_value *value = s->bindings.items[i].value;
     MlirValue buffer;
-    if (ap_timeline_holds(timeline, value->storage))
-      AP_TRY(emit_buffer(e, value->storage, value->type, i, &buffer));
+    if (timeline->spans[value->storage->id])
+      AP_TRY(
+          emit_buffer(e, place_of(timeline->spans[value->storage->id]), value->type, i, &buffer));
   }
-
-  ap_role last =
-      s->actions.count > 0 ? s->actions.items[s->actions.count - 1].role : AP_ROLE_FORWARD;
-  int64_t next = 0;
-  for (ap_role role = AP_ROLE_FORWARD; role <= last && role < AP_NUM_ROLES; role++) {
-    MlirOperation job =
-        insert_with_body(start_op(e, "plan.job", e->location,
-                                  FIELDS({"kind", word(e, job_kinds[role])},
-                                         {"micro_batch", number(e, 0)}, {"chunk", number(e, 0)})),
-                         e->program, (MlirOperation){0});
-    e->first_job = e->first_job.ptr ? e->first_job : job;
-    for (; next < timeline->moments.count && timeline->moments.items[next].action->role == role;
-         next++)
-      AP_TRY(emit_moment(e, ap_body_of(job), &timeline->moments.items[next]));
-  }
+  for (int64_t i = 0; i < timeline->jobs.count; i++)
+    AP_TRY(emit_job(e, &timeline->jobs.items[i]));
   return AP_OK;
+}
+
+static ap_status plan_for_ranks(emitter *e, ap_timeline *timeline) {
+  AP_TRY(ap_build_timeline(e->schedule, timeline));
+  AP_TRY(ap_place_buffers(e->schedule, timeline));
+  return emit_program(e, timeline);
 }
 
 ap_status ap_lower_to_plan(ap_program *program, MlirOperation function, ap_target target,
@@ -267,6 +317,7 @@ ap_status ap_lower_to_plan(ap_program *program, MlirOperation function, ap_targe
   AP_TRY(ap_list_bindings(&s));
   AP_TRY(ap_fuse(&s));
   AP_TRY(ap_list_actions(&s));
+  AP_TRY(ap_order_jobs(&s));
   AP_TRY(ap_list_rank_kinds(&s, &timelines));
 
   emitter e = {.schedule = &s,
@@ -282,9 +333,9 @@ ap_status ap_lower_to_plan(ap_program *program, MlirOperation function, ap_targe
   for (int64_t i = 0; i < s.kernels.count; i++)
     emit_kernel(&e, i);
   for (int64_t i = 0; i < timelines.count; i++) {
-    AP_TRY(ap_build_timeline(&s, &timelines.items[i]));
-    AP_TRY(ap_place_buffers(&s, &timelines.items[i]));
-    AP_TRY(emit_program(&e, &timelines.items[i]));
+    ap_status status = plan_for_ranks(&e, &timelines.items[i]);
+    ap_arena_release(&timelines.items[i].arena);
+    AP_TRY(status);
   }
   mlirOperationDestroy(function);
   return AP_OK;

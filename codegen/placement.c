@@ -42,9 +42,9 @@ static bool take(gaps *g, ap_span *span) {
   return ap_checked_add(span->offset, bytes, &g->top);
 }
 
-static ap_status give_back(ap_schedule *s, gaps *g, const ap_span *span) {
+static ap_status give_back(ap_schedule *s, ap_timeline *t, gaps *g, const ap_span *span) {
   ap_range freed = {span->offset, room_for(span)};
-  AP_TRY_PUSH(s->arena, &g->list, s->err, freed);
+  AP_TRY_PUSH(&t->arena, &g->list, s->err, freed);
   ap_range *items = g->list.items;
   int64_t at = g->list.count - 1;
   for (; at > 0 && items[at - 1].offset > freed.offset; at--)
@@ -60,23 +60,23 @@ static ap_status give_back(ap_schedule *s, gaps *g, const ap_span *span) {
 
 /* A buffer's birth is at twice its first moment, and its death just after twice its last. */
 typedef struct change {
-  int64_t time, storage;
+  int64_t time, span;
 } change;
 
 static int by_time(const void *left, const void *right) {
   const change *a = left, *b = right;
   if (a->time != b->time)
     return a->time < b->time ? -1 : 1;
-  return (a->storage > b->storage) - (a->storage < b->storage);
+  return (a->span > b->span) - (a->span < b->span);
 }
 
 ap_status ap_place_buffers(ap_schedule *s, ap_timeline *t) {
   change *changes;
   size_t count = 0;
-  AP_TRY_NEW(s->arena, changes, 2 * s->num_storages, s->err);
-  for (int64_t id = 0; id < s->num_storages; id++) {
-    const ap_span *span = &t->spans[id];
-    if (!span->is_used || span->owner != id)
+  AP_TRY_NEW(&t->arena, changes, 2 * t->used.count, s->err);
+  for (int64_t id = 0; id < t->used.count; id++) {
+    const ap_span *span = t->used.items[id];
+    if (span->owner != span)
       continue;
     changes[count++] = (change){2 * span->first, id};
     if (span->last < t->moments.count)
@@ -86,14 +86,13 @@ ap_status ap_place_buffers(ap_schedule *s, ap_timeline *t) {
 
   gaps g = {.top = AP_CONTROL_BYTES};
   for (size_t i = 0; i < count; i++) {
-    ap_span *span = &t->spans[changes[i].storage];
+    ap_span *span = t->used.items[changes[i].span];
     if (changes[i].time % 2)
-      AP_TRY(give_back(s, &g, span));
+      AP_TRY(give_back(s, t, &g, span));
     else if (!take(&g, span))
       return ap_fail(s->err, AP_INVALID, "a rank's memory is over the limit of 2^63 bytes");
   }
-  for (int64_t id = 0; id < s->num_storages; id++)
-    t->spans[id].offset = t->spans[t->spans[id].owner].offset;
+
   t->arena_bytes = g.top;
   return AP_OK;
 }

@@ -9,10 +9,9 @@ static const char *const ap_target_names[] = {[AP_TARGET_CPU] = "cpu", [AP_TARGE
 static const char *const ap_stream_names[] = {[AP_STREAM_COMPUTE] = "compute",
                                               [AP_STREAM_COMMUNICATION] = "communication"};
 
-static const char *const ap_binding_role_names[] = {[AP_BINDING_INPUT] = "input",
-                                                    [AP_BINDING_PARAM] = "param",
-                                                    [AP_BINDING_STATE] = "state",
-                                                    [AP_BINDING_RESULT] = "result",
-                                                    [AP_BINDING_GRADIENT] = "gradient"};
+static const char *const ap_binding_role_names[] = {
+    [AP_BINDING_INPUT] = "input",       [AP_BINDING_PARAM] = "param",
+    [AP_BINDING_STATE] = "state",       [AP_BINDING_RESULT] = "result",
+    [AP_BINDING_GRADIENT] = "gradient", [AP_BINDING_SKIPPED] = "skipped"};
 
 #endif

@@ -192,6 +192,7 @@ static ap_status write_instruction(writer *w, MlirOperation op, ap_instruction *
     return copy_text(w, ap_string_of(ap_get(op, "spec")), &instruction->spec);
   }
   instruction->opcode = AP_OP_COLLECTIVE;
+  instruction->joins_next = ap_is_set(ap_get(op, "joins_next"));
   while (instruction->collective < AP_STEP_EXCHANGE &&
          !ap_ref_is(verb, ap_step_name(instruction->collective)))
     instruction->collective++;
@@ -214,6 +215,10 @@ static ap_status write_job(writer *w, MlirOperation op, ap_plan_program *program
                   .micro_batch = number_of(op, "micro_batch"),
                   .chunk = number_of(op, "chunk"),
                   .first = program->num_instructions};
+  if (ap_get(op, "repeats").ptr) {
+    job->first = program->jobs[number_of(op, "repeats")].first;
+    job->count = program->jobs[number_of(op, "repeats")].count;
+  }
   AP_FOR_EACH_OP (call, ap_body_of(op)) {
     ap_instruction *instruction = &program->instructions[program->num_instructions++];
     AP_TRY(write_instruction(w, call, instruction));

@@ -4,6 +4,7 @@
  *   bindings.c   the tensors that the outside sees
  *   fusion.c     which of the stored values share a kernel
  *   actions.c    one list of kernels, products and collectives; loops.c builds the fused kernels
+ *   job_order.c  the order in which all stages run their jobs
  *   timeline.c   for each kind of rank: its actions, their streams and their events
  *   placement.c  its buffers' offsets
  *   lower.c      the plan dialect */
@@ -20,8 +21,9 @@ typedef struct ap_storage {
   int64_t bytes;
   const ap_mesh *mesh; /* NULL for scratch space */
   bool is_argument, is_output;
-  bool is_updated;     /* by an ap.update somewhere */
-  bool is_overwritten; /* by one that fusion has passed */
+  bool is_per_micro_batch; /* each micro-batch has its own */
+  bool is_updated;         /* by an ap.update somewhere */
+  bool is_overwritten;     /* by one that fusion has passed */
   const struct ap_group *writer;
 } ap_storage;
 
@@ -33,8 +35,10 @@ typedef struct ap_value {
   const ap_op *op;     /* NULL for an argument or a copy */
   ap_storage *storage; /* NULL if it is computed where it is used */
   bool is_stored;
-  bool in_memory; /* a stored value that only its own kernel reads stays in registers */
-  struct ap_stage *stage;
+  bool in_memory;         /* a stored value that only its own kernel reads stays in registers */
+  struct ap_stage *stage; /* NULL unless one stage alone makes it */
+  struct ap_value *total; /* that it is a term of, over the micro-batches */
+  bool is_returned;
 
   int64_t num_users;
   const ap_op *last_user;
@@ -53,8 +57,10 @@ typedef struct ap_load {
 /* The making of one stored value. */
 typedef struct ap_stage {
   ap_value *target;
-  ap_value *source;       /* the target itself, what it copies, or what it reduces */
-  const ap_op *reduces;   /* NULL for a stage that maps element to element */
+  ap_value *source;     /* the target itself, what it copies, or what it reduces */
+  const ap_op *reduces; /* NULL for a stage that maps element to element */
+  const struct ap_group *group;
+  bool accumulates;       /* into the target, which the first micro-batch overwrites */
   bool is_loop;           /* over the last dim; otherwise it makes one element a row */
   int phase;              /* stages of one phase share a loop */
   AP_VEC(int64_t) splits; /* columns where a concat or pad changes sides, ascending */
@@ -65,6 +71,7 @@ typedef struct ap_stage {
 /* One kernel's stages, or else one op that is no loop of ours. */
 typedef struct ap_group {
   MlirOperation origin;
+  ap_job_key job;
   const ap_op *op;
   const ap_type *rows; /* its first `num_row_dims` dims are the kernel's rows */
   int num_row_dims;
@@ -81,10 +88,23 @@ typedef struct ap_use {
   ap_storage *donors[AP_MAX_DONORS]; /* inputs whose bytes it may take, if they are dead after */
 } ap_use;
 
+/* The actions of one job, which runs them once for each of its micro-batches. */
+typedef struct ap_routine {
+  int64_t first, count;
+  bool is_run;
+} ap_routine;
+
+typedef struct ap_timed_job {
+  ap_routine *routine; /* NULL if the job has nothing to do */
+  ap_job_key key;
+  const ap_mesh *mesh; /* of its chunk; NULL where every rank has the job */
+  int64_t micro_batch, time, sequence;
+} ap_timed_job;
+
 typedef struct ap_action {
   ap_opcode opcode;
   MlirOperation origin;
-  ap_role role;
+  const ap_routine *routine;
   const ap_mesh *meshes[2]; /* a rank in either takes part */
   int num_uses, num_read;
   ap_use *uses;
@@ -93,6 +113,7 @@ typedef struct ap_action {
   const ap_cut *cuts;
   const char *spec;
   ap_step step;
+  int rest_of_bucket; /* how many of the next actions go in the same call */
 } ap_action;
 
 typedef struct ap_bound {
@@ -113,6 +134,9 @@ typedef struct ap_schedule {
   AP_VEC(ap_bound) bindings;
   AP_VEC(ap_group *) groups;
   AP_VEC(ap_action) actions;
+  ap_map routines; /* by job key */
+  AP_VEC(ap_timed_job) jobs;
+  int64_t num_micro_batches;
   AP_VEC(ap_kernel) kernels;
   ap_map kernels_by_source;
 } ap_schedule;
@@ -130,6 +154,10 @@ static inline ap_value *ap_result_value(const ap_schedule *schedule, const ap_op
   return ap_value_of(schedule, mlirOperationGetResult(op->handle, result));
 }
 
+static inline bool ap_in_one_bucket(MlirOperation a, MlirOperation b) {
+  return ap_get(a, "ap.bucket").ptr && ap_get(a, "ap.bucket").ptr == ap_get(b, "ap.bucket").ptr;
+}
+
 /* Whether a reshape only adds or drops dims of size 1, so that kernels can see through it. */
 bool ap_is_unit_reshape(const ap_op *op);
 AP_NODISCARD ap_status ap_add_storage(ap_schedule *schedule, int64_t bytes, const ap_mesh *mesh,
@@ -139,5 +167,6 @@ AP_NODISCARD ap_status ap_choose_stored_values(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_list_bindings(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_fuse(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_list_actions(ap_schedule *schedule);
+AP_NODISCARD ap_status ap_order_jobs(ap_schedule *schedule);
 
 #endif

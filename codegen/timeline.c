@@ -2,10 +2,6 @@
 
 #include "base/checked.h"
 
-/* A collective keeps its source and scratch alive until compute has waited for it. This is how many
- * actions it may overlap before compute waits just to free them. */
-enum { OVERLAP_WINDOW = 8 };
-
 /* Refines the kinds mesh by mesh, in time proportional to the meshes' sizes. */
 ap_status ap_list_rank_kinds(ap_schedule *s, ap_timelines *out_timelines) {
   typedef struct kind {
@@ -51,124 +47,92 @@ static bool is_in(const ap_timeline *timeline, const ap_mesh *mesh) {
   return false;
 }
 
-bool ap_timeline_holds(const ap_timeline *timeline, const ap_storage *storage) {
-  return !storage->mesh || is_in(timeline, storage->mesh);
-}
-
-static void touch(ap_timeline *t, const ap_storage *storage, int64_t moment) {
-  ap_span *span = &t->spans[storage->id];
-  if (!ap_timeline_holds(t, storage))
-    return;
-  if (!span->is_used)
-    *span = (ap_span){true, moment, moment, storage->id, storage->bytes, 0};
-  span->first = storage->is_argument ? 0 : span->first;
-  span->last = storage->is_argument || storage->is_output ? t->moments.count : moment;
-}
-
-/* NULL for the far side of a collective. */
-static ap_span *owner_span(const ap_timeline *t, const ap_storage *storage) {
-  const ap_span *span = &t->spans[storage->id];
-  return span->is_used ? &t->spans[span->owner] : NULL;
-}
-
-static void work_in_place(ap_timeline *t, const ap_use *use, int64_t moment) {
-  ap_span *span = &t->spans[use->storage->id];
-  for (int i = 0; i < AP_MAX_DONORS && use->donors[i] && !use->storage->is_argument; i++) {
-    ap_span *donor = owner_span(t, use->donors[i]);
-    if (donor->last != moment || span->last == moment)
-      continue;
-    donor->last = span->last;
-    span->owner = donor->owner;
-    return;
+/* A rank has the jobs of its own chunks, even empty ones, and any other that it has a part in. */
+static ap_status add_job(ap_schedule *s, ap_timeline *t, const ap_timed_job *job) {
+  ap_timeline_job own = {job, job->key.is_inbound || (job->mesh && !is_in(t, job->mesh)),
+                         t->moments.count, 0};
+  for (int64_t i = 0; job->routine && i < job->routine->count; i++) {
+    const ap_action *action = &s->actions.items[job->routine->first + i];
+    if (is_in(t, action->meshes[0]) || is_in(t, action->meshes[1]))
+      AP_TRY_PUSH(&t->arena, &t->moments, s->err,
+                  (ap_moment){.action = action,
+                              .micro_batch = job->micro_batch,
+                              .waits_for = AP_NONE,
+                              .event = AP_NONE});
   }
-}
-
-typedef struct hazards {
-  int64_t *written, *read; /* by owner: 1 + the moment of the latest collective to do so */
-  int64_t awaited;         /* compute has waited for every collective before this moment */
-  int64_t num_events;
-} hazards;
-
-/* 1 + the moment of the last collective that this one must follow, or 0. */
-static int64_t latest_conflict(const ap_timeline *t, const hazards *h, int64_t moment) {
-  const ap_moment *now = &t->moments.items[moment];
-  int64_t latest = 0;
-  for (int i = 0; now->stream == AP_STREAM_COMPUTE && i < now->action->num_uses; i++) {
-    int64_t owner = t->spans[now->action->uses[i].storage->id].owner;
-    latest =
-        ap_max(latest, ap_max(h->written[owner], i >= now->action->num_read ? h->read[owner] : 0));
-  }
-  int64_t old = moment - OVERLAP_WINDOW;
-  if (old < latest || t->moments.items[old].stream == AP_STREAM_COMPUTE)
-    return latest;
-  const ap_action *action = t->moments.items[old].action;
-  for (int i = 0; i < action->num_uses; i++) {
-    const ap_span *span = owner_span(t, action->uses[i].storage);
-    if (span && span->last < t->moments.count)
-      return old + 1;
-  }
-  return latest;
-}
-
-/* The bytes of the collectives before `end` are in use until `moment`. */
-static void await(ap_timeline *t, hazards *h, int64_t end, int64_t moment) {
-  for (; h->awaited < end; h->awaited++) {
-    const ap_moment *flying = &t->moments.items[h->awaited];
-    for (int i = 0; flying->stream != AP_STREAM_COMPUTE && i < flying->action->num_uses; i++) {
-      ap_span *span = owner_span(t, flying->action->uses[i].storage);
-      if (span)
-        span->last = ap_max(span->last, moment - 1);
-    }
-  }
-}
-
-/* Collectives get a stream of their own, and compute waits for one only when it must. */
-static ap_status overlap_collectives(ap_schedule *s, ap_timeline *t) {
-  hazards h = {.num_events = 1}; /* event 0 is the compute stream's */
-  AP_TRY_NEW(s->arena, h.written, s->num_storages, s->err);
-  AP_TRY_NEW(s->arena, h.read, s->num_storages, s->err);
-  bool compute_is_ahead = false;
-  for (int64_t moment = 0; moment < t->moments.count; moment++) {
-    ap_moment *now = &t->moments.items[moment];
-    if (now->action->opcode == AP_OP_COLLECTIVE)
-      now->stream = AP_STREAM_COMMUNICATION;
-    int64_t end = latest_conflict(t, &h, moment);
-    if (end > h.awaited) {
-      now->waits_for = end - 1;
-      t->moments.items[end - 1].event = h.num_events++;
-      await(t, &h, end, moment);
-    }
-    now->syncs = now->stream != AP_STREAM_COMPUTE && compute_is_ahead;
-    compute_is_ahead = now->stream == AP_STREAM_COMPUTE;
-    for (int i = 0; !compute_is_ahead && i < now->action->num_uses; i++) {
-      const ap_span *span = &t->spans[now->action->uses[i].storage->id];
-      if (span->is_used)
-        (i < now->action->num_read ? h.read : h.written)[span->owner] = moment + 1;
-    }
-  }
-  await(t, &h, t->moments.count, t->moments.count + 1);
+  own.count = t->moments.count - own.first;
+  bool is_piped = job->key.role != AP_ROLE_PROLOGUE && job->key.role != AP_ROLE_OPTIMIZER;
+  if (own.count > 0 || (is_piped && !own.is_transfer))
+    AP_TRY_PUSH(&t->arena, &t->jobs, s->err, own);
   return AP_OK;
 }
 
-ap_status ap_build_timeline(ap_schedule *s, ap_timeline *t) {
-  AP_TRY_NEW(s->arena, t->spans, s->num_storages, s->err);
-  for (int64_t i = 0; i < s->actions.count; i++) {
-    const ap_action *action = &s->actions.items[i];
-    if (is_in(t, action->meshes[0]) || is_in(t, action->meshes[1]))
-      AP_TRY_PUSH(s->arena, &t->moments, s->err,
-                  (ap_moment){.action = action, .waits_for = AP_NONE, .event = AP_NONE});
+static ap_status touch(ap_schedule *s, ap_timeline *t, const ap_storage *storage,
+                       int64_t micro_batch, int64_t first, int64_t last) {
+  if (storage->mesh && !is_in(t, storage->mesh))
+    return AP_OK;
+  if (!t->spans[storage->id])
+    AP_TRY_NEW(&t->arena, t->spans[storage->id],
+               storage->is_per_micro_batch ? s->num_micro_batches : 1, s->err);
+  ap_span *span = &t->spans[storage->id][storage->is_per_micro_batch ? micro_batch : 0];
+  if (!span->owner) {
+    *span = (ap_span){
+        .owner = span, .first = storage->is_argument ? -1 : first, .bytes = storage->bytes};
+    AP_TRY_PUSH(&t->arena, &t->used, s->err, span);
   }
-  for (int64_t moment = 0; moment < t->moments.count; moment++) {
-    const ap_action *action = t->moments.items[moment].action;
-    for (int i = 0; i < action->num_uses; i++)
-      touch(t, action->uses[i].storage, moment);
+  span->last = storage->is_argument || storage->is_output ? t->moments.count : last;
+  return AP_OK;
+}
+
+/* Whether another member of the bucket that spans these moments uses the bytes too. */
+static bool is_shared(const ap_timeline *t, int64_t first, int64_t last, int64_t moment,
+                      const ap_span *owner) {
+  for (int64_t i = first; i <= last; i++)
+    if (i != moment && ap_span_at(t, &t->moments.items[i], 0)->owner == owner)
+      return true;
+  return false;
+}
+
+static void work_in_place(ap_timeline *t, int64_t first, int64_t moment, int use) {
+  const ap_moment *now = &t->moments.items[moment];
+  ap_storage *const *donors = now->action->uses[use].donors;
+  int64_t last = moment + now->action->rest_of_bucket;
+  ap_span *span = ap_span_at(t, now, use);
+  for (int i = 0; i < AP_MAX_DONORS && donors[i] && span->first == first && span->last != last;
+       i++) {
+    ap_span *donor =
+        t->spans[donors[i]->id][donors[i]->is_per_micro_batch ? now->micro_batch : 0].owner;
+    if (donor->last != last || is_shared(t, first, last, moment, donor))
+      continue;
+    donor->last = span->last;
+    span->owner = donor;
+    return;
+  }
+}
+
+/* The first moment of the bucket that `moment` is in, given that of the moment before. */
+static int64_t bucket_start(const ap_timeline *t, int64_t moment, int64_t before) {
+  return moment > 0 && t->moments.items[moment - 1].action->rest_of_bucket > 0 ? before : moment;
+}
+
+ap_status ap_build_timeline(ap_schedule *s, ap_timeline *t) {
+  AP_TRY_NEW(&t->arena, t->spans, s->num_storages, s->err);
+  for (int64_t i = 0; i < s->jobs.count; i++)
+    AP_TRY(add_job(s, t, &s->jobs.items[i]));
+  for (int64_t moment = 0, first = 0; moment < t->moments.count; moment++) {
+    const ap_moment *now = &t->moments.items[moment];
+    first = bucket_start(t, moment, first);
+    for (int i = 0; i < now->action->num_uses; i++)
+      AP_TRY(touch(s, t, now->action->uses[i].storage, now->micro_batch, first,
+                   moment + now->action->rest_of_bucket));
   }
   for (int64_t i = 0; i < s->bindings.count; i++)
-    touch(t, s->bindings.items[i].value->storage, 0);
-  for (int64_t moment = 0; moment < t->moments.count; moment++) {
+    AP_TRY(touch(s, t, s->bindings.items[i].value->storage, 0, 0, 0));
+  for (int64_t moment = 0, first = 0; moment < t->moments.count; moment++) {
     const ap_action *action = t->moments.items[moment].action;
+    first = bucket_start(t, moment, first);
     for (int i = action->num_read; i < action->num_uses; i++)
-      work_in_place(t, &action->uses[i], moment);
+      work_in_place(t, first, moment, i);
   }
-  return s->target == AP_TARGET_CUDA ? overlap_collectives(s, t) : AP_OK;
+  return s->target == AP_TARGET_CUDA ? ap_assign_streams(s, t) : AP_OK;
 }

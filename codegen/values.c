@@ -78,13 +78,23 @@ static void store(const ap_schedule *s, ap_value *value) {
   value->is_stored = true;
 }
 
-static void mark_needs(ap_schedule *s, const ap_op *op) {
+static ap_status add_term(ap_schedule *s, ap_value *term, ap_value *total) {
+  if (term->total || !term->op)
+    return ap_fail_at(s->program, mlirValueGetLocation(total->handle),
+                      "ap.accumulate needs results of ops, each in no other ap.accumulate");
+  term->total = total;
+  return AP_OK;
+}
+
+static ap_status mark_needs(ap_schedule *s, const ap_op *op) {
   ap_op_form form = op->def->form;
   for (int i = 0; i < op->num_operands; i++) {
     ap_value *operand = ap_operand_value(s, op, i);
     operand->num_users += operand->last_user != op;
     operand->last_user = op;
-    if (form == AP_FORM_UPDATE || op->def->stored_operands >> i % 32 & 1)
+    if (form == AP_FORM_ACCUMULATE)
+      AP_TRY(add_term(s, operand, ap_result_value(s, op, 0)));
+    else if (form == AP_FORM_UPDATE || op->def->stored_operands >> i % 32 & 1)
       store(s, operand);
     else if (!fuses(op) && form != AP_FORM_REDUCE)
       put_in_memory(s, operand);
@@ -94,6 +104,7 @@ static void mark_needs(ap_schedule *s, const ap_op *op) {
     result->is_stored = true;
     result->in_memory |= form != AP_FORM_REDUCE;
   }
+  return AP_OK;
 }
 
 static bool add_leaf(ap_value *value, const ap_value *leaf) {
@@ -158,6 +169,7 @@ static void decide(const ap_schedule *s, const ap_op *op) {
     store(s, value);
 }
 
+/* A parameter that is gathered after its update arrives in its own bytes. */
 static ap_status give_storage(ap_schedule *s, ap_value *value) {
   if (!value->is_stored)
     return AP_OK;
@@ -165,19 +177,30 @@ static ap_status give_storage(ap_schedule *s, ap_value *value) {
     value->storage = ap_operand_value(s, value->op, 0)->storage;
     return AP_OK;
   }
+  const ap_op *user = value->num_users == 1 && !value->is_returned ? value->last_user : NULL;
+  for (int i = 1; user && user->def->form == AP_FORM_UPDATE && i < user->num_operands; i += 2)
+    if (value->op && value->op->def->form == AP_FORM_COLLECTIVE &&
+        ap_operand_value(s, user, i) == value) {
+      value->storage = ap_operand_value(s, user, i - 1)->storage;
+      return AP_OK;
+    }
   AP_TRY(ap_add_storage(s, ap_type_block_bytes(value->type), value->type->layout.mesh,
                         &value->storage));
   value->storage->is_argument = !value->op;
+  value->storage->is_per_micro_batch = value->op && ap_origin_of(value->op->handle).micro.ptr;
   return AP_OK;
 }
 
 ap_status ap_choose_stored_values(ap_schedule *s) {
   AP_TRY(read_function(s));
   MlirOperation exit = ap_return_of(s->function);
-  for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++)
-    put_in_memory(s, ap_value_of(s, mlirOperationGetOperand(exit, i)));
+  for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++) {
+    ap_value *result = ap_value_of(s, mlirOperationGetOperand(exit, i));
+    result->is_returned = true;
+    put_in_memory(s, result);
+  }
   for (int64_t i = 0; i < s->num_ops; i++)
-    mark_needs(s, &s->ops[i]);
+    AP_TRY(mark_needs(s, &s->ops[i]));
   for (int64_t i = 0; i < s->num_ops; i++)
     if (fuses(&s->ops[i]))
       decide(s, &s->ops[i]);

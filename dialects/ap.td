@@ -49,7 +49,8 @@ foreach name = [
     "attention", "cross_entropy",
     // What gradients, expansions and optimizers are made of.
     "iota", "pad", "scale", "contract", "silu_grad", "gelu_grad", "check_index", "embedding_grad",
-    "attention_forward", "attention_backward", "learning_rate", "bias_correction"] in
+    "attention_forward", "attention_backward", "learning_rate", "bias_correction",
+    "micro_slice", "micro_pad", "accumulate", "elsewhere"] in
   def Ap_#name#Op : Ap_ComputeOp<name>;
 
 // Two dropouts of one value draw different masks, so one is pure only once it has its id.
@@ -63,7 +64,7 @@ foreach name = ["reshard", "all_reduce", "all_gather", "reduce_scatter", "all_to
     let assemblyFormat = "$input attr-dict `:` type($input) `->` type($output)";
   }
 
-foreach name = ["param_grad", "update"] in
+foreach name = ["param_grad", "update", "sent"] in
   def Ap_#name#Op : Ap_Op<name, []> {
     let arguments = (ins Variadic<AnyType>:$inputs);
     let assemblyFormat = "$inputs attr-dict `:` type($inputs)";

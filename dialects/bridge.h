@@ -40,8 +40,8 @@ MlirModule ap_bridge_parse(MlirContext context, MlirStringRef source, const char
 /* A pass on a module, or a pipeline of them: it has `run` or `populate`. */
 typedef struct ap_pass_def {
   const char *name, *summary;
-  /* Which options of ap_option_info_at() it takes. NULL for none. */
-  bool (*takes_option)(const struct ap_pass_def *def, const char *name);
+  /* Lists the options that it takes; NULL after the last. */
+  const ap_option_info *(*option_at)(const struct ap_pass_def *def, int index);
   bool (*run)(const struct ap_pass_def *def, MlirOperation module, const ap_options *options);
   void (*populate)(MlirOpPassManager manager, const ap_options *options);
 } ap_pass_def;

@@ -22,12 +22,11 @@ using Options = std::unique_ptr<ap_options, decltype(&ap_options_destroy)>;
 // Declares a row's options to MLIR and keeps each occurrence, since `shard` may repeat.
 template <typename Option> struct DeclaredOptions {
   template <typename Owner> DeclaredOptions(Owner &owner, const ap_pass_def *def) {
-    for (int i = 0; const ap_option_info *info = ap_option_info_at(i); i++)
-      if (def->takes_option && def->takes_option(def, info->name)) {
-        declared.emplace_back(owner, info->name, llvm::cl::desc(info->help));
-        declared.back().setCallback(
-            [this, info](const std::string &value) { given.emplace_back(info->name, value); });
-      }
+    for (int i = 0; const ap_option_info *info = def->option_at(def, i); i++) {
+      declared.emplace_back(owner, info->name, llvm::cl::desc(info->help));
+      declared.back().setCallback(
+          [this, info](const std::string &value) { given.emplace_back(info->name, value); });
+    }
   }
 
   // NULL if a value is wrong.

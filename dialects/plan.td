@@ -53,10 +53,13 @@ def Plan_BufferOp : Plan_Op<"buffer", [HasParent<"ProgramOp">]> {
 }
 
 def Plan_JobOp : Plan_Op<"job", [NoTerminator, SingleBlock, HasParent<"ProgramOp">]> {
-  let arguments = (ins StrAttr:$kind, I64Attr:$micro_batch, I64Attr:$chunk);
+  let summary = "Runs its body or, with `repeats`, that of the job with this number";
+  let arguments = (ins StrAttr:$kind, I64Attr:$micro_batch, I64Attr:$chunk,
+                       OptionalAttr<I64Attr>:$repeats);
   let regions = (region SizedRegion<1>:$body);
   let assemblyFormat = [{
-    $kind `micro_batch` $micro_batch `chunk` $chunk attr-dict-with-keyword $body
+    $kind `micro_batch` $micro_batch `chunk` $chunk (`repeats` $repeats^)?
+    attr-dict-with-keyword $body
   }];
 }
 
@@ -78,7 +81,8 @@ foreach library = ["host", "nccl"] in
   foreach call = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast",
                   "exchange"] in
     def Plan_#library#_#call#Op
-        : Plan_CallOp<library # "." # call, (ins StrArrayAttr:$axes), "`over` $axes">;
+        : Plan_CallOp<library # "." # call, (ins StrArrayAttr:$axes, UnitAttr:$joins_next),
+                      "`over` $axes">;
 
 foreach name = ["record", "wait"] in
   def Plan_#name#Op : Plan_Op<name, [HasParent<"JobOp">]> {

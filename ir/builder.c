@@ -3,32 +3,17 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "ir/function.h"
 #include "ir/route.h"
 #include "ir/rule.h"
-
-static const char *const role_names[AP_NUM_ROLES] = {"forward", "backward", "optimizer"};
-
-ap_origin ap_origin_of(MlirOperation op) {
-  return (ap_origin){ap_get(op, "ap.role"), ap_get(op, "ap.chunk"), ap_get(op, "ap.scope")};
-}
-
-ap_role ap_role_of(MlirOperation op) {
-  MlirAttribute name = ap_get(op, "ap.role");
-  ap_role role = AP_ROLE_FORWARD;
-  while (name.ptr && role < AP_NUM_ROLES && !ap_ref_is(ap_string_of(name), role_names[role]))
-    role++;
-  return role;
-}
-
-MlirAttribute ap_role_attr(MlirContext context, ap_role role) {
-  return ap_string_attr(context, role_names[role]);
-}
 
 static void inherit(ap_builder *builder, MlirOperation op) {
   builder->location = mlirOperationGetLocation(op);
   builder->origin = ap_origin_of(op);
   if (mlirOperationGetNumResults(op) > 0)
     builder->mesh = ap_type_of(builder, mlirOperationGetResult(op, 0))->layout.mesh;
+  if (ap_function_progress(mlirOperationGetParentOperation(op)) == AP_WRITTEN)
+    builder->mesh = NULL;
 }
 
 ap_builder ap_builder_at(ap_program *program, MlirOperation op) {
@@ -70,22 +55,15 @@ static MlirOperation create(ap_builder *builder, const ap_op *op, const MlirValu
   if (builder->status != AP_OK)
     return (MlirOperation){0};
 
-  struct {
-    const char *name;
-    MlirAttribute value;
-  } given[AP_MAX_ATTRS + 3] = {{"ap.role", builder->origin.role},
-                               {"ap.chunk", builder->origin.chunk},
-                               {"ap.scope", builder->origin.scope}};
-  for (int i = 0; i < AP_MAX_ATTRS; i++)
-    if (op->attrs[i].name) {
-      given[3 + i].name = op->attrs[i].name;
-      given[3 + i].value = ap_encode_attr(context, &op->def->attrs[i], &op->attrs[i]);
-    }
-  MlirNamedAttribute attributes[AP_COUNT(given)];
-  int num_attributes = 0;
-  for (int i = 0; i < AP_COUNT(given); i++)
-    if (given[i].value.ptr)
-      attributes[num_attributes++] = ap_named(context, given[i].name, given[i].value);
+  MlirNamedAttribute attributes[AP_MAX_ATTRS + AP_ORIGIN_PARTS];
+  int num_attributes = ap_origin_attributes(context, &builder->origin, attributes);
+  for (int i = 0; i < AP_MAX_ATTRS; i++) {
+    MlirAttribute value = op->attrs[i].name
+                              ? ap_encode_attr(context, &op->def->attrs[i], &op->attrs[i])
+                              : mlirAttributeGetNull();
+    if (value.ptr)
+      attributes[num_attributes++] = ap_named(context, op->attrs[i].name, value);
+  }
 
   MlirOperationState state = mlirOperationStateGet(ap_ref(op->def->name), location);
   if (op->num_operands > 0)
@@ -247,9 +225,37 @@ MlirValue ap_build(ap_builder *builder, const ap_request *request) {
     operands[i] = request->operands[i];
   if (builder->mesh && op.def->rule)
     place(builder, &op, request->like, operands, results);
+  else if (builder->mesh && op.num_results > 0)
+    results[0].layout = op.tensors[0]->layout;
 
   MlirOperation created = create(builder, &op, operands, builder->location);
   for (int i = 0; created.ptr && request->results && i < op.num_results; i++)
     request->results[i] = mlirOperationGetResult(created, i);
   return created.ptr && op.num_results > 0 ? mlirOperationGetResult(created, 0) : (MlirValue){0};
+}
+
+MlirValue ap_build_again(ap_builder *builder, const ap_op *op, const MlirValue *operands,
+                         const ap_type *like, MlirValue *out_results) {
+  if (ap_changes_layout(op->def)) {
+    out_results[0] = ap_build_layout_op(builder, "ap.reshard", operands[0], &like->layout, NULL);
+  } else {
+    ap_request request = {.name = op->def->name,
+                          .num_operands = op->num_operands,
+                          .operands = operands,
+                          .like = like,
+                          .num_results = op->num_results,
+                          .results = out_results};
+    for (int i = 0, given = 0; i < AP_MAX_ATTRS && op->def->attrs[i].name; i++)
+      if (op->attrs[i].name)
+        request.attrs[given++] = op->attrs[i];
+    ap_build(builder, &request);
+  }
+  return out_results[0];
+}
+
+MlirOperation ap_build_copy(ap_builder *builder, MlirOperation op) {
+  MlirOperation copy = mlirOperationClone(op);
+  ap_set_origin(copy, &builder->origin);
+  mlirBlockInsertOwnedOperationBefore(builder->block, builder->before, copy);
+  return copy;
 }

@@ -1,25 +1,13 @@
 /* The builder as passes use it.
  *
- * An op takes its role, chunk, scope and location from the op being rewritten, so no pass copies
- * them. In a function that has layouts, the builder places each op under its rule and reshards any
- * operand that does not fit, so what a pass builds is already partitioned. */
+ * An op takes its origin (role, chunk, scope, ...) and location from the op being rewritten, so no
+ * pass copies them. In a function that has layouts, the builder places each op under its rule and
+ * reshards any operand that does not fit, so what a pass builds is already partitioned. */
 #ifndef AP_IR_BUILDER_H
 #define AP_IR_BUILDER_H
 
 #include "ir/op.h"
-
-typedef enum ap_role { AP_ROLE_FORWARD, AP_ROLE_BACKWARD, AP_ROLE_OPTIMIZER, AP_NUM_ROLES } ap_role;
-
-/* What ops inherit; each is null where the op has none. Reshards are merged only within one origin,
- * scope aside: merging across roles would keep a forward gather alive for the backward pass. */
-typedef struct ap_origin {
-  MlirAttribute role, chunk, scope;
-} ap_origin;
-
-ap_origin ap_origin_of(MlirOperation op);
-/* AP_NUM_ROLES if the attribute names none. An op without one belongs to the forward pass. */
-ap_role ap_role_of(MlirOperation op);
-MlirAttribute ap_role_attr(MlirContext context, ap_role role);
+#include "ir/origin.h"
 
 struct ap_builder {
   ap_program *program;
@@ -57,6 +45,13 @@ typedef struct ap_request {
 
 /* Returns the first result. */
 MlirValue ap_build(ap_builder *builder, const ap_request *request);
+
+/* The same op, with the same attributes, on other operands. A reshard goes to the layout of `like`.
+ */
+MlirValue ap_build_again(ap_builder *builder, const ap_op *op, const MlirValue *operands,
+                         const ap_type *like, MlirValue *out_results);
+/* An exact copy, but for the builder's origin. */
+MlirOperation ap_build_copy(ap_builder *builder, MlirOperation op);
 
 /* An op that changes the layout. `cause` may be NULL. */
 MlirValue ap_build_layout_op(ap_builder *builder, const char *name, MlirValue value,

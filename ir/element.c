@@ -136,6 +136,10 @@ static int cut_node(ap_element *element, ap_node_kind kind, int cut) {
   return ap_element_node(element, (ap_node){.kind = kind, .dtype = AP_I64, .number = cut});
 }
 
+int ap_element_micro_batch(ap_element *element) {
+  return cut_node(element, AP_NODE_CUT_OFFSET, find_cut(element, AP_MICRO_BATCH_CUT, 0));
+}
+
 int ap_element_is_first(ap_element *element, const ap_mesh *mesh, ap_axes axes) {
   int64_t parts = ap_mesh_parts(mesh, axes);
   if (parts == 1)

@@ -69,6 +69,8 @@ int ap_element_of(ap_element *element, const ap_op *op, const ap_index *at);
 /* The cut of a dim, or AP_NO_CUT if each rank holds all of it. */
 int ap_element_cut(ap_element *element, const ap_type *type, int dim);
 ap_extent ap_element_extent(ap_element *element, const ap_type *type, int dim);
+/* An i64 node: the micro-batch of the running job. */
+int ap_element_micro_batch(ap_element *element);
 /* An i1 node: whether the rank is the first on these axes. */
 int ap_element_is_first(ap_element *element, const ap_mesh *mesh, ap_axes axes);
 

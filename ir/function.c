@@ -36,6 +36,21 @@ ap_status ap_find_entry(ap_program *program, MlirOperation *out_function) {
   return AP_OK;
 }
 
+ap_status ap_read_chunks(ap_program *program, MlirOperation function, ap_chunk_meshes *out_meshes) {
+  MlirAttribute list = ap_get(function, "ap.chunks");
+  *out_meshes = (ap_chunk_meshes){0};
+  if (list.ptr && !mlirAttributeIsAArray(list))
+    return ap_fail(&program->error, AP_INVALID, "ap.chunks must list meshes");
+  for (intptr_t i = 0; list.ptr && i < mlirArrayAttrGetNumElements(list); i++) {
+    const ap_mesh *mesh;
+    if (!mlirAttributeIsAFlatSymbolRef(mlirArrayAttrGetElement(list, i)))
+      return ap_fail(&program->error, AP_INVALID, "ap.chunks must list meshes");
+    AP_TRY(ap_find_mesh(program, mlirArrayAttrGetElement(list, i), &mesh));
+    AP_TRY_PUSH(&program->arena, out_meshes, &program->error, mesh);
+  }
+  return AP_OK;
+}
+
 MlirAttribute ap_function_get(MlirOperation function, ap_side side, int64_t index,
                               const char *name) {
   MlirAttribute list = ap_get(function, side_attributes[side]);

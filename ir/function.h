@@ -23,11 +23,20 @@ static inline MlirOperation ap_return_of(MlirOperation function) {
   return mlirBlockGetTerminator(ap_body_of(function));
 }
 
+/* The mesh of each chunk of a pipeline, from the function's `ap.chunks`. None for other functions.
+ */
+typedef AP_VEC(const ap_mesh *) ap_chunk_meshes;
+AP_NODISCARD ap_status ap_read_chunks(ap_program *program, MlirOperation function,
+                                      ap_chunk_meshes *out_meshes);
+
 typedef enum ap_side { AP_ARGUMENTS, AP_RESULTS } ap_side;
 
 /* An attribute of an argument or a result; null if absent. */
 MlirAttribute ap_function_get(MlirOperation function, ap_side side, int64_t index,
                               const char *name);
+static inline bool ap_argument_is(MlirOperation function, int64_t index, const char *mark) {
+  return ap_is_set(ap_function_get(function, AP_ARGUMENTS, index, mark));
+}
 /* Its `ap.name`, or the default. NULL if memory ran out. */
 const char *ap_function_name(ap_program *program, MlirOperation function, ap_side side,
                              int64_t index);

@@ -5,6 +5,15 @@ MlirStringRef ap_string_of(MlirAttribute attribute) {
                                                             : ap_ref("");
 }
 
+int64_t ap_count_of(MlirAttribute attribute) {
+  if (!attribute.ptr || !mlirAttributeIsAInteger(attribute) ||
+      !mlirTypeEqual(mlirAttributeGetType(attribute),
+                     mlirIntegerTypeGet(mlirAttributeGetContext(attribute), 64)))
+    return -1;
+  int64_t count = mlirIntegerAttrGetValueInt(attribute);
+  return count >= 0 && count <= INT32_MAX ? count : -1;
+}
+
 bool ap_is_set(MlirAttribute attribute) {
   return attribute.ptr && (mlirAttributeIsAUnit(attribute) ||
                            (mlirAttributeIsABool(attribute) && mlirBoolAttrGetValue(attribute)));

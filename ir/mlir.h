@@ -65,6 +65,8 @@ static inline bool ap_is_used(MlirValue value) { return mlirValueGetFirstUse(val
 
 /* Empty for an attribute that is absent or not a string. */
 MlirStringRef ap_string_of(MlirAttribute attribute);
+/* -1 for an attribute that is absent, or is not an i64 from 0 to 2^31. */
+int64_t ap_count_of(MlirAttribute attribute);
 /* Whether it is a unit attribute or `true`. */
 bool ap_is_set(MlirAttribute attribute);
 

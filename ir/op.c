@@ -24,6 +24,14 @@ const ap_op_def *ap_row_of(ap_program *program, MlirOperation handle) {
   return def;
 }
 
+bool ap_only_moves_or_casts(const ap_op *op) {
+  ap_op_form form = op->def->form;
+  bool moves = form == AP_FORM_RESHAPE || ap_changes_layout(op->def) ||
+               (form == AP_FORM_VIEW && !op->def->repeats_operand);
+  return op->num_operands == 1 && op->num_results == 1 && (moves || ap_is(op->handle, "ap.cast")) &&
+         ap_dtype_is_float(op->tensors[0]->dtype) && ap_dtype_is_float(op->tensors[1]->dtype);
+}
+
 const ap_attr *ap_attr_of(const ap_op *op, const char *name) {
   int i = 0;
   while (i + 1 < AP_MAX_ATTRS && strcmp(op->def->attrs[i].name, name) != 0)

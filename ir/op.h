@@ -80,7 +80,16 @@ typedef enum ap_op_form {
   AP_FORM_COLLECTIVE,
   AP_FORM_PARAM_GRAD,
   AP_FORM_UPDATE,
+  AP_FORM_ACCUMULATE, /* the reduction of its operands over the micro-batches */
+  AP_FORM_MARKER,     /* stands for other ranks, in the view of one */
 } ap_op_form;
+
+/* What --amp does to an op. */
+typedef enum ap_amp_policy {
+  AP_AMP_FOLLOWS,  /* it takes its operands as they come */
+  AP_AMP_OPERANDS, /* its operands become bf16 */
+  AP_AMP_RESULT,   /* it reads f32 and gives bf16 */
+} ap_amp_policy;
 
 /* What an operand holds, so that seeded inputs make sense for it. */
 typedef struct ap_operand_hint {
@@ -106,7 +115,7 @@ typedef struct ap_op_def {
   ap_status (*shape)(const ap_op *op, ap_type *results, ap_error *err);
   int max_results; /* for an op with several */
 
-  /* Describes the op by factors. NULL for the ops that take any layouts. */
+  /* Describes the op by factors. NULL for the ops that take any layout and keep or set it. */
   void (*rule)(const ap_op *op, ap_rule *rule);
 
   void (*gradient)(ap_backward *backward); /* NULL if it has none to offer */
@@ -123,6 +132,10 @@ typedef struct ap_op_def {
   void (*kernel)(ap_element *element, const ap_op *op, ap_own_kernel *out_kernel);
 
   ap_operand_hint (*hint)(const ap_op *op, int operand);
+  double (*flops)(const ap_op *op); /* for an op whose work is not one for each element */
+  /* Corrects the attributes that hold the size of a dim of the result. */
+  void (*resize)(ap_op *op, int dim, int64_t size);
+  ap_amp_policy amp;
   bool is_random; /* each such op gets an `id` of its own, which its gradient shares */
 
   bool is_step; /* one step of a reshard, of the kind `step` */
@@ -146,6 +159,9 @@ const char *ap_step_op_name(ap_step_kind kind);
 static inline bool ap_changes_layout(const ap_op_def *def) {
   return def && (def->form == AP_FORM_RESHARD || def->is_step);
 }
+
+/* Whether it has one float operand, whose elements it only moves or converts. */
+bool ap_only_moves_or_casts(const ap_op *op);
 
 /* Decodes an op that has a row. */
 AP_NODISCARD ap_status ap_read_op(ap_program *program, MlirOperation handle, ap_op *out_op);

@@ -79,12 +79,17 @@ ap_status ap_program_add_mesh(ap_program *program, const char *name, const ap_me
       ap_named(context, "sym_name", ap_string_attr(context, name)),
       ap_named(context, "axes",
                ap_axes_attr(context, axes, ap_axes_of((1U << axes->num_axes) - 1))),
-      ap_named(context, "shape", mlirDenseI64ArrayGet(context, axes->num_axes, axes->shape))};
+      ap_named(context, "shape", mlirDenseI64ArrayGet(context, axes->num_axes, axes->shape)),
+      ap_named(context, "ranks",
+               mlirDenseI64ArrayGet(context, axes->ranks ? axes->size : 0, axes->ranks))};
   MlirOperationState state =
       mlirOperationStateGet(ap_ref("ap.mesh"), mlirOperationGetLocation(program->module));
-  mlirOperationStateAddAttributes(&state, AP_COUNT(attributes), attributes);
+  mlirOperationStateAddAttributes(&state, AP_COUNT(attributes) - !axes->ranks, attributes);
   MlirOperation op = mlirOperationCreate(&state);
-  mlirBlockInsertOwnedOperation(ap_body_of(program->module), 0, op);
+  MlirOperation before = mlirBlockGetFirstOperation(ap_body_of(program->module));
+  while (ap_is(before, "ap.mesh"))
+    before = mlirOperationGetNextInBlock(before);
+  mlirBlockInsertOwnedOperationBefore(ap_body_of(program->module), before, op);
   return read_mesh(program, op);
 }
 

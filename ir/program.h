@@ -34,7 +34,7 @@ static inline ap_status ap_located(ap_program *program, MlirLocation location, a
   return status;
 }
 
-/* Declares a mesh with the axes of `axes` at the top of the module. */
+/* Declares a mesh like `axes`, after those at the top of the module, and last in `meshes`. */
 AP_NODISCARD ap_status ap_program_add_mesh(ap_program *program, const char *name,
                                            const ap_mesh *axes);
 

@@ -23,6 +23,12 @@ void ap_rule_broadcast(ap_rule *rule, const ap_op *op, int tensor, int whole) {
       rule->dims[tensor][dim] = rule->dims[whole][missing + dim];
 }
 
+void ap_elementwise_rule(const ap_op *op, ap_rule *rule) {
+  ap_rule_each_dim(rule, op, op->num_operands);
+  for (int i = 0; i < op->num_operands; i++)
+    ap_rule_broadcast(rule, op, i, op->num_operands);
+}
+
 typedef struct options {
   int count;
   ap_axes at[MAX_OPTIONS];
@@ -255,18 +261,42 @@ static void offer_displaced(search *s) {
   }
 }
 
+void ap_describe_rule(const ap_op *op, int variant, ap_rule *out_rule) {
+  memset(out_rule->dims, 0,
+         (size_t)(op->num_operands + op->num_results) * sizeof out_rule->dims[0]);
+  memset(out_rule->linear, 0, sizeof out_rule->linear);
+  out_rule->variant = variant;
+  out_rule->has_another = out_rule->is_heavy = false;
+  out_rule->num_factors = 0;
+  out_rule->statistics = 0;
+  out_rule->reduction = AP_SUM;
+  (op->def->rule ? op->def->rule : ap_elementwise_rule)(op, out_rule);
+}
+
+bool ap_follow_dim(const ap_op *op, int tensor, int dim, ap_trail *out_trail) {
+  ap_rule rule;
+  ap_describe_rule(op, 0, &rule);
+  ap_factors factor = rule.dims[tensor][dim] & -rule.dims[tensor][dim];
+  if (!factor || factor & rule.statistics)
+    return false;
+  out_trail->size = rule.sizes[__builtin_ctz(factor)];
+  out_trail->reduction = rule.reduction;
+  for (int other = 0; other < op->num_operands + op->num_results; other++) {
+    out_trail->dims[other] = -1;
+    for (int at = 0; at < op->tensors[other]->rank; at++) {
+      if (rule.dims[other][at] & factor && rule.dims[other][at] & (factor - 1))
+        return false;
+      if (rule.dims[other][at] & factor)
+        out_trail->dims[other] = at;
+    }
+  }
+  return true;
+}
+
 static void search_variants(search *s) {
-  ap_rule *rule = &s->rule;
-  int num_tensors = s->op->num_operands + s->op->num_results;
-  rule->has_another = true;
-  for (rule->variant = 0; rule->has_another && !s->done; rule->variant++) {
-    memset(rule->dims, 0, (size_t)num_tensors * sizeof rule->dims[0]);
-    memset(rule->linear, 0, sizeof rule->linear);
-    rule->has_another = rule->is_heavy = false;
-    rule->num_factors = 0;
-    rule->statistics = 0;
-    rule->reduction = AP_SUM;
-    s->op->def->rule(s->op, rule);
+  s->rule.has_another = true;
+  for (int variant = 0; s->rule.has_another && !s->done; variant++) {
+    ap_describe_rule(s->op, variant, &s->rule);
     gather_options(s);
     if (s->required)
       offer_displaced(s);
@@ -353,4 +383,13 @@ ap_status ap_read_placement(ap_program *program, const ap_op *op, ap_layout *out
                                        op->tensors[tensor]->rank, &out_layouts[tensor])));
   }
   return AP_OK;
+}
+
+void ap_record_placement(const ap_op *op, const ap_layout *layouts) {
+  MlirContext context = mlirOperationGetContext(op->handle);
+  MlirAttribute attributes[AP_MAX_TENSORS];
+  int num_tensors = op->num_operands + op->num_results;
+  for (int i = 0; i < num_tensors; i++)
+    attributes[i] = ap_layout_attr(context, &layouts[i], op->tensors[i]->rank);
+  ap_set(op->handle, AP_COMPUTES_IN, mlirArrayAttrGet(context, num_tensors, attributes));
 }

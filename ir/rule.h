@@ -41,6 +41,21 @@ void ap_rule_each_dim(ap_rule *rule, const ap_op *op, int tensor);
 /* Gives `tensor` the factors of the dims of `whole` that it broadcasts to. */
 void ap_rule_broadcast(ap_rule *rule, const ap_op *op, int tensor, int whole);
 
+/* Every operand broadcasts to the result. */
+void ap_elementwise_rule(const ap_op *op, ap_rule *rule);
+
+void ap_describe_rule(const ap_op *op, int variant, ap_rule *out_rule);
+
+/* Where the major factor of one dim is in an op's other tensors. */
+typedef struct ap_trail {
+  int dims[AP_MAX_TENSORS]; /* -1 in a tensor that lacks it */
+  int64_t size;
+  ap_reduction reduction; /* over it, in a result that lacks it */
+} ap_trail;
+
+/* False if the op needs the dim whole, or makes it the minor part of another. */
+bool ap_follow_dim(const ap_op *op, int tensor, int dim, ap_trail *out_trail);
+
 typedef struct ap_placement {
   ap_layout layouts[AP_MAX_TENSORS];
   int64_t parts;           /* how many ranks share the work */
@@ -72,6 +87,7 @@ bool ap_match_placement(const ap_op *op, const ap_layout *layouts, ap_placement 
 /* An op whose placement differs from its types records it in this attribute until partition. */
 #define AP_COMPUTES_IN "ap.computes_in"
 
+void ap_record_placement(const ap_op *op, const ap_layout *layouts);
 /* The recorded placement, or else the op's own layouts. */
 AP_NODISCARD ap_status ap_read_placement(ap_program *program, const ap_op *op,
                                          ap_layout *out_layouts);

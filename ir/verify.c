@@ -26,9 +26,7 @@ static ap_status check_attr_names(const ap_op_def *def, MlirOperation handle, ap
     ap_nearest_suggest(&nearest, err);
     return AP_INVALID;
   }
-  return ap_role_of(handle) < AP_NUM_ROLES
-             ? AP_OK
-             : ap_fail(err, AP_INVALID, "needs an ap.role of forward, backward or optimizer");
+  return ap_check_origin(handle, err);
 }
 
 static bool sees_a_mesh(MlirOperation op) {
@@ -59,7 +57,7 @@ static bool same_tensor(const ap_type *a, const ap_type *b) {
   return a->dtype == b->dtype && ap_type_same_shape(a, b);
 }
 
-/* For the ops without a result, whose operands come in pairs. */
+/* For ap.param_grad and ap.update, whose operands come in pairs. */
 static ap_status check_pairs(const ap_op *op, ap_error *err) {
   if (op->def->form == AP_FORM_UPDATE && op->num_operands % 2 != 0)
     return ap_fail(err, AP_INVALID, "takes pairs of an argument and its next value");
@@ -85,7 +83,7 @@ static ap_status check_shapes(const ap_op_def *def, MlirOperation handle, ap_err
     op.tensors[i] = &tensors[i];
   }
   if (!def->shape)
-    return check_pairs(&op, err);
+    return def->form == AP_FORM_MARKER ? AP_OK : check_pairs(&op, err);
   const ap_type *declared = &tensors[op.num_operands];
   memcpy(inferred, declared, (size_t)op.num_results * sizeof *inferred);
   AP_TRY(def->shape(&op, inferred, err));
@@ -160,6 +158,9 @@ static ap_status check_layouts(ap_program *program, const ap_op *op, ap_progress
       return ap_fail(err, AP_INVALID, "stores a value in %s to an argument in %s",
                      ap_layout_phrase(op->tensors[i + 1]).text,
                      ap_layout_phrase(op->tensors[i]).text);
+  for (int i = 0; !op->def->rule && op->num_results > 0 && i < op->num_operands; i++)
+    if (!ap_layout_equal(&op->tensors[i]->layout, &ap_result_of(op)->layout))
+      return ap_fail(err, AP_INVALID, "must keep the layout of its operands");
   return op->def->rule && !ap_changes_layout(op->def) ? check_placement(program, op, progress)
                                                       : AP_OK;
 }

@@ -10,8 +10,12 @@ compiler_lib = static_library(
     'driver/compile.c', 'driver/source.c',
     'layout/annotate.c', 'layout/graph.c', 'layout/lint.c', 'layout/partition.c',
     'layout/propagate.c', 'layout/strip.c',
+    'memory/amp.c', 'memory/micro_batch.c', 'memory/micro_batch_states.c', 'memory/recompute.c',
+    'memory/sequence_parallel.c', 'memory/zero.c', 'memory/zero_params.c',
+    'pipeline/balance.c', 'pipeline/overlap.c', 'pipeline/schedule.c', 'pipeline/select_rank.c',
+    'pipeline/stages.c', 'pipeline/weight_gradients.c',
     'reshard/decompose.c', 'reshard/fold.c', 'reshard/lower.c', 'reshard/reshards.c',
-    'train/autodiff.c', 'train/optimizer.c',
+    'train/autodiff.c', 'train/optimizer.c', 'train/shared_weights.c',
   ),
   dependencies: [codegen, options],
 )

@@ -66,6 +66,45 @@ static ap_status parse_real(parser *p, const char *text, double limit, double *o
   return AP_OK;
 }
 
+static ap_status parse_count(parser *p, const char *text, int64_t least, int64_t most,
+                             int64_t *out_value) {
+  char *end;
+  *out_value = strtoll(text, &end, 10);
+  if (end == text || *end || *out_value < least || *out_value > most)
+    return ap_fail(p->err, AP_BAD_OPTION,
+                   "expected a whole number from %" PRId64 " to the limit of %" PRId64, least,
+                   most);
+  ap_text_printf(p->canonical, "%" PRId64, *out_value);
+  return AP_OK;
+}
+
+static ap_status parse_name(parser *p, const char *text, const char **out_name) {
+  *out_name = text;
+  ap_text_puts(p->canonical, text);
+  return *text ? AP_OK : ap_fail(p->err, AP_BAD_OPTION, "expected a name");
+}
+
+static ap_status parse_recompute(parser *p, char *text) {
+  const char *glob;
+  AP_TRY(parse_name(p, text, &glob));
+  AP_TRY_PUSH(p->arena, &p->values->recompute, p->err, glob);
+  return AP_OK;
+}
+
+static ap_status parse_amp(parser *p, char *text) {
+  static const char *const words[] = {"bf16"};
+  int index;
+  p->values->amp = true;
+  return parse_word(p, text, words, AP_COUNT(words), &index);
+}
+
+static ap_status parse_schedule(parser *p, char *text) {
+  static const char *const words[] = {"fthenb", "1f1b", "vpp", "zb"};
+  int index;
+  p->values->schedule = text;
+  return parse_word(p, text, words, AP_COUNT(words), &index);
+}
+
 static ap_status parse_mesh(parser *p, char *text) {
   ap_mesh *mesh;
   AP_TRY_NEW(p->arena, mesh, 1, p->err);
@@ -181,6 +220,24 @@ REAL_PARSER(weight_decay)
     return parse_switch(p, text, &p->values->field);                                               \
   }
 SWITCH_PARSER(tf32)
+SWITCH_PARSER(keep_gathered)
+
+#define COUNT_PARSER(field, least, most)                                                           \
+  static ap_status parse_##field(parser *p, char *text) {                                          \
+    return parse_count(p, text, (least), (most), &p->values->field);                               \
+  }
+COUNT_PARSER(zero, 0, 3)
+COUNT_PARSER(micro_batches, 1, AP_MAX_MICRO_BATCHES)
+COUNT_PARSER(chunks, 1, AP_MAX_CHUNKS)
+COUNT_PARSER(rank, 0, AP_MAX_RANKS - 1)
+
+#define NAME_PARSER(field)                                                                         \
+  static ap_status parse_##field(parser *p, char *text) {                                          \
+    return parse_name(p, text, &p->values->field);                                                 \
+  }
+NAME_PARSER(zero_axis)
+NAME_PARSER(sequence_axis)
+NAME_PARSER(pipeline_axis)
 
 enum { SPREADS_WORK = 1, REPEATS = 2 };
 
@@ -204,9 +261,40 @@ static const option_row rows[] = {
     {{"momentum", "X", "SGD's momentum (0)"}, parse_momentum, 0},
     {{"weight-decay", "X", "weight decay (0 for SGD, 0.01 for AdamW)"}, parse_weight_decay, 0},
     {{"clip-norm", "X", "scale the gradients down to this global norm"}, parse_clip_norm, 0},
+    {{"zero", "1|2|3", "split optimizer state; also gradients; also parameters"},
+     parse_zero,
+     SPREADS_WORK},
+    {{"zero-axis", "AXIS", "the axis that ZeRO splits over (the batch's)"},
+     parse_zero_axis,
+     SPREADS_WORK},
+    {{"keep-gathered", NULL, "ZeRO-3 keeps gathered weights for the backward pass"},
+     parse_keep_gathered,
+     SPREADS_WORK},
+    {{"sequence-parallel", "AXIS",
+      "split the sequence wherever activations are copies over this axis"},
+     parse_sequence_axis,
+     SPREADS_WORK},
+    {{"micro-batches", "M", "cut the batch into M parts, and accumulate (1)"},
+     parse_micro_batches,
+     SPREADS_WORK},
+    {{"recompute", "GLOB", "recompute the scopes that match in the backward pass"},
+     parse_recompute,
+     SPREADS_WORK | REPEATS},
+    {{"pipeline-axis", "AXIS", "cut the program into a stage for each rank on this axis"},
+     parse_pipeline_axis,
+     SPREADS_WORK},
+    {{"chunks", "V", "the parts of the model on each stage (1)"}, parse_chunks, SPREADS_WORK},
+    {{"schedule", "fthenb|1f1b|vpp|zb", "the order of pipeline jobs (1f1b)"},
+     parse_schedule,
+     SPREADS_WORK},
+    {{"amp", "bf16", "bf16 products and activations; f32 weights, statistics and updates"},
+     parse_amp,
+     0},
     {{"target", "cpu|cuda", "where the plan runs (cpu)"}, parse_target, SPREADS_WORK},
     {{"arch", "sm_90,...", "embed cubins for these GPUs in a CUDA plan"}, parse_arch, SPREADS_WORK},
     {{"tf32", NULL, "let cuBLAS round f32 products to TF32"}, parse_tf32, SPREADS_WORK},
+    /* Last, since only a pass takes it. */
+    {{"rank", "N", "the rank whose ops to keep"}, parse_rank, SPREADS_WORK},
 };
 
 static int find_row(const char *name) {
@@ -216,8 +304,12 @@ static int find_row(const char *name) {
   return -1;
 }
 
-const ap_option_info *ap_option_info_at(int index) {
+const ap_option_info *ap_any_option_at(int index) {
   return index >= 0 && index < AP_COUNT(rows) ? &rows[index].info : NULL;
+}
+
+const ap_option_info *ap_option_info_at(int index) {
+  return index < AP_COUNT(rows) - 1 ? ap_any_option_at(index) : NULL;
 }
 
 bool ap_option_spreads_work(const char *name) {
@@ -229,8 +321,13 @@ ap_status ap_options_create(ap_error *err, ap_options **out_options) {
   ap_options *options = *out_options = calloc(1, sizeof *options);
   if (!options)
     return ap_out_of_memory(err);
-  options->values = (ap_option_values){
-      .learning_rate = 1e-3, .betas = {0.9, 0.999}, .eps = 1e-8, .weight_decay = -1};
+  options->values = (ap_option_values){.learning_rate = 1e-3,
+                                       .betas = {0.9, 0.999},
+                                       .eps = 1e-8,
+                                       .weight_decay = -1,
+                                       .micro_batches = 1,
+                                       .chunks = 1,
+                                       .rank = -1};
   options->canonical = ap_arena_array(&options->arena, AP_COUNT(rows), sizeof(char *));
   if (options->canonical)
     return AP_OK;

@@ -21,6 +21,8 @@ typedef struct ap_shard_rule {
   const char *axes[AP_MAX_DIMS][AP_MAX_AXES];
 } ap_shard_rule;
 
+enum { AP_MAX_MICRO_BATCHES = 4096, AP_MAX_CHUNKS = 64 };
+
 typedef struct ap_option_values {
   const ap_mesh *mesh; /* NULL if not given */
   AP_VEC(ap_shard_rule) shards;
@@ -28,6 +30,13 @@ typedef struct ap_option_values {
   double learning_rate, betas[2], eps, momentum;
   double weight_decay; /* negative for the optimizer's own default */
   double clip_norm;    /* 0 for no clipping */
+  int64_t zero;
+  const char *zero_axis, *sequence_axis, *pipeline_axis; /* NULL if not given */
+  bool keep_gathered, amp;
+  AP_VEC(const char *) recompute;
+  int64_t micro_batches, chunks;
+  const char *schedule; /* NULL for the default */
+  int64_t rank;         /* -1 if not given */
   ap_target target;
   bool tf32;
 } ap_option_values;
@@ -38,6 +47,9 @@ struct ap_options {
   AP_VEC(ap_setting) given; /* each accepted call of ap_options_set(), in order */
   const char **canonical;   /* by index of the option */
 };
+
+/* As ap_option_info_at(), with the options that only a pass takes. */
+const ap_option_info *ap_any_option_at(int index);
 
 /* Whether the option decides where work happens, rather than what is computed. */
 bool ap_option_spreads_work(const char *name);

@@ -12,7 +12,9 @@ typedef ap_status ap_function_pass(ap_program *program, MlirOperation function,
                                    const ap_options *options);
 
 AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_autodiff, ap_optimize,
-    ap_partition, ap_lint, ap_decompose_reshard, ap_fold_reshard, ap_lower_reshard;
+    ap_partition, ap_lint, ap_decompose_reshard, ap_fold_reshard, ap_lower_reshard, ap_cut_stages,
+    ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
+    ap_overlap, ap_select_rank;
 
 /* Appends every pass that `options` call for. With `lint`, some may emit warnings. */
 void ap_add_pipeline(MlirOpPassManager manager, const ap_options *options, bool lint);
@@ -20,6 +22,18 @@ void ap_add_pipeline(MlirOpPassManager manager, const ap_options *options, bool 
 void ap_add_pass(MlirOpPassManager manager, const char *name, const ap_options *options);
 /* Makes the passes known by name in this process. */
 void ap_register_passes(void);
+
+/* Marks a reshard whose result is not worth keeping: the backward pass makes its own, and each
+ * micro-batch too. */
+#define AP_TRANSIENT "ap.transient"
+
+/* Gives the forward role to each op that has none. */
+void ap_stamp_roles(ap_program *program, MlirOperation function);
+
+/* The bit of the axis with this name on `mesh`, or 0. */
+ap_axis_set ap_axis_named(const ap_mesh *mesh, const char *name);
+/* Fails unless some mesh has the axis that the option `flag` names. */
+AP_NODISCARD ap_status ap_require_axis(ap_program *program, const char *flag, const char *name);
 
 /* Gives each random op that lacks one an id of its own. */
 void ap_number_random_ops(ap_program *program, MlirOperation function);
@@ -30,6 +44,12 @@ AP_NODISCARD ap_status ap_apply_placements(ap_program *program, MlirOperation fu
 /* Builds the op's expansion before it and moves its uses there; the caller erases the op. Leaves
  * `result` null if the op stays as it is. */
 AP_NODISCARD ap_status ap_expand(ap_program *program, const ap_op *op, ap_expansion *out_expansion);
+
+/* Reshards what the function returns to the layouts in its type, and then updates that type. */
+AP_NODISCARD ap_status ap_restore_result_layouts(ap_program *program, MlirOperation function);
+
+/* Gives every copy of a parameter on the param-grad list the sum of the copies' gradients. */
+AP_NODISCARD ap_status ap_sum_shared_gradients(ap_program *program, MlirOperation function);
 
 /* Erases unused ops, in nested regions too: all that have a row, or only reshards. */
 AP_NODISCARD ap_status ap_erase_unused(ap_program *program, MlirOperation parent,

@@ -4,6 +4,31 @@
 #include "ir/rule.h"
 #include "passes/passes.h"
 
+void ap_stamp_roles(ap_program *program, MlirOperation function) {
+  AP_FOR_EACH_OP (op, ap_body_of(function))
+    if (ap_row_of(program, op) && !ap_origin_of(op).role.ptr)
+      ap_set_role(op, AP_ROLE_FORWARD);
+}
+
+ap_axis_set ap_axis_named(const ap_mesh *mesh, const char *name) {
+  int axis = ap_mesh_axis(mesh, name, strlen(name));
+  return axis < 0 ? 0 : 1U << axis;
+}
+
+ap_status ap_require_axis(ap_program *program, const char *flag, const char *name) {
+  ap_nearest nearest = {.wanted = name};
+  for (int64_t i = 0; i < program->meshes.count; i++) {
+    const ap_mesh *mesh = program->meshes.items[i];
+    if (ap_axis_named(mesh, name))
+      return AP_OK;
+    for (int axis = 0; axis < mesh->num_axes; axis++)
+      ap_nearest_offer(&nearest, mesh->axis_names[axis]);
+  }
+  ap_error_set(&program->error, "--%s names '%s', which is no axis of any mesh", flag, name);
+  ap_nearest_suggest(&nearest, &program->error);
+  return AP_INVALID;
+}
+
 void ap_number_random_ops(ap_program *program, MlirOperation function) {
   int64_t next = 0;
   for (int assign = 0; assign < 2; assign++)
@@ -59,8 +84,7 @@ ap_status ap_apply_placements(ap_program *program, MlirOperation function) {
 
 ap_status ap_expand(ap_program *program, const ap_op *op, ap_expansion *out_expansion) {
   ap_builder builder = ap_builder_at(program, op->handle);
-  if (ap_function_progress(mlirOperationGetParentOperation(op->handle)) == AP_WRITTEN)
-    builder.mesh = NULL;
+
   *out_expansion = (ap_expansion){.builder = &builder, .op = op};
   for (int i = 0; i < op->num_operands; i++)
     out_expansion->operands[i] = mlirOperationGetOperand(op->handle, i);
@@ -73,6 +97,25 @@ ap_status ap_expand(ap_program *program, const ap_op *op, ap_expansion *out_expa
   if (out_expansion->result.ptr)
     mlirValueReplaceAllUsesOfWith(mlirOperationGetResult(op->handle, 0), out_expansion->result);
   return AP_OK;
+}
+
+ap_status ap_restore_result_layouts(ap_program *program, MlirOperation function) {
+  MlirOperation exit = ap_return_of(function);
+  MlirType signature = mlirTypeAttrGetValue(ap_get(function, "function_type"));
+  for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++) {
+    MlirValue value = mlirOperationGetOperand(exit, i);
+    MlirOperation like = ap_producer_of(value);
+    ap_builder builder =
+        ap_builder_at(program, like.ptr ? like : mlirBlockGetFirstOperation(ap_body_of(function)));
+    const ap_type *written;
+    AP_TRY(ap_read_type(program, mlirFunctionTypeGetResult(signature, i), &written));
+
+    builder.before = exit;
+    value = ap_build_reshard(&builder, value, &written->layout, "a result of the function");
+    AP_TRY(builder.status);
+    mlirOperationSetOperand(exit, i, value);
+  }
+  return ap_function_retype(program, function, NULL, NULL);
 }
 
 static bool is_unused(MlirOperation op) {

@@ -18,19 +18,24 @@ typedef struct pass_row {
   const char *options; /* names, each between spaces */
 } pass_row;
 
-static bool takes_option(const ap_pass_def *def, const char *name) {
-  const char *list = ((const pass_row *)def)->options;
+static bool lists(const char *list, const char *name) {
   size_t length = strlen(name);
-  for (const char *at = list; (at = strstr(at, name)); at++)
+  for (const char *at = strstr(list, name); at; at = strstr(at + 1, name))
     if (at[-1] == ' ' && at[length] == ' ')
       return true;
   return false;
 }
 
-static bool takes_any_option(const ap_pass_def *def, const char *name) {
+static const ap_option_info *option_of_row(const ap_pass_def *def, int index) {
+  for (int i = 0; ap_any_option_at(i); i++)
+    if (lists(((const pass_row *)def)->options, ap_any_option_at(i)->name) && index-- == 0)
+      return ap_any_option_at(i);
+  return NULL;
+}
+
+static const ap_option_info *option_of_pipeline(const ap_pass_def *def, int index) {
   (void)def;
-  (void)name;
-  return true;
+  return ap_option_info_at(index);
 }
 
 static ap_status run_on_function(const pass_row *row, ap_program *program, MlirOperation function,
@@ -71,34 +76,50 @@ static bool run_row(const ap_pass_def *def, MlirOperation module, const ap_optio
 
 static ap_status lower_to_plan(ap_program *program, MlirOperation function,
                                const ap_options *options) {
-  AP_TRY(ap_partition(program, function, options));
-  AP_TRY(ap_lower_reshard(program, function, options));
+  AP_TRY(ap_schedule_jobs(program, function, options));
   return ap_lower_to_plan(program, function, options->values.target, options->values.tf32);
 }
 
 #define PASS(name, function, reach, options, summary)                                              \
-  {{(name), (summary), takes_option, run_row, NULL}, (function), (reach), " " options " "}
+  {{(name), (summary), option_of_row, run_row, NULL}, (function), (reach), " " options " "}
 
 static const pass_row rows[] = {
     PASS("ap-annotate", ap_annotate, ENTRY, "mesh shard",
          "Write a mesh and the arguments' layouts into the program"),
     PASS("ap-strip-layouts", ap_strip_layouts, ENTRY, "", "Remove every mesh, layout and reshard"),
+    PASS("ap-cut-stages", ap_cut_stages, ENTRY, "pipeline-axis chunks",
+         "Give every op its chunk of a pipeline, by its mesh or by cutting the program"),
+    PASS("ap-amp", ap_amp, EACH_FUNCTION, "", "Make matrix products and activations bf16"),
     PASS("ap-propagate", ap_propagate, EACH_FUNCTION, "", "Give every value a layout"),
+    PASS("ap-sequence-parallel", ap_sequence_parallel, EACH_FUNCTION, "sequence-parallel",
+         "Split the sequence wherever activations are copies over an axis"),
     PASS("ap-autodiff", ap_autodiff, EACH_FUNCTION, "",
          "Append the backward ops and the param-grad list"),
+    PASS("ap-recompute", ap_recompute, EACH_FUNCTION, "recompute",
+         "Compute the activations of some scopes again in the backward pass"),
+    PASS("ap-zero", ap_zero, EACH_FUNCTION, "zero zero-axis keep-gathered micro-batches",
+         "Split optimizer state, gradients and parameters over an axis"),
     PASS("ap-optimizer", ap_optimize, EACH_FUNCTION,
-         "optimizer lr betas eps momentum weight-decay clip-norm",
+         "optimizer lr betas eps momentum weight-decay clip-norm amp",
          "Append gradient clipping and the parameters' updates"),
     PASS("ap-partition", ap_partition, EACH_FUNCTION, "",
          "Insert a reshard wherever an op needs another layout"),
     PASS("ap-lint", ap_lint, EACH_FUNCTION, "",
          "Warn of repeated matrix work and of gathers that nobody asked for"),
+    PASS("ap-micro-batch", ap_micro_batch, EACH_FUNCTION, "micro-batches",
+         "Run the batch in parts, and accumulate what is summed over it"),
     PASS("ap-decompose-reshard", ap_decompose_reshard, MODULE, "",
          "Split each reshard into the cheapest single steps"),
     PASS("ap-fold-reshard", ap_fold_reshard, MODULE, "",
          "Remove identities, twins and round trips, and merge steps"),
     PASS("ap-reshard-op", ap_lower_reshard, MODULE, "",
          "Turn each step into a collective or a local op"),
+    PASS("ap-schedule", ap_schedule_jobs, EACH_FUNCTION, "schedule",
+         "Sort the ops into the jobs of a schedule"),
+    PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "",
+         "Bucket collectives, and start them early enough to overlap compute"),
+    PASS("ap-select-rank", ap_select_rank, EACH_FUNCTION, "rank",
+         "Drop other ranks' ops, arguments and param-grad entries"),
     PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target tf32",
          "Emit the plan dialect: buffers, kernels, library calls, streams and events"),
 };
@@ -110,14 +131,29 @@ void ap_add_pass(MlirOpPassManager manager, const char *name, const ap_options *
 }
 
 void ap_add_pipeline(MlirOpPassManager manager, const ap_options *options, bool lint) {
-  bool trains = options->values.optimizer != AP_FORWARD_ONLY;
+  const ap_option_values *values = &options->values;
+  bool trains = values->optimizer != AP_FORWARD_ONLY;
   const struct {
     const char *name;
     bool runs;
   } order[] = {
-      {"ap-annotate", true},          {"ap-propagate", true},    {"ap-autodiff", trains},
-      {"ap-optimizer", trains},       {"ap-partition", true},    {"ap-lint", lint},
-      {"ap-decompose-reshard", true}, {"ap-fold-reshard", true}, {"ap-reshard-op", true},
+      {"ap-annotate", true},
+      {"ap-cut-stages", true},
+      {"ap-amp", values->amp},
+      {"ap-propagate", true},
+      {"ap-sequence-parallel", values->sequence_axis},
+      {"ap-autodiff", trains},
+      {"ap-recompute", trains && values->recompute.count > 0},
+      {"ap-zero", values->zero > 0},
+      {"ap-optimizer", trains},
+      {"ap-partition", true},
+      {"ap-lint", lint},
+      {"ap-micro-batch", values->micro_batches > 1},
+      {"ap-decompose-reshard", true},
+      {"ap-fold-reshard", true},
+      {"ap-reshard-op", true},
+      {"ap-schedule", true},
+      {"ap-overlap", true},
       {"ap-lower-to-plan", true},
   };
   for (int i = 0; i < AP_COUNT(order); i++)
@@ -132,7 +168,7 @@ static void populate(MlirOpPassManager manager, const ap_options *options) {
 void ap_register_passes(void) {
   static const ap_pass_def pipeline = {"ap-pipeline",
                                        "Run all the passes, from a program to a plan",
-                                       takes_any_option, NULL, populate};
+                                       option_of_pipeline, NULL, populate};
   for (int i = 0; i < AP_COUNT(rows); i++)
     ap_bridge_register_pass(&rows[i].def);
   ap_bridge_register_pass(&pipeline);

@@ -124,6 +124,12 @@ static void attention_gradient(ap_backward *g) {
     g->grads[MASK] = ap_build_sum_to(g->builder, g->grads[MASK], g->op->tensors[MASK]);
 }
 
+static double attention_flops(const ap_op *op) {
+  double products = ap_attr_of(op, "causal")->number ? 1 : 2;
+  return 2 * products * (double)ap_type_elements(op->tensors[Q]) *
+         (double)op->tensors[K]->shape[ROWS];
+}
+
 static void attention_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_kernel) {
   const ap_type *q = op->tensors[Q], *k = op->tensors[K];
   ap_attention *a = &out_kernel->attention;
@@ -158,7 +164,7 @@ static void attention_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_
 const ap_op_def ap_attention_rows[] = {
     ATTENTION("ap.attention", 3, .form = AP_FORM_COMPOSITE, .shape = attention_shape,
               .gradient = attention_gradient, .gradient_needs_expansion = true,
-              .expand = attention_expand),
+              .expand = attention_expand, .flops = attention_flops, .amp = AP_AMP_OPERANDS),
     ATTENTION("ap.attention_forward", 3, .form = AP_FORM_KERNEL, .shape = forward_shape,
               .max_results = 2, .kernel = attention_kernel),
     ATTENTION("ap.attention_backward", 3 + BACKWARD_EXTRAS, .form = AP_FORM_KERNEL,

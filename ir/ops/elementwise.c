@@ -55,6 +55,12 @@ static void select_rule(const ap_op *op, ap_rule *rule) {
   rule->linear[0] = 2 | 4;
 }
 
+/* Only widening is linear: rounding each addend is not rounding their sum. */
+static void cast_rule(const ap_op *op, ap_rule *rule) {
+  ap_elementwise_rule(op, rule);
+  rule->linear[0] = op->tensors[0]->dtype == AP_BF16 && op->tensors[1]->dtype == AP_F32;
+}
+
 static void give(ap_backward *g, int operand, MlirValue grad) {
   g->grads[operand] = ap_build_sum_to(g->builder, grad, g->op->tensors[operand]);
 }
@@ -258,11 +264,11 @@ const ap_op_def ap_elementwise_rows[] = {
      .rule = select_rule,
      .gradient = select_gradient,
      .formula = "$0 ? $1 : $2"},
-    /* Not linear: rounding each addend is not rounding their sum. */
+
     {.name = "ap.cast",
      AP_TAKES(1),
      .shape = cast_shape,
-     .rule = ap_elementwise_rule,
+     .rule = cast_rule,
      .gradient = cast_gradient,
      .element = cast_element},
     {0},

@@ -2,6 +2,7 @@
  * the result is a pending sum. */
 #include "ir/ops/rows.h"
 
+/* The rows of an f32 table may be read as bf16. */
 static ap_status embedding_shape(const ap_op *op, ap_type *results, ap_error *err) {
   const ap_type *table = op->tensors[0], *ids = op->tensors[1];
   AP_TRY(ap_expect_dtype(ids, AP_I64, "its ids, the second operand", err));
@@ -10,8 +11,9 @@ static ap_status embedding_shape(const ap_op *op, ap_type *results, ap_error *er
                    ap_shape_phrase(table).text);
   if (ids->rank == AP_MAX_DIMS)
     return ap_fail(err, AP_INVALID, "has a result over the limit of %d dims", AP_MAX_DIMS);
+  bool narrows = table->dtype == AP_F32 && results[0].dtype == AP_BF16;
   results[0] = *ids;
-  results[0].dtype = table->dtype;
+  results[0].dtype = narrows ? AP_BF16 : table->dtype;
   results[0].shape[results[0].rank++] = table->shape[1];
   return AP_OK;
 }
@@ -22,7 +24,8 @@ static void lookup_rule(const ap_op *op, ap_rule *rule, int table, int rows) {
   memcpy(rule->dims[1], rule->dims[rows], (size_t)last * sizeof(ap_factors));
   rule->dims[table][0] = ap_rule_factor(rule, op->tensors[table]->shape[0]);
   rule->dims[table][1] = rule->dims[rows][last];
-  rule->linear[0] = op->tensors[0]->dtype != AP_I1;
+  rule->linear[0] =
+      op->tensors[0]->dtype != AP_I1 && op->tensors[0]->dtype == op->tensors[2]->dtype;
   rule->reduction = op->tensors[0]->dtype == AP_I1 ? AP_MAX : AP_SUM;
   rule->is_heavy = true;
 }
@@ -31,7 +34,8 @@ static void embedding_rule(const ap_op *op, ap_rule *rule) { lookup_rule(op, rul
 static void embedding_grad_rule(const ap_op *op, ap_rule *rule) { lookup_rule(op, rule, 2, 0); }
 
 static void embedding_gradient(ap_backward *g) {
-  g->grads[0] = AP_BUILD(g->builder, "ap.embedding_grad", AP_OPERANDS(g->grad, g->operands[1]),
+  MlirValue rows = ap_build_cast(g->builder, g->grad, g->op->tensors[0]->dtype);
+  g->grads[0] = AP_BUILD(g->builder, "ap.embedding_grad", AP_OPERANDS(rows, g->operands[1]),
                          .like = g->op->tensors[0]);
 }
 
@@ -44,12 +48,15 @@ static int embedding_element(ap_element *e, const ap_op *op, const ap_index *at)
   const ap_type *table = op->tensors[0];
   ap_index there[] = {{.node = checked(e, ap_element_read(e, op, 1, at), table->shape[0])},
                       at[op->tensors[1]->rank]};
-  if (ap_element_cut(e, table, 0) == AP_NO_CUT)
-    return ap_element_read(e, op, 0, there);
-  there[0] = ap_index_local(e, there[0], table, 0);
-  int mine = ap_index_guard(e, &there[0], table, 0);
+  int mine = AP_ALWAYS;
+  if (ap_element_cut(e, table, 0) != AP_NO_CUT) {
+    there[0] = ap_index_local(e, there[0], table, 0);
+    mine = ap_index_guard(e, &there[0], table, 0);
+  }
   int row = ap_element_read(e, op, 0, there);
-  return ap_element_select(e, table->dtype, mine, row, ap_element_integer(e, table->dtype, 0));
+  row = ap_element_select(e, table->dtype, mine, row, ap_element_integer(e, table->dtype, 0));
+  ap_dtype dtype = ap_result_of(op)->dtype;
+  return dtype == table->dtype ? row : ap_element_formula(e, dtype, AP_ARGS(row), "$0");
 }
 
 static ap_operand_hint embedding_hint(const ap_op *op, int operand) {
@@ -57,7 +64,7 @@ static ap_operand_hint embedding_hint(const ap_op *op, int operand) {
 }
 
 static ap_status embedding_grad_shape(const ap_op *op, ap_type *results, ap_error *err) {
-  ap_type rows;
+  ap_type rows = {0};
   AP_TRY(ap_expect_float(op->tensors[0], "its rows", err));
   results[0].dtype = op->tensors[0]->dtype;
   AP_TRY(embedding_shape(&(ap_op){.tensors = {&results[0], op->tensors[1]}}, &rows, err));
@@ -99,7 +106,8 @@ const ap_op_def ap_embedding_rows[] = {
      .gradient = embedding_gradient,
      .element = embedding_element,
      .stored_operands = 1,
-     .hint = embedding_hint},
+     .hint = embedding_hint,
+     .amp = AP_AMP_RESULT},
     {.name = "ap.embedding_grad",
      .form = AP_FORM_KERNEL,
      AP_TAKES(2),

@@ -9,6 +9,11 @@ static ap_status same_shape(const ap_op *op, ap_type *results, ap_error *err) {
   return AP_OK;
 }
 
+static ap_status declared_shape(const ap_op *op, ap_type *results, ap_error *err) {
+  (void)op;
+  return ap_type_check(results, err);
+}
+
 /* The same element of the whole tensor, in the operand's block. */
 static ap_index operand_index(ap_element *e, const ap_op *op, const ap_index *at, int dim) {
   const ap_type *from = op->tensors[0], *to = op->tensors[1];
@@ -79,6 +84,9 @@ const ap_op_def ap_layout_rows[] = {
      AP_TAKES(1),
      .shape = same_shape,
      .rule = ap_linear_rule},
+    /* After ap-select-rank: a value that other ranks send, and one that is sent to them. */
+    {.name = "ap.elsewhere", .form = AP_FORM_MARKER, .shape = declared_shape},
+    {.name = "ap.sent", .form = AP_FORM_MARKER, AP_TAKES(1)},
     /* A parameter and, if it has one, its gradient. */
     {.name = "ap.param_grad", .form = AP_FORM_PARAM_GRAD, .min_operands = 1, .max_operands = 2},
     /* Pairs of an argument and the value that it has from the next step on. */

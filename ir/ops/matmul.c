@@ -167,13 +167,22 @@ static void product_gradient(ap_backward *g) {
   }
 }
 
+static int64_t inner_size(const ap_op *op) {
+  const ap_type *a = op->tensors[0];
+  return a->shape[a->rank - 1 - ap_attr_of(op, "transpose_a")->number];
+}
+
+static double matmul_flops(const ap_op *op) {
+  return 2 * (double)inner_size(op) * (double)ap_type_elements(ap_result_of(op));
+}
+
 /* As PyTorch starts a linear layer. */
 static ap_operand_hint matmul_hint(const ap_op *op, int operand) {
   (void)operand;
-  const ap_type *a = op->tensors[0];
-  int64_t inner = a->shape[a->rank - 1 - ap_attr_of(op, "transpose_a")->number];
-  return (ap_operand_hint){
-      .is_known = true, .weights_only = true, .spread = sqrt(1.0 / (double)ap_max(inner, 1))};
+
+  return (ap_operand_hint){.is_known = true,
+                           .weights_only = true,
+                           .spread = sqrt(1.0 / (double)ap_max(inner_size(op), 1))};
 }
 
 const ap_op_def ap_matmul_rows[] = {
@@ -186,7 +195,9 @@ const ap_op_def ap_matmul_rows[] = {
      .rule = product_rule,
      .gradient = product_gradient,
      .spec = product_spec,
-     .hint = matmul_hint},
+     .hint = matmul_hint,
+     .flops = matmul_flops,
+     .amp = AP_AMP_OPERANDS},
     {.name = "ap.contract",
      .form = AP_FORM_CONTRACT,
      AP_TAKES(2),

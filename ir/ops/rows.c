@@ -1,8 +1,9 @@
 #include "ir/ops/rows.h"
 
-static const ap_op_def *const groups[] = {
-    ap_elementwise_rows, ap_layout_rows,    ap_view_rows,      ap_matmul_rows, ap_reduce_rows,
-    ap_source_rows,      ap_attention_rows, ap_embedding_rows, ap_norm_rows,   ap_loss_rows};
+static const ap_op_def *const groups[] = {ap_elementwise_rows, ap_layout_rows,     ap_view_rows,
+                                          ap_matmul_rows,      ap_reduce_rows,     ap_source_rows,
+                                          ap_attention_rows,   ap_embedding_rows,  ap_norm_rows,
+                                          ap_loss_rows,        ap_micro_batch_rows};
 const ap_op_table ap_builtin_ops = {AP_COUNT(groups), groups};
 
 ap_status ap_expect_float(const ap_type *type, const char *what, ap_error *err) {
@@ -58,12 +59,6 @@ ap_status ap_broadcast_with(ap_type *result, const ap_type *other, ap_error *err
 ap_status ap_float_shape(const ap_op *op, ap_type *results, ap_error *err) {
   results[0] = *op->tensors[0];
   return ap_expect_float(op->tensors[0], "its operand", err);
-}
-
-void ap_elementwise_rule(const ap_op *op, ap_rule *rule) {
-  ap_rule_each_dim(rule, op, op->num_operands);
-  for (int i = 0; i < op->num_operands; i++)
-    ap_rule_broadcast(rule, op, i, op->num_operands);
 }
 
 void ap_linear_rule(const ap_op *op, ap_rule *rule) {

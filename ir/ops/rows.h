@@ -10,8 +10,8 @@
 #include "ir/rule.h"
 
 extern const ap_op_def ap_attention_rows[], ap_elementwise_rows[], ap_embedding_rows[],
-    ap_layout_rows[], ap_loss_rows[], ap_matmul_rows[], ap_norm_rows[], ap_reduce_rows[],
-    ap_source_rows[], ap_view_rows[];
+    ap_layout_rows[], ap_loss_rows[], ap_matmul_rows[], ap_micro_batch_rows[], ap_norm_rows[],
+    ap_reduce_rows[], ap_source_rows[], ap_view_rows[];
 
 #define AP_TAKES(count) .min_operands = (count), .max_operands = (count)
 
@@ -31,9 +31,7 @@ AP_NODISCARD ap_status ap_broadcast_with(ap_type *result, const ap_type *other, 
 /* The shape check of an op whose result is like its first operand, a float tensor. */
 AP_NODISCARD ap_status ap_float_shape(const ap_op *op, ap_type *results, ap_error *err);
 
-/* Every operand broadcasts to the result. */
-void ap_elementwise_rule(const ap_op *op, ap_rule *rule);
-/* As above, for an op that is linear in its first operand. */
+/* The rule of an elementwise op that is linear in its first operand. */
 void ap_linear_rule(const ap_op *op, ap_rule *rule);
 
 #endif

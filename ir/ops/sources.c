@@ -118,14 +118,17 @@ static ap_status scalar_shape(const ap_op *op, ap_type *results, ap_error *err) 
 
 static ap_status bias_correction_shape(const ap_op *op, ap_type *results, ap_error *err) {
   double beta = ap_attr_of(op, "beta")->real;
+  if (op->num_operands > 0 && (op->tensors[0]->rank != 0 || op->tensors[0]->dtype != AP_I64))
+    return ap_fail(err, AP_INVALID, "needs the count of skipped steps as an i64 scalar");
   return beta >= 0 && beta < 1 ? scalar_shape(op, results, err)
                                : ap_fail(err, AP_INVALID, "needs a beta from 0 to below 1");
 }
 
-/* In double: 1 - 0.999^t loses most of its digits in f32. */
+/* In double: 1 - 0.999^t loses most of its digits in f32. Skipped steps do not count. */
 static int bias_correction_element(ap_element *e, const ap_op *op, const ap_index *at) {
-  (void)at;
-  return ap_element_formula(e, AP_F32, 0, NULL, "(float)(1.0 - ap_power(%s, control->step))",
+  int skipped = op->num_operands > 0 ? ap_element_read(e, op, 0, at) : 0;
+  return ap_element_formula(e, AP_F32, AP_ARGS(skipped),
+                            "(float)(1.0 - ap_power(%s, control->step - $0))",
                             ap_real_literal(ap_attr_of(op, "beta")->real).text);
 }
 
@@ -156,6 +159,7 @@ const ap_op_def ap_source_rows[] = {
      .rule = ap_elementwise_rule,
      .formula = "(float)control->learning_rate"},
     {.name = "ap.bias_correction",
+     .max_operands = 1,
      .attrs = {{.name = "beta", .kind = AP_ATTR_REAL}},
      .shape = bias_correction_shape,
      .rule = ap_elementwise_rule,

@@ -149,6 +149,8 @@ static void slice_gradient(ap_backward *g) {
                          .attrs = {*ap_attr_of(g->op, "starts")}, .like = g->op->tensors[0]);
 }
 
+static void slice_resize(ap_op *op, int dim, int64_t size) { op->attrs[1].dims.at[dim] = size; }
+
 static int slice_element(ap_element *e, const ap_op *op, const ap_index *at) {
   const ap_dims *starts = &ap_attr_of(op, "starts")->dims;
   ap_index there[AP_MAX_DIMS];
@@ -271,7 +273,8 @@ const ap_op_def ap_view_rows[] = {
      .shape = slice_shape,
      .rule = window_rule,
      .gradient = slice_gradient,
-     .element = slice_element},
+     .element = slice_element,
+     .resize = slice_resize},
     {.name = "ap.pad",
      .form = AP_FORM_VIEW,
      AP_TAKES(1),

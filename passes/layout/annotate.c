@@ -21,7 +21,7 @@ static ap_status check_name(ap_program *program, MlirOperation function, ap_side
   bool added;
   if (!name || !ap_map_insert(seen, &program->arena, name, strlen(name), 0, &added))
     return ap_out_of_memory(err);
-  if (!added)
+  if (!added && (side == AP_RESULTS || !ap_argument_is(function, index, "ap.copy")))
     return ap_fail(err, AP_INVALID, "two %s are named '%s'",
                    side == AP_RESULTS ? "results" : "arguments", name);
   return AP_OK;
@@ -29,7 +29,7 @@ static ap_status check_name(ap_program *program, MlirOperation function, ap_side
 
 /* A misspelt ap.param would silently freeze a weight. */
 static ap_status check_mark_names(MlirOperation function, int64_t index, ap_error *err) {
-  static const char *const known[] = {"ap.name", "ap.param", "ap.batch", "ap.state"};
+  static const char *const known[] = {"ap.name", "ap.param", "ap.batch", "ap.state", "ap.copy"};
   MlirAttribute list = ap_get(function, "arg_attrs");
   if (!list.ptr)
     return AP_OK;
@@ -115,21 +115,6 @@ static ap_status resolve_rule(ap_program *program, const ap_shard_rule *rule, co
   return layout_on(found ? found : own ? own : program->meshes.items[0], rule, err, out_layout);
 }
 
-/* A result that was written with a layout keeps it, even if it is the argument itself. */
-static ap_status relayout_argument(ap_program *program, MlirOperation function, MlirValue argument,
-                                   const ap_type *before, const ap_layout *layout) {
-  MlirOperation exit = ap_return_of(function);
-  ap_builder builder = ap_builder_at(program, exit);
-  AP_TRY(ap_set_layout(program, argument, layout));
-  for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++)
-    if (mlirValueEqual(mlirOperationGetOperand(exit, i), argument)) {
-      MlirValue kept = ap_build_reshard(&builder, argument, &before->layout, NULL);
-      AP_TRY(builder.status);
-      mlirOperationSetOperand(exit, i, kept);
-    }
-  return AP_OK;
-}
-
 static ap_status shard_argument(ap_program *program, MlirOperation function, int64_t index,
                                 const ap_option_values *options, bool *matched) {
   ap_error *err = &program->error;
@@ -156,7 +141,7 @@ static ap_status shard_argument(ap_program *program, MlirOperation function, int
   ap_layout layout;
   ap_status status = resolve_rule(program, last, type->layout.mesh, &layout);
   if (status == AP_OK)
-    return relayout_argument(program, function, argument, type, &layout);
+    return ap_set_layout(program, argument, &layout);
   ap_error_prefix(err, "--shard '%s'", last->text);
   return ap_located(program, mlirValueGetLocation(argument), status);
 }
@@ -196,5 +181,5 @@ ap_status ap_annotate(ap_program *program, MlirOperation function, const ap_opti
   for (int64_t i = 0; i < values->shards.count; i++)
     if (!matched[i])
       return refuse_unmatched(program, function, &values->shards.items[i]);
-  return ap_function_retype(program, function, NULL, NULL);
+  return ap_restore_result_layouts(program, function);
 }

@@ -34,6 +34,9 @@ static ap_status add_op(ap_graph *graph, ap_map *values, MlirOperation handle) {
   for (int i = 0; i < op->num_results; i++)
     AP_TRY(add_value(program, values, mlirOperationGetResult(handle, i), graph->num_ops,
                      &node->values[op->num_operands + i]));
+  MlirAttribute assigned = ap_get(handle, AP_RUNS_ON);
+  if (assigned.ptr && mlirAttributeIsAFlatSymbolRef(assigned))
+    AP_TRY(ap_find_mesh(program, assigned, &node->mesh));
   graph->num_ops++;
   return AP_OK;
 }
@@ -106,8 +109,7 @@ ap_status ap_graph_build(ap_program *program, MlirOperation function, ap_graph *
   for (int64_t i = 0; i < out_graph->num_arguments; i++) {
     AP_TRY(
         add_value(program, &values, mlirBlockGetArgument(body, i), -1, &out_graph->arguments[i]));
-    out_graph->arguments[i]->is_param =
-        ap_is_set(ap_function_get(function, AP_ARGUMENTS, i, "ap.param"));
+    out_graph->arguments[i]->is_param = ap_argument_is(function, i, "ap.param");
   }
   for (int64_t i = 0; i < ops.count - 1; i++)
     AP_TRY(add_op(out_graph, &values, ops.items[i]));
@@ -115,6 +117,7 @@ ap_status ap_graph_build(ap_program *program, MlirOperation function, ap_graph *
   MlirOperation exit = ap_return_of(function);
   for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++) {
     ap_graph_value *value = operand_value(&values, exit, i);
+    value->is_returned = true;
     value->must_resolve |= value->type->rank > 0;
   }
   choose_meshes(out_graph);

@@ -5,6 +5,9 @@
 
 #include "passes/passes.h"
 
+/* Names the mesh of an op, for propagation to obey and remove. */
+#define AP_RUNS_ON "ap.runs_on"
+
 typedef struct ap_want {
   ap_layout layout;
   int64_t users;
@@ -17,7 +20,7 @@ typedef struct ap_graph_value {
   AP_VEC(ap_want) wants;
   int64_t unplaced_users;
   int64_t born; /* the index of its op, or -1 for an argument */
-  bool is_param;
+  bool is_param, is_returned;
   bool must_resolve; /* it leaves the function, so nothing may stay pending */
 } ap_graph_value;
 

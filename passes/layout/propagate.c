@@ -198,12 +198,9 @@ static ap_status record_placement(ap_program *program, const ap_graph_op *node) 
     if (i >= op->num_operands)
       AP_TRY(ap_set_layout(program, value->handle, &value->layout));
   }
-  if (!differs || ap_changes_layout(op->def))
-    return AP_OK;
-  MlirAttribute layouts[AP_MAX_TENSORS];
-  for (int i = 0; i < num_tensors; i++)
-    layouts[i] = ap_layout_attr(program->context, &node->layouts[i], op->tensors[i]->rank);
-  ap_set(op->handle, AP_COMPUTES_IN, mlirArrayAttrGet(program->context, num_tensors, layouts));
+  mlirOperationRemoveAttributeByName(op->handle, ap_ref(AP_RUNS_ON));
+  if (differs && !ap_changes_layout(op->def))
+    ap_record_placement(op, node->layouts);
   return AP_OK;
 }
 

@@ -24,7 +24,7 @@ typedef struct source {
 static bool is_needed(MlirOperation reshard) {
   AP_FOR_EACH_USE (use, mlirOperationGetResult(reshard, 0)) {
     MlirOperation user = mlirOpOperandGetOwner(use);
-    if (!ap_is_laid_out_reshard(user) || !ap_same_role_and_chunk(user, reshard))
+    if (!ap_is_laid_out_reshard(user) || !ap_may_look_through(user, reshard))
       return true;
   }
   return false;

@@ -7,7 +7,7 @@ enum { MAX_CHAIN = 16 };
 
 static MlirOperation reshard_behind(MlirValue value, MlirOperation reshard) {
   MlirOperation producer = ap_producer_of(value);
-  return ap_is(producer, "ap.reshard") && ap_same_role_and_chunk(producer, reshard)
+  return ap_is(producer, "ap.reshard") && ap_may_look_through(producer, reshard)
              ? producer
              : (MlirOperation){0};
 }

@@ -21,13 +21,15 @@ bool ap_is_laid_out_reshard(MlirOperation op) {
 }
 
 ap_reshard_key ap_reshard_key_of(MlirValue value, MlirOperation reshard) {
-  ap_origin origin = ap_origin_of(reshard);
-  return (ap_reshard_key){value, origin.role, origin.chunk};
+  ap_reshard_key key = {value, ap_origin_of(reshard)};
+  key.origin.scope = mlirAttributeGetNull();
+  return key;
 }
 
-bool ap_same_role_and_chunk(MlirOperation a, MlirOperation b) {
-  ap_origin x = ap_origin_of(a), y = ap_origin_of(b);
-  return x.role.ptr == y.role.ptr && x.chunk.ptr == y.chunk.ptr;
+bool ap_may_look_through(MlirOperation reshard, MlirOperation other) {
+  ap_reshard_key a = ap_reshard_key_of((MlirValue){0}, reshard);
+  ap_reshard_key b = ap_reshard_key_of((MlirValue){0}, other);
+  return memcmp(&a, &b, sizeof a) == 0;
 }
 
 bool ap_block_encloses(MlirBlock block, MlirOperation op) {

@@ -15,14 +15,14 @@ AP_NODISCARD ap_status ap_list_reshards(ap_program *program, MlirOperation paren
 /* Whether `op` is an ap.reshard from one layout to another. */
 bool ap_is_laid_out_reshard(MlirOperation op);
 
-/* A value, seen from one role and chunk. No pass looks from one of these into another. */
+/* A value, seen from one origin. No pass looks from one of these into another. */
 typedef struct ap_reshard_key {
   MlirValue value;
-  MlirAttribute role, chunk;
+  ap_origin origin;
 } ap_reshard_key;
 
 ap_reshard_key ap_reshard_key_of(MlirValue value, MlirOperation reshard);
-bool ap_same_role_and_chunk(MlirOperation a, MlirOperation b);
+bool ap_may_look_through(MlirOperation reshard, MlirOperation other);
 
 /* Whether `op` may use a value that was defined earlier in `block`. */
 bool ap_block_encloses(MlirBlock block, MlirOperation op);

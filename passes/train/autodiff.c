@@ -10,7 +10,9 @@
 typedef struct tracked {
   AP_VEC(MlirValue) contributions; /* in layouts that cannot be added without traffic */
   MlirOperation first_user;        /* of a parameter: the last op to contribute */
+  MlirAttribute chunk;
   int64_t argument;
+  bool is_weight; /* a parameter, or a view or cast of one */
   MlirValue gradient;
 } tracked;
 
@@ -35,11 +37,12 @@ static ap_status track(sweep *s, MlirValue value, int64_t argument) {
   if (!entry)
     return ap_out_of_memory(&s->program->error);
   entry->argument = argument;
+  entry->is_weight = argument >= 0;
   return AP_OK;
 }
 
 static bool is_param(const sweep *s, int64_t argument) {
-  return ap_is_set(ap_function_get(s->function, AP_ARGUMENTS, argument, "ap.param"));
+  return ap_argument_is(s->function, argument, "ap.param");
 }
 
 static ap_status track_dependents(sweep *s, const ap_operations *ops) {
@@ -57,13 +60,17 @@ static ap_status track_dependents(sweep *s, const ap_operations *ops) {
     for (int j = 0; j < op.num_operands; j++) {
       tracked *operand = find(s, mlirOperationGetOperand(op.handle, j));
       depends |= operand != NULL;
-      if (operand && operand->argument >= 0 && !operand->first_user.ptr)
+      if (operand && operand->argument >= 0 && !operand->first_user.ptr) {
         operand->first_user = op.handle;
+        operand->chunk = ap_origin_of(op.handle).chunk;
+      }
     }
     for (int j = 0; depends && j < op.num_results; j++)
       AP_TRY(track(s, mlirOperationGetResult(op.handle, j), -1));
-    if (!ap_get(op.handle, "ap.role").ptr)
-      ap_set(op.handle, "ap.role", ap_role_attr(s->program->context, AP_ROLE_FORWARD));
+    tracked *result =
+        depends && op.num_results == 1 ? find(s, mlirOperationGetResult(op.handle, 0)) : NULL;
+    if (result && ap_only_moves_or_casts(&op))
+      result->is_weight = find(s, mlirOperationGetOperand(op.handle, 0))->is_weight;
   }
   return AP_OK;
 }
@@ -97,6 +104,12 @@ static ap_status contribute(sweep *s, tracked *target, MlirValue gradient) {
 static MlirValue total_of(sweep *s, const tracked *entry, MlirValue value, const char *name) {
   ap_builder *b = &s->builder;
   ap_layout layout = ap_layout_resolved(ap_type_of(b, value)->layout);
+  if (entry->is_weight && entry->argument < 0 && entry->contributions.count == 1) {
+    /* It can stay pending up to the parameter, and so across micro-batches and into ZeRO. */
+    ap_layout splits = ap_layout_resolved(ap_type_of(b, entry->contributions.items[0])->layout);
+    if (ap_layout_equal(&splits, &layout))
+      return entry->contributions.items[0];
+  }
   ap_phrase reason;
   snprintf(reason.text, sizeof reason.text, "the gradient of %s", name);
   MlirValue total = {0};
@@ -122,9 +135,20 @@ static MlirValue resolved_if_at_hand(sweep *s, MlirValue result) {
   return result;
 }
 
+static MlirValue kept_or_made_again(sweep *s, MlirValue operand) {
+  MlirOperation producer = ap_producer_of(operand);
+  if (!ap_is(producer, "ap.reshard") || !ap_get(producer, AP_TRANSIENT).ptr)
+    return operand;
+  return ap_build_reshard(&s->builder, mlirOperationGetOperand(producer, 0),
+                          &ap_type_of(&s->builder, operand)->layout, "a gather that was not kept");
+}
+
 static ap_status differentiate(sweep *s, const ap_op *op, const tracked *result,
                                const MlirValue *operands, bool *out_expanded) {
-  ap_backward backward = {.builder = &s->builder, .op = op, .operands = operands};
+  MlirValue at_hand[AP_MAX_OPERANDS];
+  for (int i = 0; i < op->num_operands; i++)
+    at_hand[i] = kept_or_made_again(s, operands[i]);
+  ap_backward backward = {.builder = &s->builder, .op = op, .operands = at_hand};
   ap_expansion expansion;
   backward.result = mlirOperationGetResult(op->handle, 0);
   backward.grad = total_of(s, result, backward.result, op->def->name);
@@ -156,18 +180,12 @@ static ap_status finish_param(sweep *s, tracked *param) {
   return s->builder.status;
 }
 
-static void inherit_backward(sweep *s, MlirOperation op) {
-  ap_builder_inherit(&s->builder, op, AP_ROLE_BACKWARD);
-  if (ap_function_progress(s->function) == AP_WRITTEN)
-    s->builder.mesh = NULL;
-}
-
 static ap_status visit(sweep *s, MlirOperation handle) {
   ap_op op;
   MlirValue operands[AP_MAX_OPERANDS];
   bool expanded = false;
   AP_TRY(ap_read_op(s->program, handle, &op));
-  inherit_backward(s, handle);
+  ap_builder_inherit(&s->builder, handle, AP_ROLE_BACKWARD);
   for (int i = 0; i < op.num_operands; i++)
     operands[i] = mlirOperationGetOperand(handle, i);
 
@@ -196,9 +214,9 @@ static ap_status visit(sweep *s, MlirOperation handle) {
 static ap_status seed(sweep *s, MlirValue loss) {
   ap_builder *b = &s->builder;
   if (ap_producer_of(loss).ptr)
-    inherit_backward(s, ap_producer_of(loss));
+    ap_builder_inherit(b, ap_producer_of(loss), AP_ROLE_BACKWARD);
   else if (mlirBlockGetFirstOperation(b->block).ptr != b->before.ptr)
-    inherit_backward(s, mlirBlockGetFirstOperation(b->block));
+    ap_builder_inherit(b, mlirBlockGetFirstOperation(b->block), AP_ROLE_BACKWARD);
   b->origin.role = ap_role_attr(s->program->context, AP_ROLE_BACKWARD);
   b->mesh = ap_type_of(b, loss)->layout.mesh;
   tracked *entry = find(s, loss);
@@ -214,6 +232,8 @@ static ap_status write_list(sweep *s) {
     if (!param)
       continue;
     s->builder.location = mlirValueGetLocation(argument);
+    if (param->chunk.ptr)
+      s->builder.origin.chunk = param->chunk;
     if (!param->gradient.ptr)
       AP_TRY(finish_param(s, param));
     AP_BUILD(&s->builder, "ap.param_grad", .num_operands = param->gradient.ptr ? 2 : 1,
@@ -252,6 +272,7 @@ ap_status ap_autodiff(ap_program *program, MlirOperation function, const ap_opti
   ap_operations forward;
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &forward));
   AP_TRY(track_dependents(&s, &forward));
+  ap_stamp_roles(program, function);
   AP_TRY(seed(&s, mlirOperationGetOperand(exit, 0)));
   for (int64_t i = forward.count - 2; i >= 0; i--)
     AP_TRY(visit(&s, forward.items[i]));

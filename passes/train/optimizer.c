@@ -1,15 +1,19 @@
 /* Appends gradient clipping and the update of each parameter on the param-grad list, with PyTorch's
  * arithmetic. State becomes further arguments, laid out like the gradient. A parameter with no
- * gradient is left alone: no decay, no state, no traffic. */
+ * gradient is left alone: no decay, no state, no traffic. Under --amp, a step whose
+ * gradients are not finite changes nothing. */
+#include <math.h>
+
 #include "passes/passes.h"
 
-static const char norm_reason[] = "the norm for --clip-norm";
+static const char norm_reason[] = "the gradients' norm";
 
 /* The scalars that the updates on one mesh share. */
 typedef struct mesh_scalars {
   const ap_mesh *mesh;
   MlirValue squares[1 << AP_MAX_AXES]; /* by the axes over which they are pending */
-  MlirValue clip, rate, shrink, step_size, correction, eps;
+  MlirValue clip, is_finite, skipped;  /* the last two only under --amp */
+  MlirValue rate, shrink, step_size, correction, eps;
 } mesh_scalars;
 
 typedef struct entry {
@@ -66,14 +70,43 @@ static MlirValue mesh_square(ap_builder *b, const mesh_scalars *scalars) {
   for (int pending = 0; pending < AP_COUNT(scalars->squares); pending++)
     if (scalars->squares[pending].ptr)
       total = add_to(b, total, ap_build_reshard(b, scalars->squares[pending], &all, norm_reason));
-  return ap_build_resolved(b, total, norm_reason);
+  return total.ptr ? ap_build_resolved(b, total, norm_reason) : total;
 }
 
-static void build_clip(optimizer *o) {
+static MlirValue add_state_named(optimizer *o, const char *name, MlirValue like) {
+  ap_program *program = o->program;
+  if (!name ||
+      !AP_PUSH(&program->arena, &o->states, ap_name_dictionary(program->context, name, "ap.state")))
+    ap_builder_check(&o->builder, ap_out_of_memory(&program->error));
+  if (o->builder.status != AP_OK)
+    return (MlirValue){0};
+  return mlirBlockAddArgument(ap_body_of(o->function), mlirValueGetType(like), o->builder.location);
+}
+
+static void use_square(optimizer *o, mesh_scalars *s, MlirValue square) {
+  ap_builder *b = &o->builder;
+  b->mesh = s->mesh;
+  square = ap_build_reshard(b, square, &(ap_layout){.mesh = s->mesh}, norm_reason);
+  if (o->options->amp) {
+    s->is_finite = ap_build_compare(b, AP_LT, square, ap_build_constant(b, AP_F32, INFINITY));
+    s->skipped = add_state_named(o, "optimizer.skipped_steps", ap_build_constant(b, AP_I64, 0));
+  }
+  if (o->options->clip_norm == 0)
+    return;
+  MlirValue norm = ap_build_unary(b, "ap.sqrt", square);
+  norm = AP_ADD(b, norm, ap_build_constant(b, AP_F32, 1e-6));
+  MlirValue clip = AP_DIV(b, ap_build_constant(b, AP_F32, o->options->clip_norm), norm);
+  s->clip = ap_build_binary(b, "ap.min", clip, ap_build_constant(b, AP_F32, 1));
+}
+
+/* Every mesh gets the same bits, so all clip alike and skip together. */
+static void build_norm(optimizer *o) {
   ap_builder *b = &o->builder;
   for (int64_t i = 0; i < o->entries.count; i++) {
     const entry *e = &o->entries.items[i];
     start_entry(o, e);
+    if (ap_argument_is(o->function, mlirBlockArgumentGetArgNumber(e->param), "ap.copy"))
+      continue;
     MlirValue gradient = ap_build_cast(b, e->gradient, AP_F32);
     MlirValue square = ap_build_sum_all(b, AP_MUL(b, gradient, gradient));
     MlirValue *group = &e->scalars->squares[ap_type_of(b, square)->layout.pending];
@@ -83,16 +116,37 @@ static void build_clip(optimizer *o) {
   b->location = mlirOperationGetLocation(o->function);
   ap_layout home = {.mesh = b->mesh};
   MlirValue total = {0};
+  for (int64_t i = 0; i < o->meshes.count; i++) {
+    MlirValue part = mesh_square(b, o->meshes.items[i]);
+    if (part.ptr)
+      total = add_to(b, total, ap_build_reshard(b, part, &home, norm_reason));
+  }
   for (int64_t i = 0; i < o->meshes.count; i++)
-    total = add_to(b, total,
-                   ap_build_reshard(b, mesh_square(b, o->meshes.items[i]), &home, norm_reason));
-  MlirValue norm = ap_build_unary(b, "ap.sqrt", total);
-  norm = AP_ADD(b, norm, ap_build_constant(b, AP_F32, 1e-6));
-  MlirValue clip = AP_DIV(b, ap_build_constant(b, AP_F32, o->options->clip_norm), norm);
-  clip = ap_build_binary(b, "ap.min", clip, ap_build_constant(b, AP_F32, 1));
-  for (int64_t i = 0; i < o->meshes.count; i++)
-    o->meshes.items[i]->clip =
-        ap_build_reshard(b, clip, &(ap_layout){.mesh = o->meshes.items[i]->mesh}, norm_reason);
+    use_square(o, o->meshes.items[i], total);
+}
+
+/* Counts a skipped step on every mesh, and gives the function one more result that reports it. */
+static ap_status report_skip(optimizer *o, ap_attributes *results) {
+  ap_builder *b = &o->builder;
+  ap_program *program = o->program;
+  MlirOperation exit = ap_return_of(o->function);
+  intptr_t count = mlirOperationGetNumOperands(exit);
+  MlirValue *returned;
+  AP_TRY_NEW(&program->arena, returned, count + 1, &program->error);
+  for (intptr_t i = 0; i < count; i++)
+    returned[i] = mlirOperationGetOperand(exit, i);
+  for (int64_t i = 0; i < o->meshes.count; i++) {
+    const mesh_scalars *s = o->meshes.items[i];
+    b->mesh = s->mesh;
+    returned[count] = ap_build_compare(b, AP_EQ, s->is_finite, ap_build_constant(b, AP_I1, 0));
+    MlirValue next = AP_ADD(b, s->skipped, ap_build_cast(b, returned[count], AP_I64));
+    AP_BUILD(b, "ap.update", AP_OPERANDS(s->skipped, next));
+  }
+  AP_TRY(b->status);
+  mlirOperationSetOperands(exit, count + 1, returned);
+  AP_TRY_PUSH(&program->arena, results, &program->error,
+              ap_name_dictionary(program->context, "optimizer.skipped", "ap.skipped"));
+  return AP_OK;
 }
 
 static void build_scalars(optimizer *o, mesh_scalars *s) {
@@ -105,7 +159,8 @@ static void build_scalars(optimizer *o, mesh_scalars *s) {
   MlirValue unbias[2];
   for (int i = 0; i < 2; i++)
     unbias[i] =
-        AP_BUILD(b, "ap.bias_correction", .attrs = {{"beta", .real = o->options->betas[i]}});
+        AP_BUILD(b, "ap.bias_correction", .num_operands = s->skipped.ptr != NULL,
+                 .operands = &s->skipped, .attrs = {{"beta", .real = o->options->betas[i]}});
   s->step_size = AP_DIV(b, s->rate, unbias[0]);
   MlirValue root = ap_build_unary(b, "ap.sqrt", unbias[1]);
   s->correction = AP_DIV(b, ap_build_constant(b, AP_F32, 1), root);
@@ -117,16 +172,10 @@ static MlirValue add_state(optimizer *o, const entry *e, MlirValue gradient, con
   const char *name =
       ap_function_name(program, o->function, AP_ARGUMENTS, mlirBlockArgumentGetArgNumber(e->param));
   name = name ? ap_arena_printf(&program->arena, "%s.%s", name, suffix) : NULL;
-  if (!name ||
-      !AP_PUSH(&program->arena, &o->states, ap_name_dictionary(program->context, name, "ap.state")))
-    ap_builder_check(&o->builder, ap_out_of_memory(&program->error));
-  if (o->builder.status != AP_OK)
-    return (MlirValue){0};
-  return mlirBlockAddArgument(ap_body_of(o->function), mlirValueGetType(gradient),
-                              o->builder.location);
+  return add_state_named(o, name, gradient);
 }
 
-/* Pairs of an argument and its next value; the parameter's pair comes first. */
+/* Pairs of a state and its next value. */
 typedef struct update {
   int count;
   MlirValue operands[2 * AP_MAX_RESULTS];
@@ -178,10 +227,22 @@ static void build_update(optimizer *o, const entry *e) {
   MlirValue weight = ap_build_reshard(b, e->param, &ap_type_of(b, gradient)->layout, reason);
   weight = ap_build_cast(b, weight, AP_F32);
 
-  update u = {.count = 2, .operands = {e->param}};
-  weight = (o->options->optimizer == AP_OPTIMIZER_SGD ? sgd : adamw)(o, e, weight, gradient, &u);
-  u.operands[1] =
-      ap_build_reshard(b, ap_build_cast(b, weight, stored->dtype), &stored->layout, reason);
+  update u = {0};
+  MlirValue next =
+      (o->options->optimizer == AP_OPTIMIZER_SGD ? sgd : adamw)(o, e, weight, gradient, &u);
+  for (int i = 0; e->scalars->is_finite.ptr && i < u.count; i += 2)
+    u.operands[i + 1] = ap_build_select(b, e->scalars->is_finite, u.operands[i + 1], u.operands[i]);
+  if (e->scalars->is_finite.ptr)
+    next = ap_build_select(b, e->scalars->is_finite, next, weight);
+  next = ap_build_cast(b, next, stored->dtype);
+
+  /* State does not wait for a parameter that has to be gathered. */
+  if (u.count > 0 && !ap_layout_equal(&ap_type_of(b, next)->layout, &stored->layout)) {
+    AP_BUILD(b, "ap.update", .num_operands = u.count, .operands = u.operands);
+    u.count = 0;
+  }
+  u.operands[u.count++] = e->param;
+  u.operands[u.count++] = ap_build_reshard(b, next, &stored->layout, reason);
   AP_BUILD(b, "ap.update", .num_operands = u.count, .operands = u.operands);
 }
 
@@ -208,12 +269,14 @@ ap_status ap_optimize(ap_program *program, MlirOperation function, const ap_opti
     return ap_fail(&program->error, AP_INVALID, "the function already has an optimizer");
   AP_TRY(ap_autodiff(program, function, options));
   ap_set(function, "ap.learning_rate", ap_real_attr(program->context, values->learning_rate));
-  if (values->optimizer == AP_OPTIMIZER_NONE)
-    return AP_OK;
   if (program->meshes.count > 0) {
     AP_TRY(ap_propagate(program, function, options));
     ap_function_set_progress(function, AP_PROPAGATED);
   }
+  ap_stamp_roles(program, function);
+  AP_TRY(ap_sum_shared_gradients(program, function));
+  if (values->optimizer == AP_OPTIMIZER_NONE)
+    return AP_OK;
 
   optimizer o = {.program = program,
                  .function = function,
@@ -222,16 +285,16 @@ ap_status ap_optimize(ap_program *program, MlirOperation function, const ap_opti
                                  : values->optimizer == AP_OPTIMIZER_ADAMW ? 0.01
                                                                            : 0,
                  .builder = ap_builder_at(program, ap_return_of(function))};
-  AP_FOR_EACH_OP (op, ap_body_of(function)) {
-    if (ap_row_of(program, op) && !ap_get(op, "ap.role").ptr)
-      ap_set(op, "ap.role", ap_role_attr(program->context, AP_ROLE_FORWARD));
+  AP_FOR_EACH_OP (op, ap_body_of(function))
     if (ap_is(op, "ap.param_grad") && mlirOperationGetNumOperands(op) == 2)
       AP_TRY(add_entry(&o, op));
-  }
-  if (values->clip_norm > 0 && o.entries.count > 0)
-    build_clip(&o);
+  if ((values->clip_norm > 0 || values->amp) && o.entries.count > 0)
+    build_norm(&o);
   for (int64_t i = 0; i < o.entries.count; i++)
     build_update(&o, &o.entries.items[i]);
+  ap_attributes results = {0};
+  if (values->amp && o.entries.count > 0)
+    AP_TRY(report_skip(&o, &results));
   AP_TRY(o.builder.status);
-  return ap_function_retype(program, function, &o.states, NULL);
+  return ap_function_retype(program, function, &o.states, &results);
 }

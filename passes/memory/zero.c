@@ -1,0 +1,159 @@
+/* ZeRO. Each gradient is reduced onto one more split of its parameter, and the optimizer, which
+ * works in the gradient's layout, then keeps its state that way and gathers the updated parameter.
+ *
+ * Stage 1 reduces after the backward pass. Stage 2 reduces each gradient as it appears, in every
+ * micro-batch. Stage 3 also stores the parameter split. */
+#include "passes/memory/zero.h"
+
+/* Prefers a dim that divides evenly, since only equal blocks have named collectives; then one whose
+ * new blocks lie in its old ones; then the smallest block. False for a scalar, which stays whole.
+ */
+static bool choose_split(const ap_type *type, ap_axis_set axis, ap_layout *out_layout) {
+  const ap_mesh *mesh = type->layout.mesh;
+  int best_grade = -1;
+  int64_t smallest = 0;
+  for (int dim = 0; dim < type->rank; dim++) {
+    ap_type split = *type;
+    split.layout = ap_layout_resolved(type->layout);
+    split.layout.dims[dim] = ap_axes_join(type->layout.dims[dim], ap_axes_of(axis));
+    int64_t parts = ap_mesh_parts(mesh, split.layout.dims[dim]);
+    int64_t block = ap_type_block_elements(&split);
+    int grade = type->shape[dim] % parts == 0
+                    ? 2
+                    : block < ap_type_block_elements(type) &&
+                          ap_cuts_nest(type->shape[dim],
+                                       ap_mesh_parts(mesh, type->layout.dims[dim]), parts);
+    if (grade > best_grade || (grade == best_grade && block < smallest)) {
+      best_grade = grade;
+      smallest = block;
+      *out_layout = split.layout;
+    }
+  }
+  return best_grade >= 0;
+}
+
+/* The axis that splits the batch, or the only one that there is. */
+static ap_status default_axis(ap_program *program, MlirOperation function, const char **out_axis) {
+  MlirBlock body = ap_body_of(function);
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
+    const ap_type *type;
+    AP_TRY(ap_value_type(program, mlirBlockGetArgument(body, i), &type));
+    if (ap_argument_is(function, i, "ap.batch") && ap_axes_count(type->layout.dims[0]) == 1) {
+      *out_axis = type->layout.mesh->axis_names[ap_axes_at(type->layout.dims[0], 0)];
+      return AP_OK;
+    }
+  }
+  if (program->meshes.items[0]->num_axes != 1)
+    return ap_fail(&program->error, AP_INVALID,
+                   "--zero needs --zero-axis: no single axis splits the batch");
+  *out_axis = program->meshes.items[0]->axis_names[0];
+  return AP_OK;
+}
+
+static ap_status list_params(ap_zero_state *zero, const char *axis_name) {
+  ap_program *program = zero->program;
+  MlirBlock body = ap_body_of(zero->function);
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
+    ap_zero_param param = {.value = mlirBlockGetArgument(body, i)};
+    AP_TRY(ap_value_type(program, param.value, &param.type));
+    const ap_layout *layout = &param.type->layout;
+    param.axis = ap_axis_named(layout->mesh, axis_name) & ap_mesh_wide_axes(layout->mesh) &
+                 ~ap_layout_split_axes(layout);
+    if (!ap_argument_is(zero->function, i, "ap.param") || !param.axis ||
+        !choose_split(param.type, param.axis, &param.split))
+      continue;
+    if (zero->options->zero == 3)
+      AP_TRY(ap_zero_weigh_table(zero, &param));
+    ap_zero_param *kept = ap_map_insert(&zero->params, &program->arena, &param.value,
+                                        sizeof param.value, sizeof param, NULL);
+    if (!kept)
+      return ap_out_of_memory(&program->error);
+    *kept = param;
+    AP_TRY_PUSH(&program->arena, &zero->list, &program->error, kept);
+  }
+  return AP_OK;
+}
+
+typedef struct resplit {
+  const ap_zero_state *zero;
+  const ap_zero_param *param;
+  MlirOperation entry;
+  const char *reason;
+  ap_builder builder;
+} resplit;
+
+static void go_to(resplit *r, MlirOperation producer) {
+  bool is_late = r->zero->options->zero == 1 || !producer.ptr;
+  ap_builder_inherit(&r->builder, producer.ptr ? producer : r->entry,
+                     is_late ? AP_ROLE_OPTIMIZER : AP_ROLE_BACKWARD);
+  r->builder.before = is_late ? r->entry : mlirOperationGetNextInBlock(producer);
+  if (is_late)
+    r->builder.origin.segment = mlirAttributeGetNull();
+}
+
+/* Goes back behind the reshards that resolved the gradient, so that it is never whole. */
+static MlirValue split_gradient(resplit *r, MlirValue gradient) {
+  ap_builder *b = &r->builder;
+  MlirOperation producer = ap_producer_of(gradient);
+  if (ap_is(producer, "ap.add") && !ap_type_of(b, gradient)->layout.pending &&
+      ap_is(ap_producer_of(mlirOperationGetOperand(producer, 1)), "ap.reshard") &&
+      mlirTypeEqual(mlirValueGetType(mlirOperationGetOperand(producer, 0)),
+                    mlirValueGetType(gradient)) &&
+      mlirTypeEqual(mlirValueGetType(mlirOperationGetOperand(producer, 1)),
+                    mlirValueGetType(gradient))) {
+    MlirValue first = split_gradient(r, mlirOperationGetOperand(producer, 0));
+    MlirValue second = split_gradient(r, mlirOperationGetOperand(producer, 1));
+    go_to(r, producer);
+    return AP_ADD(b, first, second);
+  }
+  MlirValue source =
+      ap_is(producer, "ap.reshard") ? mlirOperationGetOperand(producer, 0) : gradient;
+  go_to(r, producer);
+  if (r->param->moves_rows && ap_is(ap_producer_of(source), "ap.embedding_grad"))
+    return ap_zero_table_gradient(b, r->param, ap_producer_of(source));
+  MlirValue split = ap_build_reshard(b, source, &r->param->split, r->reason);
+  if (b->status == AP_OK && r->zero->options->zero > 1 && !mlirValueEqual(split, source))
+    ap_set(ap_producer_of(split), AP_TRANSIENT, mlirUnitAttrGet(b->program->context));
+  return split;
+}
+
+static ap_status split_entry(ap_zero_state *zero, MlirOperation entry) {
+  ap_program *program = zero->program;
+  MlirValue value = mlirOperationGetOperand(entry, 0);
+  resplit r = {zero, ap_zero_param_of(zero, value), entry, NULL, ap_builder_at(program, entry)};
+  if (!r.param)
+    return AP_OK;
+  const char *name =
+      ap_function_name(program, zero->function, AP_ARGUMENTS, mlirBlockArgumentGetArgNumber(value));
+  r.reason = name ? ap_arena_printf(&program->arena, "the gradient of %s, for ZeRO", name) : NULL;
+  if (!r.reason)
+    return ap_out_of_memory(&program->error);
+  MlirValue split = split_gradient(&r, mlirOperationGetOperand(entry, 1));
+  AP_TRY(r.builder.status);
+  mlirOperationSetOperand(entry, 1, split);
+  return AP_OK;
+}
+
+ap_status ap_zero(ap_program *program, MlirOperation function, const ap_options *options) {
+  ap_zero_state zero = {.program = program, .function = function, .options = &options->values};
+  const char *axis = options->values.zero_axis;
+  if (options->values.zero == 0)
+    return ap_fail(&program->error, AP_INVALID, "name a stage with the option zero");
+  if (ap_get(function, "ap.learning_rate").ptr)
+    return ap_fail(&program->error, AP_INVALID,
+                   "--zero comes too late: the function has its optimizer");
+  AP_TRY(ap_propagate(program, function, options));
+  AP_TRY(ap_apply_placements(program, function));
+  AP_TRY(ap_erase_unused(program, function, false));
+  AP_TRY(axis ? ap_require_axis(program, "zero-axis", axis)
+              : default_axis(program, function, &axis));
+  ap_stamp_roles(program, function);
+  AP_TRY(list_params(&zero, axis));
+  AP_FOR_EACH_OP (op, ap_body_of(function))
+    if (ap_is(op, "ap.param_grad") && mlirOperationGetNumOperands(op) == 2)
+      AP_TRY(split_entry(&zero, op));
+  if (options->values.zero == 3)
+    AP_TRY(ap_zero_split_params(&zero));
+  AP_TRY(ap_erase_unused(program, function, false));
+  return ap_restore_result_layouts(program, function);
+}

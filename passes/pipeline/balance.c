@@ -1,0 +1,105 @@
+/* Chooses where to cut a program into chunks. Each cut aims at an equal share of the work that is
+ * left, and moves within that share's neighbourhood to where few bytes cross. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "passes/pipeline/pipeline.h"
+
+/* One more tensor across a cut is worth this share of a chunk's work, and a cut inside a layer a
+ * little, since it splits a recomputed segment. */
+static const double CROSSING_WEIGHT = 0.3, INSIDE_LAYER_WEIGHT = 0.02, NEIGHBOURHOOD = 0.5;
+
+/* Position i is just before the i-th op that counts. */
+typedef struct position {
+  double work_before, crossing_bytes;
+  bool starts_layer;
+} position;
+
+static double work_of(const ap_op *op) {
+  return op->def->flops ? op->def->flops(op) : 1 + (double)ap_type_elements(ap_result_of(op));
+}
+
+static double bytes_of(const ap_type *type) {
+  return (double)ap_type_elements(type) * (double)ap_dtype_bytes(type->dtype);
+}
+
+static ap_status measure(const ap_graph *graph, const bool *counts, position *positions,
+                         int64_t *out_count) {
+  int64_t *place, *last_use, count = 0;
+  MlirOperation previous = {0};
+  AP_TRY_NEW(&graph->program->arena, place, graph->num_ops, &graph->program->error);
+  AP_TRY_NEW(&graph->program->arena, last_use, graph->num_ops, &graph->program->error);
+  for (int64_t i = 0; i < graph->num_ops; i++) {
+    const ap_graph_op *node = &graph->ops[i];
+    if (!counts[i])
+      continue;
+    last_use[i] = place[i] = count;
+    positions[count].starts_layer =
+        !previous.ptr || !mlirStringRefEqual(ap_layer_of(previous), ap_layer_of(node->op.handle));
+    positions[count + 1].work_before = positions[count].work_before + work_of(&node->op);
+    for (int j = 0; j < node->op.num_operands; j++)
+      if (node->values[j]->born >= 0)
+        last_use[node->values[j]->born] = count;
+    previous = node->op.handle;
+    count++;
+  }
+  for (int64_t i = 0; i < graph->num_ops; i++)
+    if (counts[i] && last_use[i] > place[i]) {
+      positions[place[i] + 1].crossing_bytes += bytes_of(ap_result_of(&graph->ops[i].op));
+      positions[last_use[i] + 1].crossing_bytes -= bytes_of(ap_result_of(&graph->ops[i].op));
+    }
+  for (int64_t i = 1; i <= count; i++)
+    positions[i].crossing_bytes += positions[i - 1].crossing_bytes;
+  *out_count = count;
+  return AP_OK;
+}
+
+/* The end of the chunk that starts at `start`, with `left` chunks to go, itself included. */
+static int64_t choose_cut(const position *positions, int64_t count, int64_t start, int64_t left) {
+  double share = (positions[count].work_before - positions[start].work_before) / (double)left;
+  double aim = positions[start].work_before + share;
+  int64_t first = start + 1, last = first;
+  while (last < count - (left - 1) && positions[last].work_before < aim + NEIGHBOURHOOD * share)
+    last++;
+  while (first < last && positions[first + 1].work_before < aim - NEIGHBOURHOOD * share)
+    first++;
+  double fewest = INFINITY, best_cost = INFINITY;
+  for (int64_t i = first; i <= last; i++)
+    fewest = fmin(fewest, fmax(positions[i].crossing_bytes, 1));
+  int64_t best = first;
+  for (int64_t i = first; i <= last; i++) {
+    double cost = fabs(positions[i].work_before - aim) / share +
+                  CROSSING_WEIGHT * log2(fmax(positions[i].crossing_bytes, 1) / fewest) +
+                  (positions[i].starts_layer ? 0 : INSIDE_LAYER_WEIGHT);
+    if (cost < best_cost) {
+      best_cost = cost;
+      best = i;
+    }
+  }
+  return best;
+}
+
+ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, int64_t num_chunks,
+                            int64_t *out_chunks) {
+  ap_program *program = graph->program;
+  position *positions;
+  int64_t count;
+  AP_TRY_NEW(&program->arena, positions, graph->num_ops + 2, &program->error);
+  AP_TRY(measure(graph, counts, positions, &count));
+  if (count < num_chunks)
+    return ap_fail(&program->error, AP_INVALID,
+                   "the pipeline has %" PRId64 " chunks, but the program only %" PRId64
+                   " ops to share out",
+                   num_chunks, count);
+  int64_t chunk = -1, end = 0, place = 0;
+  for (int64_t i = 0; i < graph->num_ops; i++) {
+    if (!counts[i])
+      continue;
+    if (place++ == end) {
+      chunk++;
+      end = chunk + 1 == num_chunks ? count : choose_cut(positions, count, end, num_chunks - chunk);
+    }
+    out_chunks[i] = chunk;
+  }
+  return AP_OK;
+}
