@@ -1,5 +1,6 @@
 """A program as a list of values, each with its float64 data, which prints itself as MLIR."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,8 +91,27 @@ class Graph:
         return [value for value in self.values if value.op == "argument"]
 
     @property
+    def has_batch(self) -> bool:
+        return any(value.mark == "ap.batch" for value in self.values)
+
+    @property
     def inputs(self) -> Tensors:
         return {value.name: value.data for value in self.arguments}
+
+    def live_values(self) -> list[Value]:
+        """Those that a result depends on."""
+        live = set(self.results)
+        for value in reversed(self.values):
+            if value in live:
+                live.update(value.operands)
+        return [value for value in self.values if value in live]
+
+    def without_layouts(self) -> "Graph":
+        whole = copy.deepcopy(self)
+        whole.meshes = []
+        for value in whole.values:
+            value.layout = None
+        return whole
 
     def argument(self, data: np.ndarray, mark: str = "", layout: Layout | None = None) -> Value:
         data = np.asarray(data)

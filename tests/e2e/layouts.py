@@ -38,17 +38,20 @@ class Layout:
         pending = f", {self.reduction} = {json.dumps(self.pending)}" if self.pending else ""
         return f"#ap.dist<@{self.mesh.name}, {json.dumps(self.dims)}{pending}>"
 
+    def parts(self, dim: int) -> int:
+        return math.prod(self.mesh.axes[axis] for axis in self.dims[dim])
+
     def held_by(self, rank: int, shape: Shape) -> np.ndarray:
         """Marks the elements of the rank's block."""
         held = np.zeros(shape, bool)
         if rank not in self.mesh.ranks:
             return held
         place, block = self.mesh.place_of(rank), []
-        for size, axes in zip(shape, self.dims, strict=True):
+        for dim, axes in enumerate(self.dims):
             index = 0
             for axis in axes:
                 index = index * self.mesh.axes[axis] + place[axis]
-            length = -(-size // math.prod(self.mesh.axes[axis] for axis in axes))
+            length = -(-shape[dim] // self.parts(dim))
             block.append(slice(index * length, (index + 1) * length))
         held[tuple(block)] = True
         return held

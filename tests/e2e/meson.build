@@ -8,7 +8,10 @@ e2e_settings = {
   'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache',
 }
 
-foreach topic : ['dropout', 'explain', 'files', 'gradients', 'llama', 'optimizers', 'property', 'refusals']
+foreach topic : [
+  'dropout', 'explain', 'files', 'gradients', 'llama', 'memory', 'optimizers', 'pipeline',
+  'property', 'refusals',
+]
   test(
     topic,
     e2e_python,
@@ -31,7 +34,9 @@ e2e_runs = files(
   'test_dropout.py',
   'test_gradients.py',
   'test_llama.py',
+  'test_memory.py',
   'test_optimizers.py',
+  'test_pipeline.py',
   'test_property.py',
 )
 test(

@@ -1,18 +1,19 @@
 """Grows a random graph one op at a time, taking back any op that would make it fragile."""
 
 import math
+from dataclasses import dataclass
 from random import Random
 from typing import Any
 
 import numpy as np
+from batch_rows import MayMix, Rows, rows_of
 from conditioning import F32, Fragile, Guard, Precision
 from graph import Graph, Value
 from layouts import Layout, Mesh, Shape
 from ops import IGNORED_LABEL
 from random_layouts import draw_layout, draw_shape, draw_size, reductions_for
 
-MOST_ELEMENTS = 5000
-MOST_DIMS = 5
+MOST_DIMS = 6
 
 
 def prime_factors(number: int) -> list[int]:
@@ -20,17 +21,30 @@ def prime_factors(number: int) -> list[int]:
     return [factor, *prime_factors(number // factor)] if factor else [number]
 
 
+@dataclass(frozen=True)
+class Habit:
+    """What sort of graph to grow."""
+
+    meshes: list[Mesh]
+    precision: Precision
+    is_large: bool = False  # so that kernels have several tiles, and several workers
+    batch: int | None = None  # the rows of the ap.batch arguments, if there are to be any
+    keeps_rows_apart: bool = False
+
+
 class Grower:
-    def __init__(self, random: Random, meshes: list[Mesh], precision: Precision) -> None:
-        self.random = random
+    def __init__(self, random: Random, habit: Habit) -> None:
+        self.random, self.habit = random, habit
+        self.most_elements = 100_000 if habit.is_large else 5000
+        self.rows: dict[Value, Rows] = {}
         self.numbers = np.random.default_rng(random.getrandbits(32))
-        self.graph = Graph(meshes, seed=random.randrange(1000))
-        self.guard = Guard(precision)
+        self.graph = Graph(habit.meshes, seed=random.randrange(1000))
+        self.guard = Guard(habit.precision)
         self.masks: set[Value] = set()  # They hold infinities.
         self.stage = 0
         self.scope = ""
-        self.may_be_empty = self.chance(0.08)
-        self.has_bf16 = precision is not F32 and self.chance(0.5)
+        self.may_be_empty = self.chance(0.08) and not habit.keeps_rows_apart
+        self.has_bf16 = habit.precision is not F32 and self.chance(0.5)
         self.share_of_ties = random.choice((0, 0, 0.3, 1))
         self.share_of_layouts = random.choice((0, 0.1, 0.3, 0.8))
 
@@ -38,6 +52,8 @@ class Grower:
         return self.random.random() < share
 
     def size(self) -> int:
+        if self.habit.is_large and self.chance(0.6):
+            return self.random.choice((31, 64, 65, 100, 128, 130, 257))
         return draw_size(self.random, self.may_be_empty)
 
     def layout(self, value: Value) -> Layout | None:
@@ -47,11 +63,15 @@ class Grower:
         return draw_layout(self.random, mesh, len(value.shape), reductions)
 
     def admit(self, value: Value, share_of_layouts: float) -> Value:
-        if value.data.size > MOST_ELEMENTS or len(value.shape) > MOST_DIMS:
+        if value.data.size > self.most_elements or len(value.shape) > MOST_DIMS:
             raise Fragile
         if self.chance(share_of_layouts):
             value.layout = self.layout(value)
         value.scope = self.scope
+        if self.habit.keeps_rows_apart:
+            self.rows[value] = rows_of(
+                value, [self.rows[x] for x in value.operands], self.habit.batch
+            )
         self.guard.result(value, [operand.data for operand in value.operands], value.data)
         return value
 
@@ -60,7 +80,7 @@ class Grower:
         return self.admit(self.graph.op(op, *operands, **attrs), share)
 
     def data(self, shape: Shape, dtype: str, scale: float) -> np.ndarray:
-        if math.prod(shape) > MOST_ELEMENTS:
+        if math.prod(shape) > self.most_elements:
             raise Fragile
         if dtype == "i1":
             return np.asarray(self.numbers.random(shape) < 0.5)
@@ -69,16 +89,21 @@ class Grower:
         data = scale * self.numbers.standard_normal(shape)
         return np.asarray(np.round(data * 4) / 4 if self.chance(self.share_of_ties) else data)
 
+    def fits_batch(self, shape: Shape) -> bool:
+        return shape[:1] == (self.habit.batch,)
+
     def source(self, data: np.ndarray, dtype: str) -> Value:
         """An argument or a constant that holds `data`."""
-        if data.size <= 48 and self.chance(0.15):
+        if self.fits_batch(data.shape) and self.chance(0.85):
+            value = self.admit(self.graph.argument(data, "ap.batch"), 0.8)
+        elif data.size <= 48 and self.chance(0.15):
             data = np.full_like(data, data.flat[0]) if data.size and self.chance(0.3) else data
             data = np.asarray(np.round(data * 64) / 64) if data.dtype.kind == "f" else data
             value = self.op("constant", value=data)
         else:
             trains = data.dtype.kind == "f" and self.chance(0.7)
             value = self.admit(self.graph.argument(data, "ap.param" if trains else ""), 0.8)
-        if dtype == "bf16" and value.op == "argument" and not value.mark:
+        if dtype == "bf16" and value.op == "argument" and self.chance(0.5):
             value.dtype = dtype
         return self.converted(value, dtype)
 
@@ -213,7 +238,7 @@ class Grower:
         x = self.pick_any()
         sizes = [self.size() if size == 1 else size for size in x.shape]
         leading = [self.size() for _ in range(self.random.randint(0, 2))]
-        if math.prod(leading + sizes) > MOST_ELEMENTS:
+        if math.prod(leading + sizes) > self.most_elements:
             raise Fragile
         self.op("broadcast", x, shape=(*leading, *sizes))
 
@@ -261,6 +286,8 @@ class Grower:
             table = self.pick()
             table = table if len(table.shape) == 2 else self.reshaped(table, 2)
             shape = draw_shape(self.random, self.may_be_empty, most=60)
+            if self.habit.batch:
+                shape = (self.habit.batch, *shape[1:])
             ids = self.indices(shape, table.shape[self.filled_dim(table, 0)])
         self.op("embedding", table, ids)
 
@@ -272,7 +299,7 @@ class Grower:
             raise Fragile
         groups = self.random.choice([count for count in range(1, heads + 1) if heads % count == 0])
         keys = rows if self.chance(0.8) else draw_size(self.random)
-        if batch * heads * rows * keys > 4 * MOST_ELEMENTS:
+        if batch * heads * rows * keys > 4 * self.most_elements:
             raise Fragile
         operands = [self.partner((batch, groups, keys, depth), q.dtype) for _ in "kv"]
         shape = self.broadcastable((batch, heads, rows, keys), may_grow=False)
@@ -298,21 +325,31 @@ class Grower:
     def grow_reshard(self) -> None:
         self.op("reshard", self.pick_any())
 
+    def grow_twin(self) -> None:
+        old = self.pick_any()
+        if old.op == "argument":
+            raise Fragile
+        self.op(old.op, *old.operands, **old.attrs)
+
     def grow_source(self) -> None:
         shape = draw_shape(self.random, self.may_be_empty)
+        if self.habit.is_large:
+            shape = tuple(self.size() for _ in shape)
+        if self.habit.batch:
+            shape = (self.habit.batch, self.size(), *shape[2:])
         self.source(self.data(shape, "f32", 1), "bf16" if self.has_bf16 else "f32")
 
     def attempt(self, growth: str) -> bool:
         count = len(self.graph.values)
         try:
             getattr(self, f"grow_{growth}")()
-        except Fragile:
+        except (Fragile, MayMix):
             del self.graph.values[count:]
         return len(self.graph.values) > count
 
     def grow(self, count: int, stages: int) -> None:
         """Adds `count` ops, with what they need, moving on to the next mesh at each stage."""
-        while not self.attempt("source"):
+        while not self.attempt("source") or (self.habit.batch and not self.graph.has_batch):
             pass
         for index in range(count):
             self.stage = index * stages // count
@@ -333,7 +370,8 @@ class Grower:
         kind = "mean" if 0 < x.data.size < 30 and self.chance(0.5) else "sum"
         weights = self.numbers.standard_normal(x.shape)
         weights /= math.sqrt(max(x.data.size, 1)) if kind == "sum" else 1
-        weighted = self.op("mul", x, self.admit(self.graph.argument(weights), 0.3))
+        mark = "ap.batch" if self.rows.get(x) == 0 and self.fits_batch(x.shape) else ""
+        weighted = self.op("mul", x, self.admit(self.graph.argument(weights, mark), 0.3))
         return self.op("reduce", weighted, kind=kind, dims=list(range(len(x.shape))))
 
     def finish(self, trains: bool) -> Graph:
@@ -373,5 +411,6 @@ GROWTHS = {
     "cross_entropy": 3,
     "dropout": 3,
     "reshard": 8,
+    "twin": 2,
     "source": 1,
 }

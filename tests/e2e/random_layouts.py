@@ -53,7 +53,8 @@ def draw_meshes(random: Random, count: int) -> list[Mesh]:
 def draw_layout(random: Random, mesh: Mesh, rank: int, reductions: tuple[str, ...]) -> Layout:
     """Each axis splits a dim, holds copies, or is pending with one of `reductions`."""
     layout = Layout(mesh, [[] for _ in range(rank)])
-    for axis in random.sample(list(mesh.axes), len(mesh.axes)):
+    axes = [axis for axis in mesh.axes if axis in AXES]
+    for axis in random.sample(axes, len(axes)):
         lot = random.random()
         if lot < 0.6 and rank:
             random.choice(layout.dims).append(axis)

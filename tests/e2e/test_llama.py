@@ -15,6 +15,21 @@ SPLITS = {
     "fewer key heads than ranks": ["--mesh=tp=4", *TP],
     "context": ["--mesh=cp=5", *CONTEXT],
     "dp x context x tp": ["--mesh=dp=2,cp=2,tp=2", *shards("input_ids=dp,cp", "labels=dp,cp"), *TP],
+    "ZeRO-3 in unequal micro-batches": [
+        *("--mesh=dp=3", *DP, "--zero=3", "--zero-axis=dp", "--micro-batches=2"),
+    ],
+    "everything": [
+        *(
+            "--mesh=pp=2,dp=2,tp=2",
+            *DP,
+            *TP,
+            "--zero=2",
+            "--zero-axis=dp",
+            "--sequence-parallel=tp",
+        ),
+        *("--pipeline-axis=pp", "--chunks=2", "--schedule=zb", "--micro-batches=4"),
+        "--recompute=model.layers.*",
+    ],
 }
 
 
@@ -33,6 +48,13 @@ def test_a_split_trains_like_one_rank(autopar, one_rank, split):
     run = autopar.run(MODEL.write(autopar), *SPLITS[split], *TRAINING, inputs=MODEL.inputs())
     assert_close(run.tensors, one_rank.tensors)
     np.testing.assert_allclose(run.losses, one_rank.losses, rtol=1e-5)
+
+
+def test_bf16_trains_nearly_like_f32(autopar, one_rank):
+    flags = [*SPLITS["dp x tp"], "--amp=bf16", *TRAINING]
+    run = autopar.run(MODEL.write(autopar), *flags, inputs=MODEL.inputs())
+    np.testing.assert_allclose(run.losses, one_rank.losses, rtol=1e-2)
+    assert run.losses != one_rank.losses
 
 
 def test_seeded_values_train(autopar):

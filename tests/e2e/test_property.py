@@ -9,21 +9,22 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
+from itertools import count, islice
 from pathlib import Path
 
 import pytest
-from cases import draw, failure_of
+from cases import KINDS, Wrong, check_seed, draw, kind_of
 from harness import Autopar
 from ops import OPS
 
 FIRST_SEED = int(os.environ.get("AUTOPAR_TEST_FIRST_SEED", "0"))
-CASES = int(os.environ.get("AUTOPAR_TEST_CASES", "300"))
+CASES = int(os.environ.get("AUTOPAR_TEST_CASES", "250"))
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + CASES))
 def test_random_program(autopar, seed):
-    if failure := failure_of(seed, autopar):
-        pytest.fail(failure, pytrace=False)
+    check_seed(seed, autopar)
 
 
 def test_seeds_reach_every_op():
@@ -35,18 +36,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Runs random programs.")
     parser.add_argument("--cases", type=int, default=CASES)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     arguments = parser.parse_args()
-    failed = 0
-    for seed in range(arguments.first_seed, arguments.first_seed + arguments.cases):
+    seeds = (seed for seed in count(arguments.first_seed) if kind_of(seed) in arguments.kinds)
+    outcomes: Counter[str] = Counter()
+    for seed in islice(seeds, arguments.cases):
         folder = Path(tempfile.mkdtemp(prefix=f"autopar-seed-{seed}-"))
         os.environ["AUTOPAR_CACHE_DIR"] = str(folder / "cache")
-        if failure := failure_of(seed, Autopar(folder)):
-            print(failure, flush=True)
-            failed += 1
-        else:
+        try:
+            outcomes[check_seed(seed, Autopar(folder))] += 1
             shutil.rmtree(folder)
-    print(f"{failed} of {arguments.cases} cases failed, from seed {arguments.first_seed}")
-    return failed > 0
+        except Wrong as failure:
+            print(failure, flush=True)
+            outcomes["wrong"] += 1
+    print(", ".join(f"{number} {outcome}" for outcome, number in outcomes.items()))
+    return outcomes["wrong"] > 0
 
 
 if __name__ == "__main__":

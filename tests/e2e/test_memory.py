@@ -1,0 +1,172 @@
+"""What each memory technique promises, on the example Llama and on small programs."""
+
+import re
+
+import numpy as np
+import pytest
+from graph import Graph
+from harness import assert_same_bits
+from layouts import Layout, Mesh
+from llama import DP, TP, Llama
+from models import network
+
+RANKS = 4
+# Its weights outweigh its activations, so that ZeRO shows in the peak.
+HEAVY = Llama(layers=12, hidden=256, ffn=704, vocab=512, seq=4, batch=16)
+# The other way round.
+LONG = Llama(layers=8, kv_heads=4, seq=256, batch=16)
+ONE_PASS = (RANKS - 1) / RANKS * HEAVY.weight_bytes
+
+
+def first_rank(autopar, model, *flags):
+    return autopar.explain(model.write(autopar), "--optimizer=adamw", *flags)["ranks"][0]
+
+
+def heavy_under_dp(autopar, *flags, model=HEAVY):
+    return first_rank(autopar, model, f"--mesh=dp={RANKS}", *DP, *flags)
+
+
+def zero(stage):
+    return [f"--zero={stage}", "--zero-axis=dp"] if stage else []
+
+
+@pytest.mark.parametrize(("stage", "whole", "split"), [(0, 3, 0), (1, 1, 2), (2, 1, 2), (3, 0, 3)])
+def test_zero_splits_the_state(autopar, stage, whole, split):
+    held = heavy_under_dp(autopar, *zero(stage))["state_bytes"]
+    assert held == (whole + split / RANKS) * HEAVY.weight_bytes
+
+
+def test_each_zero_stage_peaks_lower(autopar):
+    peaks = [heavy_under_dp(autopar, *zero(stage))["peak_bytes"] for stage in range(4)]
+    saved = -np.diff(peaks) / ONE_PASS
+    # The moments, the gradients and the weights; a layer or two stay whole.
+    assert saved == pytest.approx([2, 1, 1], abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "least", "most"),
+    [
+        (["--micro-batches=4"], 2, 2),
+        (zero(1), 2, 2),
+        ([*zero(1), "--micro-batches=3"], 2, 2),
+        (zero(2), 2, 2),
+        ([*zero(2), "--micro-batches=3"], 4, 4),
+        (zero(3), 2.7, 3),
+        ([*zero(3), "--keep-gathered"], 1.95, 2),
+    ],
+    ids=str,
+)
+def test_passes_over_the_weights(autopar, flags, least, most):
+    """A gather or a reduce-scatter is one pass, and an all-reduce two."""
+    count_of_labels = 12
+    received = heavy_under_dp(autopar, *flags)["received_bytes"]
+    assert least * ONE_PASS <= received <= most * ONE_PASS + count_of_labels
+
+
+def test_zero_3_makes_about_three_collectives_a_layer(autopar):
+    def calls(layers):
+        model = Llama(layers, hidden=512, ffn=1408, heads=8, kv_heads=4, vocab=8192, seq=256)
+        return sum(heavy_under_dp(autopar, *zero(3), model=model)["collectives"].values())
+
+    assert calls(12) - calls(4) <= 3.5 * 8
+
+
+def test_sequence_parallelism_saves_memory_at_megatrons_traffic(autopar):
+    plain, split = (
+        first_rank(autopar, LONG, "--mesh=tp=4", *TP, *flags)
+        for flags in ([], ["--sequence-parallel=tp"])
+    )
+    # The backward pass gathers each norm's output again, so that only a block of it is kept.
+    gathered_again = (2 * LONG.layers + 1) * LONG.stream_bytes * 3 / 4
+    assert split["received_bytes"] <= 1.001 * (plain["received_bytes"] + gathered_again)
+    assert split["matmul_flops"] == plain["matmul_flops"]
+    assert split["peak_bytes"] < 0.9 * plain["peak_bytes"]
+    assert min(split["collectives"][kind] for kind in ("all_gather", "reduce_scatter")) > 0
+
+
+def test_recomputation_trades_one_forward_pass_for_memory(autopar):
+    plain, again = (
+        first_rank(autopar, LONG),
+        first_rank(autopar, LONG, "--recompute=model.layers.*"),
+    )
+    assert plain["matmul_flops"] < again["matmul_flops"] <= 4 / 3 * plain["matmul_flops"]
+    assert again["peak_bytes"] < 0.4 * plain["peak_bytes"]
+
+
+def test_micro_batches_divide_the_activations(autopar):
+    plain, cut = first_rank(autopar, LONG), first_rank(autopar, LONG, "--micro-batches=4")
+    assert cut["matmul_flops"] == plain["matmul_flops"]
+    assert cut["peak_bytes"] < 0.3 * plain["peak_bytes"]
+
+
+def test_bf16_halves_activations_and_keeps_the_state(autopar):
+    plain, half = (
+        first_rank(autopar, LONG, "--mesh=tp=2", *TP, *flags) for flags in ([], ["--amp=bf16"])
+    )
+    assert half["received_bytes"] == pytest.approx(plain["received_bytes"] / 2, rel=0.01)
+    assert half["peak_bytes"] < 0.65 * plain["peak_bytes"]
+    assert half["state_bytes"] == pytest.approx(plain["state_bytes"], abs=8)
+
+
+@pytest.mark.parametrize("flags", [[], [*zero(3), "--micro-batches=2"]], ids=str)
+def test_a_step_with_a_non_finite_gradient_is_as_if_it_never_was(autopar, flags):
+    graph = network()
+    program, good = autopar.write(str(graph)), graph.inputs["a0"]
+    bad = good.copy()
+    bad[-1, 0] = np.nan  # Only some ranks hold this row.
+    flags = ["--optimizer=adamw", "--lr=0.1", "--amp=bf16", *flags]
+
+    def train(*batches):
+        inputs = graph.inputs | {"a0": np.stack(batches)}
+        return autopar.run(program, *flags, f"--steps={len(batches)}", inputs=inputs)
+
+    spoiled, clean = train(good, bad, good), train(good, good)
+    assert [step.get("skipped", False) for step in spoiled.report["steps"]] == [False, True, False]
+    assert "skipped" in spoiled.messages
+    assert_same_bits(spoiled.tensors, clean.tensors)
+
+
+def rows_and_weight():
+    mesh = Mesh("m", {"dp": 2}, [0, 1])
+    graph = Graph([mesh])
+    x = graph.argument(np.ones((11, 6)), "ap.batch", Layout(mesh, [["dp"], []]))
+    return graph, graph.op("mul", x, graph.argument(np.ones(6), "ap.param"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--recompute=*"], ["--micro-batches=4"], ["--recompute=*", "--micro-batches=3"]],
+    ids=str,
+)
+def test_dropout_keeps_its_masks(autopar, flags):
+    graph, y = rows_and_weight()
+    dropped = graph.op("dropout", y, p=0.5)
+    squares = graph.op("mul", dropped, dropped)
+    dropped.scope = squares.scope = "layer"
+    graph.results = [graph.op("reduce", squares, kind="sum", dims=[0, 1]), dropped]
+    program, common = autopar.write(str(graph)), ("--optimizer=none", "--grads", "--steps=2")
+    plain, other = (
+        autopar.run(program, *common, *more, inputs=graph.inputs) for more in ([], flags)
+    )
+    assert set(plain.tensors["out1"].flat) == {0, 2}
+    assert_same_bits(other.tensors, plain.tensors)
+
+
+MIXERS = {
+    "softmax": lambda graph, y: graph.op("softmax", y, dim=0),
+    "matmul": lambda graph, y: graph.op("matmul", y, y, transpose_b=True),
+    "slice": lambda graph, y: graph.op("slice", y, starts=[1, 0], ends=[11, 6]),
+    "sub": lambda graph, y: graph.op("sub", y, graph.op("reduce", y, kind="mean", dims=[0])),
+    "tanh": lambda graph, y: graph.op("tanh", graph.op("reduce", y, kind="sum", dims=[0])),
+}
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_micro_batches_refuse_a_program_that_mixes_rows(autopar, mixer):
+    graph, y = rows_and_weight()
+    mixed = MIXERS[mixer](graph, graph.op("tanh", y))
+    graph.results = [graph.op("reduce", mixed, kind="sum", dims=list(range(len(mixed.shape))))]
+    program = autopar.write(str(graph))
+    message = autopar.refuse("explain", program, "--optimizer=sgd", "--micro-batches=2")
+    assert re.search(r"program\.mlir:\d+:\d+: .*micro-batches.*(mixes rows|linear)", message)
+    autopar.explain(program, "--optimizer=sgd", "--micro-batches=1")
