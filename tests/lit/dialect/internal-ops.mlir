@@ -38,6 +38,16 @@ func.func @compute(%x: !x, %ids: !ids, %q: !q) {
   %10 = ap.learning_rate : () -> tensor<f32>
   // CHECK-NEXT: ap.bias_correction {beta = 9.000000e-01 : f64}
   %11 = ap.bias_correction {beta = 0.9} : () -> tensor<f32>
+  // CHECK-NEXT: ap.micro_slice %arg0 {batch = [4, 4, 2, 2], dim = 0 : i64} : {{.*}} -> tensor<2x6xf32>
+  %12 = ap.micro_slice %x {batch = [4, 4, 2, 2], dim = 0} : (!x) -> tensor<2x6xf32>
+  // CHECK-NEXT: ap.micro_pad {{.*}} -> tensor<4x6xf32>
+  %13 = ap.micro_pad %12 {batch = [4, 4, 2, 2], dim = 0} : (tensor<2x6xf32>) -> !x
+  // CHECK-NEXT: ap.accumulate %arg0, %arg0 {kind = "max"}
+  %14 = ap.accumulate %x, %x {kind = "max"} : (!x, !x) -> !x
+  // CHECK-NEXT: ap.elsewhere : () -> tensor<4x6xf32>
+  %15 = ap.elsewhere : () -> !x
+  // CHECK-NEXT: ap.sent %arg0 : tensor<4x6xf32>
+  ap.sent %x : !x
   // CHECK-NEXT: ap.update %arg0, %{{.*}} : tensor<4x6xf32>, tensor<4x6xf32>
   ap.update %x, %2 : !x, !x
   return

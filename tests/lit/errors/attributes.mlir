@@ -198,3 +198,27 @@ func.func @main(%a: tensor<4x6xf32>) {
   %0 = ap.neg %a {ap.role = "sideways"} : (tensor<4x6xf32>) -> tensor<4x6xf32>
   return
 }
+
+// -----
+
+func.func @main(%a: tensor<4xf32>) {
+  // expected-error @+1 {{needs an i64, 0 or more, for ap.chunk}}
+  %0 = ap.neg %a {ap.chunk = -1} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: tensor<4xf32>) {
+  // expected-error @+1 {{needs text for ap.scope}}
+  %0 = ap.neg %a {ap.scope = 3} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: tensor<4xf32>) {
+  // expected-error @+1 {{needs batch = [rows, block, micro-batches, part] to fit its tensors}}
+  %0 = ap.micro_slice %a {batch = [0, 4, 2, 2], dim = 0} : (tensor<4xf32>) -> tensor<2xf32>
+  return
+}

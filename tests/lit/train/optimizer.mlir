@@ -14,16 +14,16 @@
 // RUN: autopar-opt %s --ap-optimizer='optimizer=sgd momentum=0.9' | %{check} --check-prefix=MOMENTUM
 // MOMENTUM: %arg3: tensor<8xf32, #m_x> {ap.name = "split.momentum_buffer", ap.state}
 // MOMENTUM-SAME: {ap.name = "copied.momentum_buffer", ap.state}
-// MOMENTUM: ap.update %arg0, %{{.*}}, %arg3,
-// MOMENTUM: ap.update %arg1, %{{.*}}, %arg4,
+// MOMENTUM: ap.update %arg3, %{{.*}}, %arg0,
+// MOMENTUM: ap.update %arg4, %{{.*}}, %arg1,
 
 // RUN: autopar-opt %s --ap-optimizer=optimizer=adamw | autopar-opt | %{check} --check-prefix=ADAMW
 // ADAMW: #m_x> {ap.name = "split.exp_avg", ap.state}
 // ADAMW-SAME: #m_x> {ap.name = "split.exp_avg_sq", ap.state}
 // ADAMW-SAME: #m_all> {ap.name = "copied.exp_avg", ap.state}
 // ADAMW-SAME: #m_all> {ap.name = "copied.exp_avg_sq", ap.state}
-// ADAMW: ap.update %arg0, %{{.*}}, %arg3, %{{.*}}, %arg4,
-// ADAMW: ap.update %arg1, %{{.*}}, %arg5, %{{.*}}, %arg6,
+// ADAMW: ap.update %arg3, %{{.*}}, %arg4, %{{.*}}, %arg0,
+// ADAMW: ap.update %arg5, %{{.*}}, %arg6, %{{.*}}, %arg1,
 
 // The norm sums the squares of split gradients over the ranks, and counts copies once.
 // RUN: autopar-opt %s --ap-optimizer='optimizer=sgd clip-norm=1' --ap-partition %reshard-passes \
@@ -33,6 +33,12 @@
 // CLIP: %[[ONCE:.*]] = ap.local_pad %[[COPY]]
 // CLIP: %[[BOTH:.*]] = ap.add %[[ONCE]], %[[PART]]
 // CLIP: ap.all_reduce %[[BOTH]]
+
+// Under bf16 a step may be skipped: every value then keeps its old self.
+// RUN: autopar-opt %s --ap-optimizer='optimizer=sgd amp=bf16' | FileCheck %s --check-prefix=AMP
+// AMP: ap.skipped
+// AMP: %[[KEPT:[0-9]+]] = ap.select {{.*}}%arg0
+// AMP: ap.update {{.*}}%arg0, %[[KEPT]]
 
 // RUN: not autopar-opt %s --ap-optimizer 2>&1 | FileCheck %s --check-prefix=UNNAMED
 // UNNAMED: name an optimizer: none, sgd or adamw
