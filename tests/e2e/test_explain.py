@@ -1,4 +1,4 @@
-"""What the command shows people: explain as text and as a page, the trace, and the learning rate."""
+"""What the command shows people: explain as text and as a page, the trace, and learning rates."""
 
 import json
 import math
