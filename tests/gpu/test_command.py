@@ -142,6 +142,16 @@ def test_an_idle_rank_0_collects_large_blocks():
     assert [path.name for path in Path().iterdir()] == ["far.mlir"]
 
 
+def test_each_process_writes_its_own_trace():
+    Path("far.mlir").write_text(FAR_FROM_RANK_0)
+    saved(*srun(3, "far.mlir", "--target", "cuda", "--trace", "trace", *SAVE))
+    for rank, name in enumerate(["trace", "trace.1", "trace.2"]):
+        events = json.loads(Path(name).read_text())["traceEvents"]
+        assert "waiting for the GPU after each instruction" in events[0]["args"]["name"]
+        assert {event["tid"] for event in events} == {rank}
+        assert any(event.get("cat") == "job" for event in events) == (rank > 0)
+
+
 def test_a_wrong_id_on_another_process_is_named_by_rank_0():
     Path("look_up.mlir").write_text(LOOK_UP)
     header = json.dumps(

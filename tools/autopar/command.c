@@ -47,11 +47,8 @@ static const flag flags[] = {
 static const char *const verbs[] = {
     [VERB_RUN] = "run", [VERB_COMPILE] = "compile", [VERB_EXPLAIN] = "explain"};
 
-/* Reserved names. The verbs that would ignore the first list's flags do so already. */
+/* Reserved names. The verbs that would ignore these flags do so already. */
 static const char *const future_running_flags[] = {"checkpoint", "resume"};
-static const char *const future_strategy_flags[] = {
-    "zero",      "zero-axis",     "keep-gathered", "sequence-parallel", "micro-batches",
-    "recompute", "pipeline-axis", "chunks",        "schedule",          "amp"};
 
 static int index_in(const char *const *names, int count, const char *name) {
   for (int i = 0; i < count; i++)
@@ -103,8 +100,6 @@ static const ap_option_info *info_at(int index) {
 }
 
 static ap_status refuse_unknown(const char *name, ap_error *err) {
-  if (index_in(future_strategy_flags, AP_COUNT(future_strategy_flags), name) >= 0)
-    return ap_fail(err, AP_BAD_OPTION, "--%s is not supported yet", name);
   ap_nearest nearest = {.wanted = name};
   for (int i = 0; info_at(i); i++)
     ap_nearest_offer(&nearest, info_at(i)->name);
