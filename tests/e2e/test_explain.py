@@ -9,23 +9,22 @@ from html.parser import HTMLParser
 import pytest
 from harness import assert_same_bits
 
-TENSOR = "tensor<16x8xf32>"
 TRAIN = ("--optimizer", "sgd")
 DATA_PARALLEL = (*TRAIN, "--mesh", "dp=4", "--shard", "x=dp,_")
 
 
-def layers(count, prefix="layers"):
+def layers(count, prefix="layers", side=8):
     """A chain of equal products. Layer i is on line count + 4 + i."""
-    weight = "tensor<8x8xf32>"
+    tensor, weight = f"tensor<{2 * side}x{side}xf32>", f"tensor<{side}x{side}xf32>"
     lines = ["func.func @main("]
     for i in range(count):
         lines.append(f'  %w{i}: {weight} {{ap.name = "{prefix}.{i}.w", ap.param}},')
-    lines.append(f'  %h0: {TENSOR} {{ap.name = "x", ap.batch}})')
+    lines.append(f'  %h0: {tensor} {{ap.name = "x", ap.batch}})')
     lines.append('  -> (tensor<f32> {ap.name = "loss"}) {')
     for i in range(count):
-        lines.append(f"  %h{i + 1} = ap.matmul %h{i}, %w{i} : ({TENSOR}, {weight}) -> {TENSOR}")
+        lines.append(f"  %h{i + 1} = ap.matmul %h{i}, %w{i} : ({tensor}, {weight}) -> {tensor}")
     mean = '{kind = "mean", dims = [0, 1]}'
-    lines.append(f"  %loss = ap.reduce %h{count} {mean} : ({TENSOR}) -> tensor<f32>")
+    lines.append(f"  %loss = ap.reduce %h{count} {mean} : ({tensor}) -> tensor<f32>")
     return "\n".join([*lines, "  return %loss : tensor<f32>", "}"])
 
 
@@ -139,3 +138,35 @@ def test_a_stored_plan_follows_a_schedule(autopar, schedule, factors):
     expected = [steady[0] + (steady[1] - steady[0]) * sum(factors[:i]) for i in range(6)]
     assert steady[1] < steady[0] - 0.01
     assert run.losses == pytest.approx(expected, abs=1e-5)
+
+
+def pipeline_page(autopar, schedule, *flags):
+    """Eight equal layers on four stages, with eight micro-batches."""
+    program = autopar.write(layers(8, side=256))
+    flags += ("--mesh", "pp=4", "--pipeline-axis", "pp", "--micro-batches", 8, *TRAIN)
+    report = autopar.explain(program, *flags, "--schedule", schedule, "--html", "page.html")
+    return report, Page(autopar.folder / "page.html")
+
+
+def bubble(page):
+    return float(re.search(r"bubble ([\d.]+)%", page.text)[1]) / 100
+
+
+def test_the_bubble_is_that_of_the_schedule(autopar):
+    """In products: F is 2 and B is 4, but the first layer has no input gradient."""
+    busy = 8 * (4 * 6 - 1)
+    plain = bubble(pipeline_page(autopar, "1f1b")[1])
+    assert plain == pytest.approx(1 - busy / (4 * (6 * (8 + 3) - 1)), abs=1e-3)
+    assert 0 < bubble(pipeline_page(autopar, "zb")[1]) < 0.6 * plain
+    assert 0 < bubble(pipeline_page(autopar, "vpp", "--chunks", 2)[1]) < 0.7 * plain
+
+
+@pytest.mark.parametrize("flags", [("fthenb",), ("1f1b",), ("zb",), ("vpp", "--chunks", 2)])
+def test_the_page_has_every_job_and_about_the_planned_memory(autopar, flags):
+    report, page = pipeline_page(autopar, *flags)
+    drawn = Counter(attrs["class"][0] for tag, attrs in page.elements if tag == "rect")
+    planned = Counter(job[0] for rank in report["ranks"] for job in rank["jobs"])
+    assert [drawn[kind] for kind in "FWO"] == [planned[kind] for kind in "FWO"]
+    peaks = re.findall(r"rank \d ([\d.]+) MB", page.text)
+    for peak, rank in zip(peaks, report["ranks"], strict=True):
+        assert 0.8 * rank["peak_bytes"] <= float(peak) * 1e6 <= rank["peak_bytes"] + 5000

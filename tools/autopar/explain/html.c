@@ -13,6 +13,7 @@ static const char style[] =
     "body{max-width:1136px;margin:24px auto;padding:0 24px;background:var(--page);color:var(--ink);"
     "font:14px/1.45 system-ui,sans-serif}\n"
     "h1{margin:0;font-size:22px;overflow-wrap:anywhere}h2{margin:22px 0 2px;font-size:16px}\n"
+    "h2 span{float:right;color:var(--faint);font-size:13px;font-weight:400}\n"
     "p{margin:2px 0 8px;color:var(--faint)}code,.note{font:12px ui-monospace,monospace}\n"
     "dl{display:flex;flex-wrap:wrap;gap:8px 40px;margin:14px 0}dt{color:var(--faint)}"
     "dd{margin:0;font-size:22px;font-weight:600}\n"
@@ -64,9 +65,9 @@ static void put_head(const survey *s, ap_text *page) {
   ap_text_puts(page, "</p>\n<dl>\n");
   if (s->plan->num_programs > 1 && s->schedule.length > 0)
     put_figure(page, "bubble", phrase("%.1f%%", 100 * s->schedule.bubble));
-  put_figure(page, "received a rank", bytes_phrase(s->most.received_bytes));
-  put_figure(page, "state a rank", bytes_phrase(s->most.state_bytes));
-  put_figure(page, "peak a rank", bytes_phrase(s->most.peak_bytes));
+  put_figure(page, "most received by a rank", bytes_phrase(s->most.received_bytes));
+  put_figure(page, "most state on a rank", bytes_phrase(s->most.state_bytes));
+  put_figure(page, "highest peak", bytes_phrase(s->most.peak_bytes));
   ap_text_puts(page, "</dl>\n");
 }
 
@@ -78,16 +79,16 @@ static bool has_role(const survey *s, int role) {
 }
 
 static ap_status put_charts(survey *s, ap_text *page, ap_error *err) {
-  ap_text_puts(page, "<h2>Schedule</h2>\n<p>Simulated: only matrix products take time. Numbers are "
-                     "micro-batches; later chunks are darker.");
+  ap_text_puts(page, "<h2>Schedule<span>");
   for (int role = 0; role < NUM_ROLES; role++)
     if (has_role(s, role))
       ap_text_printf(page, "<i class=\"%c\"></i>%s", roles[role].kind, roles[role].name);
-  ap_text_puts(page, "</p>\n");
+  ap_text_puts(page, "</span></h2>\n<p>Simulated: only matrix products take time. Numbers are "
+                     "micro-batches, and a stage's later chunks are darker.</p>\n");
   chart_timeline(s, page);
-  ap_text_puts(page, "<h2>Memory</h2>\n<p>A rank's live tensors over the same time, and their most."
-                     "<i class=\"resident\"></i>inputs and state"
-                     "<i class=\"live\"></i>activations, gradients and scratch</p>\n");
+  ap_text_puts(page, "<h2>Memory<span><i class=\"resident\"></i>inputs and state"
+                     "<i class=\"live\"></i>activations, gradients and scratch</span></h2>\n"
+                     "<p>A rank's live tensors over the same time, with their peak.</p>\n");
   return chart_memory(s, page, err);
 }
 
@@ -119,12 +120,12 @@ static void put_table(ap_text *page, const table *t) {
 
 static ap_status compose(survey *s, ap_text *page, ap_error *err) {
   put_head(s, page);
+  if (s->schedule.length > 0)
+    AP_TRY(put_charts(s, page, err));
   if (s->plan->num_warnings > 0)
     put_element(page, "h2", "", "Warnings");
   for (int64_t i = 0; i < s->plan->num_warnings; i++)
     put_element(page, "p", "", s->plan->warnings[i]);
-  if (s->schedule.length > 0)
-    AP_TRY(put_charts(s, page, err));
   for (int i = NUM_TABLES - 1; i >= 0; i--)
     if (s->tables[i].rows.count > 0)
       put_table(page, &s->tables[i]);

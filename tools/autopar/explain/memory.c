@@ -1,6 +1,7 @@
-/* A tensor is live from the instruction that first writes its buffer to its last use. A job that
- * runs again starts a new life, and buffers at one offset that are used together, such as a reshape
- * and its operand, share one. */
+/* A tensor is live from the write that makes it to its last use. Buffers at one offset that are
+ * used together, such as a reshape and its operand, hold one tensor. A plan does not say which
+ * writes add to a tensor; they are taken to be those that follow a write to the same buffer, or a
+ * read of it in the same job, except for the buffer's very first. */
 #include "tools/autopar/explain/memory.h"
 
 #include "base/checked.h"
@@ -13,7 +14,8 @@ enum { MOST_SAMPLES = 1 << 21 };
 /* The tensor at one offset. Instructions are numbered from 0 in the order of the step. */
 typedef struct life {
   int64_t first, last, bytes;
-  bool is_resident;
+  int64_t buffer, job; /* of the last use */
+  bool was_read, is_resident;
 } life;
 
 typedef struct tracker {
@@ -30,16 +32,22 @@ static void end_life(const tracker *t, life *l) {
   l->bytes = 0;
 }
 
-static void use(const tracker *t, const ap_instruction *instruction, int operand, int64_t number) {
+static void use(const tracker *t, int64_t job, const ap_instruction *instruction, int operand,
+                int64_t number) {
   int64_t buffer = instruction->buffers[operand], bytes = t->program->buffers[buffer].bytes;
   life *l = t->lives[buffer];
   if (bytes == 0 || l->is_resident)
     return;
   if (!t->first_uses[buffer])
     t->first_uses[buffer] = instruction;
-  bool is_defined = operand >= instruction->num_read && t->first_uses[buffer] == instruction;
-  if (is_defined && l->last != number)
+  bool reads = operand < instruction->num_read;
+  bool adds = l->buffer == buffer && (!l->was_read || l->job == job) &&
+              t->first_uses[buffer] != instruction;
+  if (!reads && !adds && l->last != number)
     end_life(t, l);
+  l->buffer = buffer;
+  l->job = job;
+  l->was_read = reads;
   if (l->bytes == 0)
     l->first = number;
   l->last = number;
@@ -77,7 +85,7 @@ static ap_status find_changes(const ap_plan *plan, tracker *t, ap_arena *arena, 
   ap_step_cursor cursor = {.program = program};
   for (const ap_instruction *instruction; (instruction = ap_next_instruction(&cursor)); number++)
     for (int i = 0; i < instruction->num_buffers; i++)
-      use(t, instruction, i, number);
+      use(t, cursor.job, instruction, i, number);
   for (int64_t i = 0; i < plan->num_bindings; i++)
     if (program->bound_buffers[i] >= 0)
       t->lives[program->bound_buffers[i]]->last = ap_round_up(total, t->stride);
