@@ -26,9 +26,9 @@
 // RUN: autopar-opt %s --ap-cut-stages=pipeline-axis=pp --ap-optimizer=optimizer=sgd \
 // RUN:   | FileCheck %s --check-prefix=SHARED
 // SHARED: %[[SUM:[0-9]+]] = ap.add {{.*}} -> tensor<8x8xf32, #stage0_
+// SHARED: ap.param_grad %arg1, %[[SUM]]
 // SHARED: %[[SENT:[0-9]+]] = ap.reshard %[[SUM]] {{.*}} -> tensor<8x8xf32, #stage1_
-// SHARED-DAG: ap.param_grad %arg1, %[[SUM]]
-// SHARED-DAG: ap.param_grad %arg4, %[[SENT]]
+// SHARED: ap.param_grad %arg4, %[[SENT]]
 
 // DEFINE: %{refused} = not autopar-opt %s 2>&1 --ap-cut-stages
 // RUN: %{refused}=pipeline-axis=dp | FileCheck %s --check-prefix=USED
