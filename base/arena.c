@@ -86,19 +86,21 @@ void ap_arena_release(ap_arena *arena) {
   }
 }
 
-bool ap_vec_reserve(ap_arena *arena, void *items_pointer, int64_t count, int64_t *capacity,
-                    size_t item_size) {
-  if (count < *capacity)
-    return true;
-  int64_t larger = ap_max(4, 2 * count);
-  void *moved = ap_arena_array(arena, larger, item_size);
-  if (!moved)
-    return false;
-  void *items;
+bool ap_vec_push(ap_arena *arena, void *items_pointer, int64_t *count, int64_t *capacity,
+                 const void *item, size_t item_size) {
+  char *items;
   memcpy(&items, items_pointer, sizeof items);
-  if (count > 0)
-    memcpy(moved, items, (size_t)count * item_size);
-  memcpy(items_pointer, &moved, sizeof moved);
-  *capacity = larger;
+  if (*count == *capacity) {
+    int64_t larger = ap_max(4, 2 * *count);
+    char *moved = ap_arena_array(arena, larger, item_size);
+    if (!moved)
+      return false;
+    if (*count > 0)
+      memcpy(moved, items, (size_t)*count * item_size);
+    items = moved;
+    memcpy(items_pointer, &items, sizeof items);
+    *capacity = larger;
+  }
+  memcpy(items + (size_t)(*count)++ * item_size, item, item_size);
   return true;
 }

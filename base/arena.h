@@ -41,9 +41,11 @@ void ap_arena_release(ap_arena *arena);
 
 /* Appends an item; false if memory ran out. */
 #define AP_PUSH(arena, vec, ...)                                                                   \
-  (ap_vec_reserve((arena), &(vec)->items, (vec)->count, &(vec)->capacity,                          \
-                  sizeof(__typeof__(*(vec)->items))) &&                                            \
-   ((vec)->items[(vec)->count] = (__VA_ARGS__), ++(vec)->count))
+  __extension__({                                                                                  \
+    __typeof__(*(vec)->items) ap_pushed = (__VA_ARGS__);                                           \
+    ap_vec_push((arena), &(vec)->items, &(vec)->count, &(vec)->capacity, &ap_pushed,               \
+                sizeof(__typeof__(ap_pushed)));                                                    \
+  })
 
 #define AP_TRY_PUSH(arena, vec, err, ...)                                                          \
   do {                                                                                             \
@@ -51,7 +53,7 @@ void ap_arena_release(ap_arena *arena);
       return ap_out_of_memory(err);                                                                \
   } while (0)
 
-bool ap_vec_reserve(ap_arena *arena, void *items_pointer, int64_t count, int64_t *capacity,
-                    size_t item_size);
+bool ap_vec_push(ap_arena *arena, void *items_pointer, int64_t *count, int64_t *capacity,
+                 const void *item, size_t item_size);
 
 #endif

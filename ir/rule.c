@@ -349,7 +349,9 @@ static bool compare_placement(void *context, const ap_placement *placement) {
     m->best_score = score;
     memcpy(m->nearest->layouts, placement->layouts, (size_t)num_tensors * sizeof(ap_layout));
     m->nearest->parts = placement->parts;
+    m->nearest->statistic_bytes = placement->statistic_bytes;
     m->nearest->splits_statistics = placement->splits_statistics;
+    m->nearest->carries = placement->carries;
     m->nearest->is_heavy = placement->is_heavy;
   }
   m->exact = equal == num_tensors;

@@ -115,6 +115,25 @@ static bool judge(void *context, const ap_placement *placement) {
   return true;
 }
 
+/* A layout on another mesh suggests the axes of the same names, so splits carry on across stages.
+ */
+static void translate(const ap_mesh *mesh, int count, ap_suggestion *suggestions,
+                      ap_layout *translated) {
+  for (int i = 0; i < count; i++) {
+    const ap_layout *layout = suggestions[i].layout;
+    if (layout->mesh == mesh)
+      continue;
+    translated[i] = (ap_layout){.mesh = mesh};
+    for (int dim = 0; dim < AP_MAX_DIMS; dim++)
+      for (int j = 0; j < ap_axes_count(layout->dims[dim]); j++) {
+        ap_axis_set axis =
+            ap_axis_named(mesh, layout->mesh->axis_names[ap_axes_at(layout->dims[dim], j)]);
+        translated[i].dims[dim] = ap_axes_join(translated[i].dims[dim], ap_axes_of(axis));
+      }
+    suggestions[i].layout = &translated[i];
+  }
+}
+
 /* Operands offer what they have; an operand's other users, and a result's, what they want. */
 static int gather_suggestions(const ap_graph_op *node, ap_suggestion *out_suggestions) {
   int count = 0;
@@ -160,8 +179,10 @@ static ap_status place(ap_program *program, ap_graph_op *node, sweep kind) {
   } else {
     ap_suggestion suggestions[MAX_SUGGESTIONS];
     contest c = {.program = program, .node = node, .sweep = kind};
-    ap_visit_placements(op, node->mesh, gather_suggestions(node, suggestions), suggestions, judge,
-                        &c);
+    ap_layout translated[MAX_SUGGESTIONS];
+    int count = gather_suggestions(node, suggestions);
+    translate(node->mesh, count, suggestions, translated);
+    ap_visit_placements(op, node->mesh, count, suggestions, judge, &c);
   }
 
   node->is_placed = true;

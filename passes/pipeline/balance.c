@@ -1,8 +1,10 @@
-/* Chooses where to cut a program into chunks. Each cut aims at an equal share of the work that is
- * left, and moves within that share's neighbourhood to where few bytes cross. */
+/* Chooses where to cut a program into chunks. Each cut aims at the chunk's share of the work
+ * that its stage has yet to get, and moves within that share's neighbourhood to where few bytes
+ * cross. */
 #include <inttypes.h>
 #include <math.h>
 
+#include "base/checked.h"
 #include "passes/pipeline/pipeline.h"
 
 /* One more tensor across a cut is worth this share of a chunk's work, and a cut inside a layer a
@@ -55,8 +57,8 @@ static ap_status measure(const ap_graph *graph, const bool *counts, position *po
 }
 
 /* The end of the chunk that starts at `start`, with `left` chunks to go, itself included. */
-static int64_t choose_cut(const position *positions, int64_t count, int64_t start, int64_t left) {
-  double share = (positions[count].work_before - positions[start].work_before) / (double)left;
+static int64_t choose_cut(const position *positions, int64_t count, int64_t start, int64_t left,
+                          double share) {
   double aim = positions[start].work_before + share;
   int64_t first = start + 1, last = first;
   while (last < count - (left - 1) && positions[last].work_before < aim + NEIGHBOURHOOD * share)
@@ -79,8 +81,18 @@ static int64_t choose_cut(const position *positions, int64_t count, int64_t star
   return best;
 }
 
-ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, int64_t num_chunks,
-                            int64_t *out_chunks) {
+/* The stages that have chunks to come should end with equal work. */
+static double share_of(double total, const double *given, int64_t num_stages, int64_t chunk,
+                       int64_t num_chunks) {
+  int64_t open = ap_min(num_stages, num_chunks - chunk);
+  for (int64_t stage = 0; stage < num_stages - open; stage++)
+    total -= given[stage];
+  double lacking = total / (double)open - given[chunk % num_stages];
+  return fmax(lacking / (double)ap_ceil_div(num_chunks - chunk, num_stages), 1);
+}
+
+ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, int64_t num_stages,
+                            int64_t num_chunks, int64_t *out_chunks) {
   ap_program *program = graph->program;
   position *positions;
   int64_t count;
@@ -91,13 +103,17 @@ ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, int64_t n
                    "the pipeline has %" PRId64 " chunks, but the program only %" PRId64
                    " ops to share out",
                    num_chunks, count);
+  double *given; /* by stage */
+  AP_TRY_NEW(&program->arena, given, num_stages, &program->error);
   int64_t chunk = -1, end = 0, place = 0;
   for (int64_t i = 0; i < graph->num_ops; i++) {
     if (!counts[i])
       continue;
     if (place++ == end) {
-      chunk++;
-      end = chunk + 1 == num_chunks ? count : choose_cut(positions, count, end, num_chunks - chunk);
+      int64_t start = end, left = num_chunks - ++chunk;
+      double share = share_of(positions[count].work_before, given, num_stages, chunk, num_chunks);
+      end = left == 1 ? count : choose_cut(positions, count, start, left, share);
+      given[chunk % num_stages] += positions[end].work_before - positions[start].work_before;
     }
     out_chunks[i] = chunk;
   }

@@ -48,10 +48,27 @@ static bool is_collective(ordering *o, MlirOperation op) {
   return ap_row_of(o->program, op)->form == AP_FORM_COLLECTIVE;
 }
 
-static bool reads_any(const ap_map *set, MlirOperation op) {
-  for (intptr_t i = 0; i < mlirOperationGetNumOperands(op); i++)
-    if (ap_is_in(set, ap_producer_of(mlirOperationGetOperand(op, i))))
+/* Adds to `held` the results of an op that is put off, and the arguments that it has yet to read.
+ */
+static ap_status hold(ordering *o, ap_map *held, MlirOperation op) {
+  intptr_t num_results = mlirOperationGetNumResults(op);
+  for (intptr_t i = -mlirOperationGetNumOperands(op); i < num_results; i++) {
+    MlirValue value = i < 0 ? mlirOperationGetOperand(op, -1 - i) : mlirOperationGetResult(op, i);
+    bool counts = i >= 0 || (num_results > 0 && mlirValueIsABlockArgument(value));
+    if (counts && !ap_map_insert(held, &o->program->arena, &value, sizeof value, 0, NULL))
+      return ap_out_of_memory(&o->program->error);
+  }
+  return AP_OK;
+}
+
+/* For its operands; and an update, for the ops that read what it overwrites. */
+static bool must_wait(const ap_map *held, MlirOperation op) {
+  for (intptr_t i = 0; i < mlirOperationGetNumOperands(op); i++) {
+    MlirValue value = mlirOperationGetOperand(op, i);
+    if (ap_map_find(held, &value, sizeof value) &&
+        (mlirValueIsAOpResult(value) || ap_is(op, "ap.update")))
       return true;
+  }
   return false;
 }
 
@@ -131,9 +148,9 @@ static ap_status bucket_late(ordering *o, const ap_operations *job, bool any_col
   for (int64_t i = 0; i <= job->count; i++) {
     MlirOperation op = i < job->count ? job->items[i] : (MlirOperation){0};
     MlirStringRef layer = op.ptr && !any_collective ? ap_layer_of(op) : ap_ref("");
-    if (op.ptr && reads_any(&unready, op)) {
+    if (op.ptr && must_wait(&unready, op)) {
       TRY_APPEND(o, &waiting, op);
-      AP_TRY(ap_put_in(o->program, &unready, op));
+      AP_TRY(hold(o, &unready, op));
       continue;
     }
     if (open.members.count > 0 && (!op.ptr || is_full(&open, layer))) {
@@ -144,10 +161,8 @@ static ap_status bucket_late(ordering *o, const ap_operations *job, bool any_col
     }
     if (op.ptr && is_collective(o, op) && (any_collective || ap_is_in(&o->weight_gradients, op))) {
       AP_TRY(join(o, &open, op, layer));
-      AP_TRY(ap_put_in(o->program, &unready, op));
-    } else if (op.ptr && waiting.count > 0 && mlirOperationGetNumResults(op) == 0) {
-      /* An update must not overtake an op that still has to read its argument. */
-      TRY_APPEND(o, &waiting, op);
+      AP_TRY(hold(o, &unready, op));
+
     } else if (op.ptr) {
       TRY_APPEND(o, order, op);
     }

@@ -326,7 +326,8 @@ ap_status ap_cut_stages(ap_program *program, MlirOperation function, const ap_op
       return AP_OK;
   } else {
     AP_TRY(add_stage_meshes(&s, values->chunks));
-    AP_TRY(ap_balance_chunks(&s.graph, is_model, s.meshes.count, s.chunks));
+    AP_TRY(ap_balance_chunks(&s.graph, is_model, s.meshes.count / values->chunks, s.meshes.count,
+                             s.chunks));
   }
   spread_chunks(&s, is_model);
   return rewrite(&s);
