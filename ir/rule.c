@@ -268,7 +268,7 @@ void ap_describe_rule(const ap_op *op, int variant, ap_rule *out_rule) {
   out_rule->variant = variant;
   out_rule->has_another = out_rule->is_heavy = false;
   out_rule->num_factors = 0;
-  out_rule->statistics = 0;
+  out_rule->statistics = out_rule->positional = 0;
   out_rule->reduction = AP_SUM;
   (op->def->rule ? op->def->rule : ap_elementwise_rule)(op, out_rule);
 }
@@ -280,6 +280,7 @@ bool ap_follow_dim(const ap_op *op, int tensor, int dim, ap_trail *out_trail) {
   if (!factor || factor & rule.statistics)
     return false;
   out_trail->size = rule.sizes[__builtin_ctz(factor)];
+  out_trail->is_positional = factor & rule.positional;
   out_trail->reduction = rule.reduction;
   for (int other = 0; other < op->num_operands + op->num_results; other++) {
     out_trail->dims[other] = -1;

@@ -29,6 +29,9 @@ struct ap_rule {
   ap_factors statistics;
   int64_t statistic_bytes;
 
+  /* The kernel reads global indices along these, so a part of one is not like a smaller whole. */
+  ap_factors positional;
+
   /* Sets of operands. Where all of one set are pending alike, the result can stay pending. */
   uint64_t linear[AP_MAX_LINEAR_GROUPS];
   /* Its work or memory is what users split models for: no saving of traffic undoes that split. */
@@ -50,6 +53,7 @@ void ap_describe_rule(const ap_op *op, int variant, ap_rule *out_rule);
 typedef struct ap_trail {
   int dims[AP_MAX_TENSORS]; /* -1 in a tensor that lacks it */
   int64_t size;
+  bool is_positional;
   ap_reduction reduction; /* over it, in a result that lacks it */
 } ap_trail;
 

@@ -82,6 +82,7 @@ static void attention_rule(const ap_op *op, ap_rule *rule) {
     heads |= ap_rule_factor(rule, rule->variant == 0 ? group : q->shape[HEADS]);
   ap_factors queries = ap_rule_factor(rule, q->shape[ROWS]);
   rule->has_another = rule->variant == 0 && group > 1;
+  rule->positional = ap_attr_of(op, "causal")->number ? queries : 0;
   rule->is_heavy = true;
 
   for (int tensor = 0; tensor < op->num_operands + op->num_results; tensor++) {

@@ -22,7 +22,7 @@ static void lookup_rule(const ap_op *op, ap_rule *rule, int table, int rows) {
   int last = op->tensors[1]->rank;
   ap_rule_each_dim(rule, op, rows);
   memcpy(rule->dims[1], rule->dims[rows], (size_t)last * sizeof(ap_factors));
-  rule->dims[table][0] = ap_rule_factor(rule, op->tensors[table]->shape[0]);
+  rule->positional = rule->dims[table][0] = ap_rule_factor(rule, op->tensors[table]->shape[0]);
   rule->dims[table][1] = rule->dims[rows][last];
   rule->linear[0] =
       op->tensors[0]->dtype != AP_I1 && op->tensors[0]->dtype == op->tensors[2]->dtype;

@@ -18,8 +18,8 @@ static const ap_batch_value *operand_state(const ap_batch_states *s, const ap_op
 
 bool ap_follow_rows(const ap_batch_states *s, const ap_op *op, int tensor, int dim,
                     ap_trail *out_trail) {
-  return ap_follow_dim(op, tensor, dim, out_trail) && out_trail->size > 0 &&
-         out_trail->size % s->rows == 0;
+  return ap_follow_dim(op, tensor, dim, out_trail) && !out_trail->is_positional &&
+         out_trail->size > 0 && out_trail->size % s->rows == 0;
 }
 
 int ap_leading_operand(const ap_batch_states *s, const ap_op *op) {

@@ -180,22 +180,24 @@ static bool is_stored_weight(const ordering *o, const ap_map *ready, MlirValue v
 
 typedef struct fetch {
   batch gathers;
-  ap_operations casts; /* what the gathers read */
-  int64_t first_use;   /* the place of its first gather */
+
+  int64_t first_use; /* the place of its first gather */
 } fetch;
 
 typedef AP_VEC(fetch) fetches;
 
-static ap_status add_casts(ordering *o, ap_map *moved, fetch *f, MlirOperation reader) {
+/* Appends the ops that `reader` depends on, unless they are in the order already. */
+static ap_status append_sources(ordering *o, ap_map *placed, ap_operations *order,
+                                MlirOperation reader) {
   MlirOperation producer = ap_producer_of(mlirOperationGetOperand(reader, 0));
-  if (!producer.ptr || ap_is_in(moved, producer))
+  if (!producer.ptr || ap_is_in(placed, producer))
     return AP_OK;
-  AP_TRY(add_casts(o, moved, f, producer));
-  TRY_APPEND(o, &f->casts, producer);
-  return ap_put_in(o->program, moved, producer);
+  AP_TRY(append_sources(o, placed, order, producer));
+  TRY_APPEND(o, order, producer);
+  return ap_put_in(o->program, placed, producer);
 }
 
-static ap_status find_fetches(ordering *o, const ap_operations *job, ap_map *moved,
+static ap_status find_fetches(ordering *o, const ap_operations *job, ap_map *placed,
                               fetches *found) {
   ap_map ready = {0};
   for (int64_t i = 0; i < job->count; i++) {
@@ -210,27 +212,50 @@ static ap_status find_fetches(ordering *o, const ap_operations *job, ap_map *mov
     if (found->count == 0 || is_full(&found->items[found->count - 1].gathers, ap_layer_of(op)))
       TRY_APPEND(o, found, (fetch){.first_use = i});
     fetch *last = &found->items[found->count - 1];
-    AP_TRY(add_casts(o, moved, last, op));
+
     AP_TRY(join(o, &last->gathers, op, ap_layer_of(op)));
-    AP_TRY(ap_put_in(o->program, moved, op));
+    AP_TRY(ap_put_in(o->program, placed, op));
   }
   return AP_OK;
 }
 
 static ap_status prefetch_weights(ordering *o, ap_operations *job) {
-  ap_map moved = {0};
+  ap_map placed = {0};
   fetches found = {0};
   ap_operations order = {0};
-  AP_TRY(find_fetches(o, job, &moved, &found));
+  AP_TRY(find_fetches(o, job, &placed, &found));
   for (int64_t i = 0, next = 0; i < job->count; i++) {
     for (; next < found.count && (next == 0 || found.items[next - 1].first_use <= i); next++) {
-      AP_TRY(append_all(o, &order, &found.items[next].casts));
-      AP_TRY(issue(o, &found.items[next].gathers, &order));
+      batch *gathers = &found.items[next].gathers;
+      for (int64_t j = 0; j < gathers->members.count; j++)
+        AP_TRY(append_sources(o, &placed, &order, gathers->members.items[j]));
+      AP_TRY(issue(o, gathers, &order));
     }
-    if (!ap_is_in(&moved, job->items[i]))
+    if (!ap_is_in(&placed, job->items[i]))
       TRY_APPEND(o, &order, job->items[i]);
+    AP_TRY(ap_put_in(o->program, &placed, job->items[i]));
   }
   *job = order;
+  return AP_OK;
+}
+
+/* Moves the updates, and what only they need, from `job` to `updates`. Kept apart, they cannot
+ * overtake a result or a gradient that still has to read a parameter. */
+static ap_status split_off_updates(ordering *o, ap_operations *job, ap_operations *updates) {
+  ap_map set = {0};
+  for (int64_t i = job->count - 1; i >= 0; i--) {
+    MlirOperation op = job->items[i];
+    bool belongs = mlirOperationGetNumResults(op) > 0 || ap_is(op, "ap.update");
+    for (intptr_t j = 0; j < mlirOperationGetNumResults(op); j++)
+      AP_FOR_EACH_USE (use, mlirOperationGetResult(op, j))
+        belongs &= ap_is_in(&set, mlirOpOperandGetOwner(use));
+    if (belongs)
+      AP_TRY(ap_put_in(o->program, &set, op));
+  }
+  ap_operations others = {0};
+  for (int64_t i = 0; i < job->count; i++)
+    TRY_APPEND(o, ap_is_in(&set, job->items[i]) ? updates : &others, job->items[i]);
+  *job = others;
   return AP_OK;
 }
 
@@ -239,7 +264,11 @@ static ap_status reorder(ordering *o, ap_operations job, int64_t role) {
   ap_operations order = {0};
   if (role == AP_ROLE_BACKWARD)
     AP_TRY(sink_weight_gradients(o, &job));
+  ap_operations updates = {0};
+  if (role == AP_ROLE_OPTIMIZER)
+    AP_TRY(split_off_updates(o, &job, &updates));
   AP_TRY(bucket_late(o, &job, runs_once, &order));
+  AP_TRY(bucket_late(o, &updates, runs_once, &order));
   if (!runs_once)
     AP_TRY(prefetch_weights(o, &order));
   for (int64_t i = 0; i < order.count; i++)
