@@ -17,10 +17,10 @@
 // RUN: autopar-opt %s --ap-cut-stages='pipeline-axis=pp chunks=2' --ap-propagate \
 // RUN:   | FileCheck %s --check-prefix=VIRTUAL
 // VIRTUAL: ap.chunks = [@stage0, @stage1, @stage0, @stage1]
-// VIRTUAL: ap.matmul {{.*}} {ap.chunk = 0 {{.*}} -> tensor<8x8xf32, #stage0_
-// VIRTUAL: ap.matmul {{.*}} {ap.chunk = 1 {{.*}} -> tensor<8x8xf32, #stage1_
-// VIRTUAL: ap.matmul {{.*}} {ap.chunk = 2 {{.*}} -> tensor<8x8xf32, #stage0_
-// VIRTUAL: ap.matmul {{.*}} {ap.chunk = 3 {{.*}} -> tensor<8x8xf32, #stage1_
+// VIRTUAL: ap.matmul {{.*}} {ap.chunk = 0 {{.*}} -> tensor<8x8xf32, #stage0_dp_all>
+// VIRTUAL: ap.matmul {{.*}} {ap.chunk = 1 {{.*}} -> tensor<8x8xf32, #stage1_dp_all>
+// VIRTUAL: ap.matmul {{.*}} {ap.chunk = 2 {{.*}} -> tensor<8x8xf32, #stage0_dp_all>
+// VIRTUAL: ap.matmul {{.*}} {ap.chunk = 3 {{.*}} -> tensor<8x8xf32, #stage1_dp_all>
 
 // Both copies get the same sum of their gradients.
 // RUN: autopar-opt %s --ap-cut-stages=pipeline-axis=pp --ap-optimizer=optimizer=sgd \
