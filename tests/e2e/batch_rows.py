@@ -1,7 +1,8 @@
 """Follows the batch's rows through a graph, to know which graphs micro-batches must accept.
 
 A value has the rows as the major part of one dim, is a SUM over them, or does not depend on them.
-Anything else may mix rows, or use a sum over them in a way that is not linear.
+Anything else may mix rows, or use a sum over them in a way that is not linear. Nor is a graph
+sure to be accepted if it has a trained weight for each row, since then the rows are no batch.
 """
 
 import math
@@ -31,6 +32,20 @@ def after_broadcast(value: Value, operand: Value, dim: int | None) -> int | None
     return None if dim is None else dim + len(value.shape) - len(operand.shape)
 
 
+def is_trained(value: Value) -> bool:
+    seen, frontier = set(), {value}
+    while frontier:
+        seen |= frontier
+        frontier = {operand for each in frontier for operand in each.operands} - seen
+    return any(each.mark == "ap.param" for each in seen)
+
+
+def need_no_weight_for_each_row(value: Value, rows: list[Rows], dim: int) -> None:
+    for operand, own in zip(value.operands, rows, strict=True):
+        place = dim - len(value.shape) + len(operand.shape)
+        need(own is not None or place < 0 or operand.shape[place] == 1 or not is_trained(operand))
+
+
 def of_sums(value: Value, rows: list[Rows]) -> Rows:
     need(set(rows) <= {SUM, None})
     is_linear = value.op in ("add", "sub", "neg", "reshard", "reshape", "transpose", "broadcast")
@@ -51,7 +66,10 @@ def of_matmul(value: Value, rows: list[Rows]) -> Rows:
         elif back is not None:
             places.append(len(value.shape) + (back if back < -2 else side - 2))
     need(places != [SUM])
-    return agreed(places)
+    result = agreed(places)
+    if result != SUM and result < len(value.shape) - 2:
+        need_no_weight_for_each_row(value, rows, result)
+    return result
 
 
 def of_reshape(value: Value, dim: int, batch: int) -> int:
@@ -97,9 +115,11 @@ def rows_of(value: Value, rows: list[Rows], batch: int) -> Rows:
             return rows[1]
         case "cross_entropy":
             need(dim != len(x.shape) - 1 and value.operands[1].op in ("argument", "constant"))
+            need(dim is not None or not is_trained(x))
             agreed(rows)
             return SUM
     operands = zip(value.operands, rows, strict=True)
     result = agreed([after_broadcast(value, operand, dim) for operand, dim in operands])
     need(value.op != "attention" or result == 0)
+    need_no_weight_for_each_row(value, rows, result)
     return result

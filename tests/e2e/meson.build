@@ -10,7 +10,7 @@ e2e_settings = {
 
 foreach topic : [
   'dropout', 'explain', 'files', 'gradients', 'llama', 'memory', 'optimizers', 'pipeline',
-  'property', 'refusals',
+  'pitfalls', 'property', 'refusals',
 ]
   test(
     topic,
@@ -37,6 +37,7 @@ e2e_runs = files(
   'test_memory.py',
   'test_optimizers.py',
   'test_pipeline.py',
+  'test_pitfalls.py',
   'test_property.py',
 )
 test(

@@ -43,6 +43,11 @@ def test_each_zero_stage_peaks_lower(autopar):
     assert saved == pytest.approx([2, 1, 1], abs=0.3)
 
 
+def test_accumulation_needs_no_second_copy_of_the_gradients(autopar):
+    plain, cut = (heavy_under_dp(autopar, f"--micro-batches={m}")["peak_bytes"] for m in (1, 2))
+    assert cut < plain + 0.5 * HEAVY.weight_bytes
+
+
 @pytest.mark.parametrize(
     ("flags", "least", "most"),
     [
@@ -156,6 +161,7 @@ MIXERS = {
     "softmax": lambda graph, y: graph.op("softmax", y, dim=0),
     "matmul": lambda graph, y: graph.op("matmul", y, y, transpose_b=True),
     "slice": lambda graph, y: graph.op("slice", y, starts=[1, 0], ends=[11, 6]),
+    "embedding": lambda graph, y: graph.op("embedding", y, graph.argument(np.array([0, 1]))),
     "sub": lambda graph, y: graph.op("sub", y, graph.op("reduce", y, kind="mean", dims=[0])),
     "tanh": lambda graph, y: graph.op("tanh", graph.op("reduce", y, kind="sum", dims=[0])),
 }

@@ -89,6 +89,14 @@ def test_stages_share_the_work_and_pass_only_the_stream(autopar):
     assert each_rank(report, "received_bytes") == [n * DEEP.stream_bytes for n in (1, 2, 2, 1)]
 
 
+def test_every_stage_keeps_the_split_of_the_batch(autopar):
+    flags = ["--mesh=pp=4,dp=2,tp=2", *DP, *TP, "--pipeline-axis=pp", "--micro-batches=4"]
+    whole, split = (
+        autopar.explain(DEEP.write(autopar), "--optimizer=adamw", *more) for more in ([], flags)
+    )
+    assert [sum(each_rank(split, "matmul_flops"))] == each_rank(whole, "matmul_flops")
+
+
 @pytest.mark.parametrize("schedule", ["1f1b", "zb"])
 def test_a_weight_of_three_stages_stays_one_weight(autopar, schedule):
     """Each stage also returns its copy, as it was before the last step."""
