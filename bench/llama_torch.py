@@ -195,7 +195,9 @@ def train(rank: int, args: argparse.Namespace, store: str) -> None:
     dist.all_reduce(means)
     if rank == 0:
         args.report.write_text(json.dumps(vars(llama.Timing(means.tolist(), seconds))))
-    dist.destroy_process_group()
+    # Tearing down gloo can hang once the other ranks have gone, so a finished rank just leaves.
+    dist.barrier()
+    os._exit(0)
 
 
 def main() -> None:
