@@ -39,7 +39,7 @@ KERNEL_TESTS = [
     f"tests/unit/spelling/spelling_{topic}_test"
     for topic in ("loops", "math", "attention", "scatter")
 ]
-BINARIES = [AUTOPAR, "examples/write-llama", *RUNTIME_TESTS, *KERNEL_TESTS]
+BINARIES = [AUTOPAR, "tools/autopar-opt", "examples/write-llama", *RUNTIME_TESTS, *KERNEL_TESTS]
 SOURCES = ["tests/gpu/block.mlir", "tests/e2e/**/*", "examples/*.mlir", "bench/*.py"]
 # A copy of one of these could clash with the machine's own, which NVIDIA's libraries need too.
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
