@@ -185,17 +185,21 @@ static ap_status protect_outputs(fuser *f) {
 
 static ap_status add_op(fuser *f, const ap_op *op) {
   ap_schedule *s = f->schedule;
-  ap_value *result = op->num_results > 0 ? ap_result_value(s, op, 0) : NULL;
+
   switch (op->def->form) {
   case AP_FORM_ELEMENTS:
-  case AP_FORM_VIEW:
-    if (!result || !result->is_stored)
-      return AP_OK;
-    return add_stage(f, (ap_stage){.target = result, .source = result}, op->handle);
+  case AP_FORM_VIEW: {
+    ap_value *result = ap_result_value(s, op, 0);
+    return result->is_stored
+               ? add_stage(f, (ap_stage){.target = result, .source = result}, op->handle)
+               : AP_OK;
+  }
   case AP_FORM_REDUCE:
-    return add_stage(
-        f, (ap_stage){.target = result, .source = ap_operand_value(s, op, 0), .reduces = op},
-        op->handle);
+    return add_stage(f,
+                     (ap_stage){.target = ap_result_value(s, op, 0),
+                                .source = ap_operand_value(s, op, 0),
+                                .reduces = op},
+                     op->handle);
   case AP_FORM_UPDATE:
     for (int i = 0; i < op->num_operands; i += 2) {
       ap_stage copy = {.target = ap_operand_value(s, op, i),
@@ -215,8 +219,8 @@ static ap_status add_op(fuser *f, const ap_op *op) {
   default:
     for (int i = 0; i < op->num_operands; i++)
       AP_TRY(check_current(s, ap_operand_value(s, op, i), op->handle));
-    if (result)
-      result->storage->is_overwritten = result->storage->is_argument;
+    ap_storage *written = ap_result_value(s, op, 0)->storage;
+    written->is_overwritten = written->is_argument;
     AP_TRY(start_group(f, op->handle));
     f->open->op = op;
     f->open = NULL;

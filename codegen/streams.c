@@ -70,8 +70,8 @@ ap_status ap_assign_streams(ap_schedule *s, ap_timeline *t) {
   AP_TRY_NEW(&t->arena, k.events, s->actions.count, s->err);
   for (int64_t moment = 0; moment < t->moments.count; moment++) {
     ap_moment *now = &t->moments.items[moment];
-    const ap_moment *before = moment > 0 ? now - 1 : NULL;
-    int64_t end = before && before->action->rest_of_bucket > 0 ? 0 : latest_conflict(&k, moment);
+    int64_t end =
+        moment > 0 && now[-1].action->rest_of_bucket > 0 ? 0 : latest_conflict(&k, moment);
     if (end > k.awaited) {
       ap_moment *awaited = &t->moments.items[end - 1];
       int64_t *event = &k.events[awaited->action - s->actions.items];
@@ -82,7 +82,7 @@ ap_status ap_assign_streams(ap_schedule *s, ap_timeline *t) {
     if (!is_collective(now))
       continue;
     now->stream = AP_STREAM_COMMUNICATION;
-    now->syncs = before && !is_collective(before);
+    now->syncs = moment > 0 && !is_collective(&now[-1]);
     note_accesses(t, moment);
   }
   await(&k, t->moments.count, t->moments.count + 1);

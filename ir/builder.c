@@ -220,7 +220,7 @@ MlirValue ap_build(ap_builder *builder, const ap_request *request) {
     ap_error_prefix(&builder->program->error, "%s", request->name);
     return (MlirValue){0};
   }
-  MlirValue operands[AP_MAX_OPERANDS];
+  MlirValue operands[AP_MAX_OPERANDS] = {{0}};
   for (int i = 0; i < op.num_operands; i++)
     operands[i] = request->operands[i];
   if (builder->mesh && op.def->rule)

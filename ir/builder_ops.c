@@ -144,9 +144,9 @@ MlirValue ap_build_unsqueeze(ap_builder *builder, MlirValue x, int dim) {
   ap_type like = {.dtype = type->dtype, .rank = type->rank + 1, .layout.mesh = type->layout.mesh};
   if (!expect(builder, like.rank <= AP_MAX_DIMS, "the tensor is over the limit of 12 dims"))
     return (MlirValue){0};
-  for (int i = 0; i < like.rank; i++) {
-    like.shape[i] = i == dim ? 1 : type->shape[i - (i > dim)];
-    like.layout.dims[i] = i == dim ? 0 : type->layout.dims[i - (i > dim)];
+  for (int i = 0, old = 0; i < like.rank; old += i != dim, i++) {
+    like.shape[i] = i == dim ? 1 : type->shape[old];
+    like.layout.dims[i] = i == dim ? 0 : type->layout.dims[old];
   }
   return ap_build_reshape_like(builder, x, &like);
 }

@@ -29,10 +29,11 @@ static double least_overlap(const ap_type *from, const ap_type *to) {
     ap_axes new = ap_axes_filter(to->layout.dims[dim], wide);
     int64_t size = to->shape[dim];
     int64_t old_parts = ap_mesh_parts(mesh, old), new_parts = ap_mesh_parts(mesh, new);
+    int64_t last_in_group = old_parts / new_parts - 1;
     if (ap_axes_start_with(new, old) && ap_cuts_nest(size, old_parts, new_parts))
       elements *= (double)ap_type_block_extent(to, dim);
     else if (ap_axes_start_with(old, new))
-      elements *= (double)ap_cut_range(size, old_parts, old_parts / new_parts - 1).extent;
+      elements *= (double)ap_cut_range(size, old_parts, last_in_group).extent;
     else
       return 0;
   }
@@ -80,7 +81,8 @@ static ap_layout sliced_towards(const ap_layout *from, const ap_layout *to) {
     int count = ap_axes_count(from->dims[dim]);
     if (!ap_axes_start_with(to->dims[dim], from->dims[dim]))
       continue;
-    while (count < ap_axes_count(to->dims[dim]) && copies >> ap_axes_at(to->dims[dim], count) & 1)
+    while (count < ap_axes_count(to->dims[dim]) &&
+           copies & ap_axes_set(ap_axes_one(ap_axes_at(to->dims[dim], count))))
       count++;
     sliced.dims[dim] = ap_axes_take(to->dims[dim], count);
   }

@@ -9,7 +9,8 @@ static ap_status cross_entropy_shape(const ap_op *op, ap_type *results, ap_error
   ap_type rows = *op->tensors[0];
   AP_TRY(ap_expect_float(&rows, "its logits", err));
   AP_TRY(ap_expect_dtype(op->tensors[1], AP_I64, "its labels", err));
-  if (rows.rank == 0 || rows.shape[--rows.rank] == 0 || !ap_type_same_shape(&rows, op->tensors[1]))
+  rows.rank--;
+  if (rows.rank < 0 || rows.shape[rows.rank] == 0 || !ap_type_same_shape(&rows, op->tensors[1]))
     return ap_fail(err, AP_INVALID, "needs logits [..., V] and labels [...], not %s and %s",
                    ap_shape_phrase(op->tensors[0]).text, ap_shape_phrase(op->tensors[1]).text);
   results[0] = (ap_type){.dtype = results[0].dtype == AP_F32 ? AP_F32 : rows.dtype};

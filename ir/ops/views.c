@@ -42,9 +42,9 @@ static void reshape_rule(const ap_op *op, ap_rule *rule) {
       ap_factors factor = ap_rule_factor(rule, shared);
       rule->dims[0][in.dim] |= factor;
       rule->dims[1][out.dim] |= factor;
+      in.rest /= shared;
+      out.rest /= shared;
     }
-    in.rest /= shared;
-    out.rest /= shared;
     if (in.rest == 1 || out.rest == 1)
       continue;
     while (in.rest != out.rest) {

@@ -104,7 +104,7 @@ static MlirValue part_of(cutter *c, ap_builder *user, MlirValue value, int dim, 
 /* Builds the op for one size, with the rows where `trail` says; NULL for an op that has none. */
 static void cut_op(cutter *c, ap_op *op, const ap_trail *trail, int which) {
   ap_builder b = builder_for(c, op->handle, which);
-  MlirValue operands[AP_MAX_OPERANDS], results[AP_MAX_RESULTS] = {{0}};
+  MlirValue operands[AP_MAX_OPERANDS] = {{0}}, results[AP_MAX_RESULTS] = {{0}};
   for (int i = 0; i < op->num_operands; i++)
     operands[i] =
         part_of(c, &b, mlirOperationGetOperand(op->handle, i), trail ? trail->dims[i] : -1, which);

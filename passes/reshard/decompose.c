@@ -51,7 +51,7 @@ static ap_status join_family(ap_program *program, ap_map *families, MlirOperatio
 
 static ap_status cheapest_source(ap_program *program, const family *f, MlirOperation place,
                                  const ap_layout *to, source *out_source) {
-  out_source->route.bytes = INFINITY;
+  *out_source = (source){.route.bytes = INFINITY};
   for (int64_t i = 0; i < f->members.count; i++) {
     source candidate = {.value = f->members.items[i]};
     const ap_type *type;
