@@ -146,8 +146,12 @@ def robust_answer(
 ) -> Tensors:
     """The reference's outputs, unless they are Fragile."""
     rounding = Rounding(precision)
-    trials = [evaluate(graph, training, steps, rounding) for _ in range(2)]
-    answer = evaluate(graph, training, steps)
+    try:
+        trials = [evaluate(graph, training, steps, rounding) for _ in range(2)]
+        answer = evaluate(graph, training, steps)
+    except IndexError:
+        # A computed id has left its table, so the graph has no answer.
+        raise Fragile from None
     for trial in trials:
         for name, rounded in trial.items():
             if not difference(rounded, answer[name]) <= precision.tolerance / precision.headroom:
