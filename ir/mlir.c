@@ -1,8 +1,11 @@
 #include "ir/mlir.h"
 
 MlirStringRef ap_string_of(MlirAttribute attribute) {
-  return attribute.ptr && mlirAttributeIsAString(attribute) ? mlirStringAttrGetValue(attribute)
-                                                            : ap_ref("");
+  if (!attribute.ptr || !mlirAttributeIsAString(attribute))
+    return ap_ref("");
+  /* MLIR gives an empty string no address, which the functions of string.h forbid. */
+  MlirStringRef string = mlirStringAttrGetValue(attribute);
+  return string.length > 0 ? string : ap_ref("");
 }
 
 int64_t ap_count_of(MlirAttribute attribute) {

@@ -95,6 +95,8 @@ ap_status ap_program_add_mesh(ap_program *program, const char *name, const ap_me
 
 ap_status ap_find_mesh(ap_program *program, MlirAttribute symbol, const ap_mesh **out_mesh) {
   MlirStringRef name = mlirFlatSymbolRefAttrGetValue(symbol);
+  if (name.length == 0)
+    name = ap_ref("");
   *out_mesh = ap_map_find(&program->meshes_by_name, name.data, name.length);
   if (*out_mesh)
     return AP_OK;
