@@ -130,22 +130,33 @@ static ap_status read_header(ap_tensor_file *file, ap_error *err) {
   return AP_OK;
 }
 
-ap_status ap_tensor_file_open(const char *path, ap_error *err, ap_tensor_file **out_file) {
-  ap_tensor_file *file = *out_file = calloc(1, sizeof *file);
+/* `source` has a path, and bytes unless they are still to be loaded. */
+static ap_status open_file(ap_tensor_file source, ap_error *err, ap_tensor_file **out_file) {
+  ap_tensor_file *file = *out_file = malloc(sizeof *file);
   if (!file)
     return ap_out_of_memory(err);
-  file->path = path;
-  ap_status status = load_bytes(file, err);
+  *file = source;
+  ap_status status = file->bytes ? AP_OK : load_bytes(file, err);
   if (status == AP_OK) {
     status = read_header(file, err);
     if (status != AP_OK)
-      ap_error_prefix(err, "%s", path);
+      ap_error_prefix(err, "%s", file->path);
   }
   if (status != AP_OK) {
     ap_tensor_file_close(file);
     *out_file = NULL;
   }
   return status;
+}
+
+ap_status ap_tensor_file_open(const char *path, ap_error *err, ap_tensor_file **out_file) {
+  return open_file((ap_tensor_file){.path = path}, err, out_file);
+}
+
+ap_status ap_tensor_file_view(const void *bytes, size_t size, const char *name, ap_error *err,
+                              ap_tensor_file **out_file) {
+  ap_tensor_file source = {.path = name, .bytes = bytes ? bytes : "", .size = (int64_t)size};
+  return open_file(source, err, out_file);
 }
 
 void ap_tensor_file_close(ap_tensor_file *file) {

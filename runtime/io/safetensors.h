@@ -20,6 +20,9 @@ typedef struct ap_stored_tensor {
 /* Maps the file and checks its header. Borrows `path`. Messages name the file. */
 AP_NODISCARD ap_status ap_tensor_file_open(const char *path, ap_error *err,
                                            ap_tensor_file **out_file);
+/* The same for a file in memory. Borrows `bytes` and `name`. */
+AP_NODISCARD ap_status ap_tensor_file_view(const void *bytes, size_t size, const char *name,
+                                           ap_error *err, ap_tensor_file **out_file);
 /* Accepts NULL. */
 void ap_tensor_file_close(ap_tensor_file *file);
 
