@@ -24,6 +24,7 @@ subdir('dialects')
 subdir('ir')
 subdir('codegen')
 subdir('passes')
+subdir('lib')
 subdir('tools')
 subdir('examples')
 

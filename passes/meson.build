@@ -1,7 +1,5 @@
-options = declare_dependency(
-  link_with: static_library('autopar-options', 'options.c', dependencies: base),
-  dependencies: base,
-)
+options_lib = static_library('autopar-options', 'options.c', dependencies: base)
+options = declare_dependency(link_with: options_lib, dependencies: base)
 
 compiler_lib = static_library(
   'autopar-passes',

@@ -13,6 +13,8 @@
 #include "autopar/status.h"
 #include "autopar/tensor.h"
 
+AP_BEGIN_DECLS
+
 typedef struct ap_builder ap_builder;
 
 /* A shape, a permutation or a list of dims. */
@@ -85,5 +87,7 @@ MlirValue ap_build_attention(ap_builder *builder, MlirValue q, MlirValue k, Mlir
                              const MlirValue *mask, bool causal);
 MlirValue ap_build_cross_entropy(ap_builder *builder, MlirValue logits, MlirValue labels);
 MlirValue ap_build_dropout(ap_builder *builder, MlirValue x, double p);
+
+AP_END_DECLS
 
 #endif

@@ -7,6 +7,8 @@
 #include "autopar/options.h"
 #include "autopar/status.h"
 
+AP_BEGIN_DECLS
+
 typedef struct ap_plan ap_plan;
 
 /* Compiles the `size` bytes of `source`, MLIR text or bytecode. Messages call it `name`.
@@ -21,5 +23,7 @@ AP_NODISCARD ap_status ap_compile(const void *source, size_t size, const char *n
 AP_NODISCARD ap_status ap_compile_reference(const void *source, size_t size, const char *name,
                                             const ap_options *options, ap_error *err,
                                             ap_plan **out_plan);
+
+AP_END_DECLS
 
 #endif

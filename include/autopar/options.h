@@ -4,6 +4,8 @@
 
 #include "autopar/status.h"
 
+AP_BEGIN_DECLS
+
 typedef struct ap_options ap_options;
 
 /* The caller owns `*out_options` and frees it with ap_options_destroy(). */
@@ -34,5 +36,7 @@ typedef struct ap_option_info {
 
 /* Lists the options; NULL after the last. Static. */
 const ap_option_info *ap_option_info_at(int index);
+
+AP_END_DECLS
 
 #endif

@@ -12,6 +12,8 @@
 #include "autopar/status.h"
 #include "autopar/tensor.h"
 
+AP_BEGIN_DECLS
+
 typedef struct ap_plan ap_plan;
 typedef struct ap_session ap_session;
 
@@ -97,5 +99,15 @@ AP_NODISCARD ap_status ap_plan_report(const ap_plan *plan, int64_t rank, double 
                                       ap_error *err, char **out_json);
 AP_NODISCARD ap_status ap_session_report(ap_session *session, int64_t rank, double compile_seconds,
                                          ap_error *err, char **out_json);
+
+/* What `autopar explain` prints, under the heading `name`, for one rank or AP_ALL_RANKS. The caller
+ * owns `*out_text` and frees it with free(). */
+AP_NODISCARD ap_status ap_plan_explain(const ap_plan *plan, const char *name, int64_t rank,
+                                       ap_error *err, char **out_text);
+
+/* The compiler's warning number `index`, counting from 0; NULL past the last. Owned by the plan. */
+const char *ap_plan_warning(const ap_plan *plan, int64_t index);
+
+AP_END_DECLS
 
 #endif

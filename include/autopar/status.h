@@ -4,6 +4,14 @@
 
 #define AP_NODISCARD __attribute__((warn_unused_result))
 
+#ifdef __cplusplus
+#define AP_BEGIN_DECLS extern "C" {
+#define AP_END_DECLS }
+#else
+#define AP_BEGIN_DECLS
+#define AP_END_DECLS
+#endif
+
 typedef enum ap_status {
   AP_OK = 0,
   AP_INVALID,     /* a wrong program, plan or tensor */

@@ -34,3 +34,10 @@ mlir = declare_dependency(
   link_args: link_args + ['-Wl,--end-group'],
   dependencies: [dependency('zlib'), dependency('libzstd'), dependency('threads')],
 )
+
+# All of these parts of the C API, used or not, for a shared library that passes them on.
+link_args = ['-Wl,--whole-archive']
+foreach part : ['IR', 'Debug', 'Func', 'Interfaces', 'IRDL', 'Transforms']
+  link_args += lib_dir / 'libMLIRCAPI' + part + '.a'
+endforeach
+mlir_c_api = declare_dependency(link_args: link_args + ['-Wl,--no-whole-archive'])

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "runtime/device/device.h"
-#include "tools/autopar/explain/survey.h"
+#include "runtime/explain/survey.h"
 #include "tools/autopar/run.h"
 
 enum { EXIT_WRONG_COMMAND_LINE = 2 };

@@ -1,9 +1,9 @@
 /* The simulated schedule, the memory over it and the phrases of `explain`, on a plan made by hand.
  */
+#include "runtime/explain/memory.h"
+#include "runtime/explain/survey.h"
 #include "runtime/plan/check.h"
 #include "tests/unit/runtime/sketch.h"
-#include "tools/autopar/explain/memory.h"
-#include "tools/autopar/explain/survey.h"
 
 enum { SIDE = 8, BYTES = 4 * SIDE * SIDE, FLOPS = 2 * SIDE * SIDE * SIDE, MICRO_BATCHES = 3 };
 

@@ -1,11 +1,11 @@
-#include "tools/autopar/explain/charts.h"
+#include "runtime/explain/charts.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
 #include "base/checked.h"
-#include "tools/autopar/explain/memory.h"
+#include "runtime/explain/memory.h"
 
 enum { LEFT = 104, PLOT = 960, RIGHT = 72, GAP = 5 };
 

@@ -1,4 +1,4 @@
-#include "tools/autopar/explain/survey.h"
+#include "runtime/explain/survey.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -2,8 +2,8 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "runtime/explain/charts.h"
 #include "runtime/io/file.h"
-#include "tools/autopar/explain/charts.h"
 
 static const char style[] =
     ":root{color-scheme:light dark;--page:#fff;--ink:#1c2330;--faint:#667085;--rule:#e4e7ec;"

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/checked.h"
-#include "tools/autopar/explain/survey.h"
+#include "runtime/explain/survey.h"
 
 enum { LINE_WIDTH = 100, INDENT = 2, GAP = 2 };
 

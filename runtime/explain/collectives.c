@@ -8,8 +8,8 @@
 
 #include "autopar/runtime.h"
 #include "base/map.h"
+#include "runtime/explain/survey.h"
 #include "runtime/plan/query.h"
-#include "tools/autopar/explain/survey.h"
 
 /* The rank table has refused any plan whose figures overflow. */
 typedef struct load {

@@ -1,4 +1,4 @@
-#include "tools/autopar/explain/phrases.h"
+#include "runtime/explain/phrases.h"
 
 #include <inttypes.h>
 #include <stdio.h>

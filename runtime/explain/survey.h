@@ -1,12 +1,12 @@
 /* All that `explain` says about a plan, ready to be set as text or as a page. */
-#ifndef AP_TOOLS_AUTOPAR_EXPLAIN_SURVEY_H
-#define AP_TOOLS_AUTOPAR_EXPLAIN_SURVEY_H
+#ifndef AP_RUNTIME_EXPLAIN_SURVEY_H
+#define AP_RUNTIME_EXPLAIN_SURVEY_H
 
 #include <stdio.h>
 
+#include "runtime/explain/phrases.h"
+#include "runtime/explain/schedule.h"
 #include "runtime/plan/forecast.h"
-#include "tools/autopar/explain/phrases.h"
-#include "tools/autopar/explain/schedule.h"
 
 enum { MOST_COLUMNS = 7 };
 

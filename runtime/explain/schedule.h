@@ -2,8 +2,8 @@
  *
  * A matrix product takes as long as it has operations, and all else takes no time. A sender never
  * waits; what it sends holds back the job that needs it. */
-#ifndef AP_TOOLS_AUTOPAR_EXPLAIN_SCHEDULE_H
-#define AP_TOOLS_AUTOPAR_EXPLAIN_SCHEDULE_H
+#ifndef AP_RUNTIME_EXPLAIN_SCHEDULE_H
+#define AP_RUNTIME_EXPLAIN_SCHEDULE_H
 
 #include "runtime/plan/plan.h"
 

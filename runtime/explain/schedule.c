@@ -1,4 +1,4 @@
-#include "tools/autopar/explain/schedule.h"
+#include "runtime/explain/schedule.h"
 
 #include <math.h>
 
