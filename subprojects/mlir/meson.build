@@ -37,7 +37,7 @@ mlir = declare_dependency(
 
 # All of these parts of the C API, used or not, for a shared library that passes them on.
 link_args = ['-Wl,--whole-archive']
-foreach part : ['IR', 'Debug', 'Func', 'Interfaces', 'IRDL', 'Transforms']
+foreach part : ['IR', 'Debug', 'Interfaces', 'IRDL', 'Transforms']
   link_args += lib_dir / 'libMLIRCAPI' + part + '.a'
 endforeach
 mlir_c_api = declare_dependency(link_args: link_args + ['-Wl,--no-whole-archive'])
