@@ -1,4 +1,4 @@
-"""Trains the Llama of examples/llama.c in PyTorch eager, and writes each step's loss and time.
+"""Trains the Llama of examples/llama.c in PyTorch, and writes each step's loss and time.
 
 The sizes, weights and batch come from the tensors that autopar is given. Each rank is a process,
 with one core and gloo on the CPU, or with one GPU and NCCL.
@@ -6,12 +6,10 @@ with one core and gloo on the CPU, or with one GPU and NCCL.
 
 import argparse
 import contextlib
-import json
 import os
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import llama
@@ -136,6 +134,11 @@ def build_step(args: argparse.Namespace, rank: int) -> Callable[[], Tensor]:
         split_tensors(whole, mesh, sequence=args.strategy == "sequence")
     else:
         ids, labels = ids.chunk(args.ranks)[rank], labels.chunk(args.ranks)[rank]
+    cross_entropy: Callable[[Tensor, Tensor], Tensor] = functional.cross_entropy
+    if args.compile:
+        for layer in whole.layers:
+            layer.compile()
+        cross_entropy = cross_entropy if splits_logits else torch.compile(cross_entropy)
     if args.strategy == "dp":
         model = nn.parallel.DistributedDataParallel(whole, gradient_as_bucket_view=True)
     if args.strategy == "zero3":
@@ -157,7 +160,7 @@ def build_step(args: argparse.Namespace, rank: int) -> Callable[[], Tensor]:
 
     def step() -> Tensor:
         with loss_parallel() if splits_logits else contextlib.nullcontext():
-            loss = functional.cross_entropy(model(ids).flatten(0, 1), labels.flatten())
+            loss = cross_entropy(model(ids).flatten(0, 1), labels.flatten())
             torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -186,30 +189,28 @@ def train(rank: int, args: argparse.Namespace, store: str) -> None:
         return time.perf_counter()
 
     step = build_step(args, rank)
-    losses, seconds = [], []
+    losses, seconds, ends = [], [], []
     for _ in range(args.steps):
         start = now()
         losses.append(step())
         seconds.append(now() - start)
+        ends.append(time.time())
     means = torch.stack(losses) / args.ranks
     dist.all_reduce(means)
     if rank == 0:
-        args.report.write_text(json.dumps(vars(llama.Timing(means.tolist(), seconds))))
+        llama.Timing(means.tolist(), seconds, ends[0]).write(args.report)
     # Tearing down gloo can hang once the other ranks have gone, so a finished rank just leaves.
     dist.barrier()
     os._exit(0)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tensors", type=Path, help="a safetensors file")
-    parser.add_argument("report", type=Path)
-    parser.add_argument("--strategy", choices=llama.STRATEGIES, required=True)
-    parser.add_argument("--ranks", type=int, required=True)
-    parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
+    parser = llama.peer_arguments(__doc__)
+    parser.add_argument("--compile", action="store_true", help="each layer, and an unsplit loss")
     args = parser.parse_args()
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1"
+    )
     with tempfile.TemporaryDirectory() as folder:
         start: Callable[..., object] = start_processes
         start(train, (args, f"{folder}/store"), args.ranks)
