@@ -1,13 +1,14 @@
-/* A plan file, as it is and with its size and checksum put right, so that changes reach the checker.
- * What is accepted goes on to the forecast and to `explain`, and must be stored unchanged. */
+/* A plan file, as it is and with its size and checksum put right, so that changes reach the
+ * checker. What is accepted goes on to the forecast and to `explain`, and must be stored unchanged.
+ */
 #include <string.h>
 
 #include "autopar/runtime.h"
 #include "base/hash.h"
+#include "runtime/explain/survey.h"
 #include "runtime/plan/fields.h"
 #include "runtime/plan/format.h"
 #include "tests/fuzz/target.h"
-#include "tools/autopar/explain/survey.h"
 
 enum { SIZE_AT = 16, HEADER_BYTES = 24, CHECKSUM_BYTES = 16, MOST_LISTED_RANKS = 64 };
 
