@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "codegen/plan_names.h"
 #include "codegen/spelling/spelling.h"
+#include "ir/diagnostics.h"
 #include "ir/program.h"
 
 typedef struct writer {
@@ -17,6 +18,12 @@ typedef struct writer {
   AP_VEC(ap_kernel) kernels;
   AP_VEC(ap_plan_program) programs;
 } writer;
+
+/* An embedder's pass may have changed the module since it was lowered. */
+static ap_status malformed(writer *w, MlirOperation op, const char *problem) {
+  return ap_fail_at(&w->program, mlirOperationGetLocation(op), "'%.*s' %s",
+                    AP_REF_ARGS(ap_name_of(op)), problem);
+}
 
 static int64_t number_of(MlirOperation op, const char *name) {
   MlirAttribute attribute = ap_get(op, name);
@@ -89,6 +96,8 @@ static ap_status type_index(writer *w, MlirAttribute attribute, int64_t *out_ind
     return AP_OK;
   const ap_type *source;
   AP_TRY(ap_read_type(&w->program, mlirTypeAttrGetValue(attribute), &source));
+  if (!source->layout.mesh)
+    return ap_fail(w->err, AP_INVALID, "a tensor of the plan has no layout");
   ap_type type = *source;
   type.layout.mesh = &w->plan->meshes[recall(w, source->layout.mesh)];
   *out_index = w->types.count;
@@ -133,6 +142,12 @@ static ap_status write_kernel(writer *w, MlirOperation op) {
   return AP_OK;
 }
 
+static bool is_cut(MlirAttribute pair) {
+  return mlirAttributeIsAArray(pair) && mlirArrayAttrGetNumElements(pair) == 2 &&
+         mlirAttributeIsAInteger(mlirArrayAttrGetElement(pair, 0)) &&
+         mlirAttributeIsAArray(mlirArrayAttrGetElement(pair, 1));
+}
+
 static ap_status write_launch(writer *w, MlirOperation op, ap_instruction *instruction) {
   MlirAttribute list = ap_get(op, "cuts");
   ap_cut *cuts;
@@ -142,6 +157,8 @@ static ap_status write_launch(writer *w, MlirOperation op, ap_instruction *instr
   AP_TRY_NEW(w->arena, cuts, instruction->num_cuts, w->err);
   for (int i = 0; i < instruction->num_cuts; i++) {
     MlirAttribute pair = mlirArrayAttrGetElement(list, i);
+    if (!is_cut(pair))
+      return malformed(w, op, "has a cut that is not a size and a list of axes");
     cuts[i].size = mlirIntegerAttrGetValueInt(mlirArrayAttrGetElement(pair, 0));
     AP_TRY(ap_read_axes(&w->plan->meshes[instruction->mesh], mlirArrayAttrGetElement(pair, 1),
                         w->err, &cuts[i].axes));
@@ -164,6 +181,9 @@ static ap_status write_place(writer *w, MlirLocation location, const char **out_
 
 static ap_status write_instruction(writer *w, MlirOperation op, ap_instruction *instruction) {
   MlirStringRef name = ap_name_of(op);
+  if (!ap_ref_is(mlirStringRefCreate(name.data, name.length < 5 ? 0 : 5), "plan.") ||
+      !ap_get(op, "stream").ptr)
+    return malformed(w, op, "cannot be in a job");
   const char *dot = memrchr(name.data, '.', name.length);
   MlirStringRef verb = mlirStringRefCreate(dot + 1, (size_t)(name.data + name.length - dot - 1));
   *instruction = (ap_instruction){
@@ -200,6 +220,11 @@ static ap_status write_instruction(writer *w, MlirOperation op, ap_instruction *
 }
 
 static ap_status write_buffer(writer *w, MlirOperation op, ap_plan_program *program) {
+  if (!ap_is(op, "plan.buffer"))
+    return malformed(w, op, "cannot be in a program");
+  if (ap_get(op, "binding").ptr &&
+      (number_of(op, "binding") < 0 || number_of(op, "binding") >= w->bindings.count))
+    return malformed(w, op, "binds a tensor that the plan lacks");
   ap_buffer *buffer = &program->buffers[program->num_buffers];
   buffer->offset = number_of(op, "offset");
   buffer->bytes = number_of(op, "bytes");
@@ -210,6 +235,11 @@ static ap_status write_buffer(writer *w, MlirOperation op, ap_plan_program *prog
 }
 
 static ap_status write_job(writer *w, MlirOperation op, ap_plan_program *program) {
+  if (ap_string_of(ap_get(op, "kind")).length != 1)
+    return malformed(w, op, "needs a kind of one letter");
+  if (ap_get(op, "repeats").ptr &&
+      (number_of(op, "repeats") < 0 || number_of(op, "repeats") >= program->num_jobs))
+    return malformed(w, op, "repeats a job that does not come before it");
   ap_job *job = &program->jobs[program->num_jobs++];
   *job = (ap_job){.kind = ap_string_of(ap_get(op, "kind")).data[0],
                   .micro_batch = number_of(op, "micro_batch"),
@@ -279,6 +309,8 @@ static ap_status write_module(writer *w, MlirOperation module) {
       if (ap_is(op, parts[i].name))
         AP_TRY(parts[i].write(w, op));
   ap_plan *plan = w->plan;
+  if (!plan->prelude)
+    return ap_fail(w->err, AP_INVALID, "the module holds no plan: run --ap-lower-to-plan first");
   plan->num_types = w->types.count;
   plan->types = w->types.items;
   plan->num_bindings = w->bindings.count;
@@ -295,7 +327,7 @@ ap_status ap_write_plan(MlirOperation module, ap_plan *plan, ap_error *err) {
   w.err = &w.program.error;
   ap_status status = write_module(&w, module);
   if (status != AP_OK)
-    *err = w.program.error;
+    ap_error_at(err, w.program.error_location, &w.program.error);
   ap_program_close(&w.program);
   return status;
 }

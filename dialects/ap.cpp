@@ -7,6 +7,7 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Builders.h"
+#include "mlir/IR/BuiltinDialect.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/ADT/StringExtras.h"
@@ -153,6 +154,17 @@ void ap_bridge_add_dialects(MlirDialectRegistry handle, const ap_dialect_hooks *
 
 const ap_dialect_hooks *ap_bridge_hooks(MlirContext context) {
   return static_cast<ApDialect *>(unwrap(context)->getOrLoadDialect("ap"))->hooks;
+}
+
+// A type id is the address of a variable, so each copy of MLIR has its own.
+bool ap_bridge_owns(MlirContext context) {
+  Dialect *builtin = unwrap(context)->getLoadedDialect("builtin");
+  return builtin && builtin->getTypeID() == TypeID::get<BuiltinDialect>();
+}
+
+bool ap_bridge_is_loaded(MlirContext context) {
+  return llvm::all_of(std::array{"ap", "plan", "func"},
+                      [&](const char *name) { return unwrap(context)->getLoadedDialect(name); });
 }
 
 MlirAttribute ap_bridge_dist_get(ap_dist_fields fields) {

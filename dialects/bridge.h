@@ -23,6 +23,9 @@ typedef struct ap_dialect_hooks {
 /* Adds ap, plan, and the stock dialects that programs may use. `hooks` must be static. */
 void ap_bridge_add_dialects(MlirDialectRegistry registry, const ap_dialect_hooks *hooks);
 const ap_dialect_hooks *ap_bridge_hooks(MlirContext context);
+/* Whether this copy of MLIR made the context, and whether the dialects are loaded in it. */
+bool ap_bridge_owns(MlirContext context);
+bool ap_bridge_is_loaded(MlirContext context);
 
 /* The parameters of #ap.dist. `dims` is an array of arrays of axis names, and `pending` an array of
  * axis names. `reduction` is the string "sum", "max" or "min". */
@@ -52,6 +55,10 @@ void ap_bridge_register_pass(const ap_pass_def *def);
 /* Appends a pass, with those of the settings that it takes. */
 void ap_bridge_add_pass(MlirOpPassManager manager, const ap_pass_def *def, int64_t count,
                         const ap_setting *settings);
+
+/* What MLIR would abort for, or not check at all. */
+bool ap_bridge_takes_modules(MlirOpPassManager manager);
+bool ap_bridge_manages(MlirPassManager manager, MlirContext context);
 
 /* The C API emits only errors. */
 void ap_bridge_warn(MlirLocation location, const char *message);

@@ -66,9 +66,10 @@ struct RowPass : OperationPass<ModuleOp> {
   }
 
   LogicalResult initialize(MLIRContext *context) override {
-    context->getOrLoadDialect("ap");
-    context->getOrLoadDialect("plan");
-    return success();
+    if (context->getOrLoadDialect("ap") && context->getOrLoadDialect("plan"))
+      return success();
+    return emitError(UnknownLoc::get(context), def->name)
+           << " needs autopar's dialects: call ap_load_dialects() first";
   }
 
   void runOnOperation() override {
@@ -115,6 +116,15 @@ void ap_bridge_add_pass(MlirOpPassManager manager, const ap_pass_def *def, int64
   for (int64_t i = 0; i < count; i++)
     pass->set(settings[i].name, settings[i].value);
   unwrap(manager)->addPass(std::move(pass));
+}
+
+bool ap_bridge_takes_modules(MlirOpPassManager manager) {
+  StringRef module = ModuleOp::getOperationName();
+  return unwrap(manager)->getOpName().value_or(module) == module;
+}
+
+bool ap_bridge_manages(MlirPassManager manager, MlirContext context) {
+  return unwrap(manager)->getContext() == unwrap(context);
 }
 
 void ap_bridge_warn(MlirLocation location, const char *message) {

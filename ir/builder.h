@@ -17,6 +17,7 @@ struct ap_builder {
   MlirLocation location;
   ap_origin origin;
   const ap_mesh *mesh; /* of ops without operands; NULL in a function that has no layouts yet */
+  bool is_standalone;  /* made by a caller, rather than by a pass */
 };
 
 /* Builds before `op`, as part of it. */

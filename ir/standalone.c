@@ -1,13 +1,15 @@
-/* A builder that owns its context and its module: the public way to write a program. */
+/* A builder that owns its module: the public way to write a program. */
 #include <stdlib.h>
 
 #include "ir/builder.h"
+#include "ir/context.h"
+#include "ir/diagnostics.h"
 #include "ir/function.h"
-#include "ir/verify.h"
 
 typedef struct standalone {
   ap_builder builder; /* first, so that the two convert */
   ap_program program;
+  bool owns_context;
   MlirOperation function;
   ap_attributes arguments, results;
   AP_VEC(MlirValue) returned;
@@ -22,32 +24,56 @@ static ap_status start(standalone *s, MlirContext context) {
   mlirBlockAppendOwnedOperation(mlirModuleGetBody(module), s->function);
   s->builder = ap_builder_at(&s->program, ap_return_of(s->function));
   s->builder.location = nowhere;
+  s->builder.is_standalone = true;
   return AP_OK;
 }
 
-ap_status ap_builder_create(ap_error *err, ap_builder **out_builder) {
+static void release(standalone *s) {
+  mlirOperationDestroy(s->program.module);
+  ap_program_close(&s->program);
+  if (s->owns_context)
+    mlirContextDestroy(s->program.context);
+  free(s);
+}
+
+/* With a context of its own if `context` is null. */
+static ap_status create(MlirContext context, ap_error *err, ap_builder **out_builder) {
   standalone *s = calloc(1, sizeof *s);
-  *out_builder = NULL;
   if (!s)
     return ap_out_of_memory(err);
-  ap_status status = start(s, ap_context_create());
+  s->owns_context = !context.ptr;
+  ap_status status = start(s, s->owns_context ? ap_context_create() : context);
   if (status == AP_OK) {
     *out_builder = &s->builder;
     return AP_OK;
   }
   *err = s->program.error;
-  ap_builder_destroy(&s->builder);
+  release(s);
   return status;
 }
 
+ap_status ap_builder_create(ap_error *err, ap_builder **out_builder) {
+  *out_builder = NULL;
+  return create((MlirContext){0}, err, out_builder);
+}
+
+ap_status ap_builder_create_in(MlirContext context, ap_error *err, ap_builder **out_builder) {
+  *out_builder = NULL;
+  AP_TRY(ap_load_dialects(context, err));
+  return create(context, err, out_builder);
+}
+
 void ap_builder_destroy(ap_builder *builder) {
-  standalone *s = (standalone *)builder;
-  if (!s)
-    return;
-  mlirOperationDestroy(s->program.module);
-  mlirContextDestroy(s->program.context);
-  ap_program_close(&s->program);
-  free(s);
+  if (builder && builder->is_standalone)
+    release((standalone *)builder);
+}
+
+/* The builder that a pass lends to the gradient of a declared op can only add ops. */
+static bool can_change_function(ap_builder *builder) {
+  if (builder->status == AP_OK && !builder->is_standalone)
+    ap_builder_check(builder, ap_fail(&builder->program->error, AP_INVALID,
+                                      "a gradient cannot add arguments or results, or finish"));
+  return builder->status == AP_OK;
 }
 
 static ap_status add_argument(standalone *s, const char *name, ap_argument_kind kind,
@@ -70,7 +96,7 @@ MlirValue ap_build_argument(ap_builder *builder, const char *name, ap_argument_k
   for (int dim = 0; dim < shape.count && dim < AP_MAX_DIMS; dim++)
     type.shape[dim] = shape.at[dim];
   MlirValue value = {0};
-  if (builder->status == AP_OK &&
+  if (can_change_function(builder) &&
       !ap_builder_check(builder, add_argument((standalone *)builder, name, kind, &type, &value)))
     ap_error_prefix(&builder->program->error, "argument '%s'", name);
   return value;
@@ -80,7 +106,7 @@ void ap_build_result(ap_builder *builder, const char *name, MlirValue value) {
   standalone *s = (standalone *)builder;
   ap_program *program = &s->program;
   (void)ap_type_of(builder, value);
-  if (builder->status == AP_OK &&
+  if (can_change_function(builder) &&
       !(AP_PUSH(&program->arena, &s->returned, value) &&
         AP_PUSH(&program->arena, &s->results, ap_name_dictionary(program->context, name, NULL))))
     ap_builder_check(builder, ap_out_of_memory(&program->error));
@@ -91,24 +117,43 @@ void ap_builder_set_scope(ap_builder *builder, const char *scope) {
       scope ? ap_string_attr(builder->program->context, scope) : mlirAttributeGetNull();
 }
 
-static ap_status finish(standalone *s, char **out_text) {
-  AP_TRY(s->builder.status);
-  mlirOperationSetOperands(ap_return_of(s->function), s->returned.count, s->returned.items);
-  AP_TRY(ap_function_retype(&s->program, s->function, &s->arguments, &s->results));
-  ap_text text = {0};
-  mlirOperationPrint(s->program.module, ap_append_ref, &text);
-  if (!text.failed) {
-    *out_text = text.data;
-    return AP_OK;
+void ap_builder_set_location(ap_builder *builder, const char *file, unsigned line,
+                             unsigned column) {
+  builder->location =
+      mlirLocationFileLineColGet(builder->program->context, ap_ref(file), line, column);
+}
+
+static ap_status finish(ap_builder *builder, ap_error *err) {
+  if (can_change_function(builder)) {
+    standalone *s = (standalone *)builder;
+    mlirOperationSetOperands(ap_return_of(s->function), s->returned.count, s->returned.items);
+    ap_builder_check(builder,
+                     ap_function_retype(&s->program, s->function, &s->arguments, &s->results));
   }
-  ap_text_release(&text);
-  return ap_out_of_memory(&s->program.error);
+  if (builder->status != AP_OK)
+    ap_error_at(err, builder->program->error_location, &builder->program->error);
+  return builder->status;
 }
 
 ap_status ap_builder_finish(ap_builder *builder, ap_error *err, char **out_text) {
   *out_text = NULL;
-  ap_status status = finish((standalone *)builder, out_text);
-  if (status != AP_OK)
-    *err = builder->program->error;
-  return status;
+  AP_TRY(finish(builder, err));
+  ap_text text = {0};
+  mlirOperationPrint(builder->program->module, ap_append_ref, &text);
+  if (text.failed) {
+    ap_text_release(&text);
+    return ap_out_of_memory(err);
+  }
+  *out_text = text.data;
+  return AP_OK;
+}
+
+ap_status ap_builder_finish_module(ap_builder *builder, ap_error *err, MlirModule *out_module) {
+  *out_module = (MlirModule){0};
+  AP_TRY(finish(builder, err));
+  if (((standalone *)builder)->owns_context)
+    return ap_fail(err, AP_INVALID,
+                   "a module cannot outlive the builder's own context: use ap_builder_create_in()");
+  *out_module = mlirModuleFromOperation(mlirOperationClone(builder->program->module));
+  return AP_OK;
 }

@@ -40,7 +40,7 @@ static bool sees_a_mesh(MlirOperation op) {
   return false;
 }
 
-/* Layouts are left to verify_module(), which runs only where there is a mesh. */
+/* Layouts are left to ap_verify_module(), which runs only where there is a mesh. */
 static ap_status read_tensor(MlirOperation op, MlirValue value, ap_error *err, ap_type *out_type) {
   AP_TRY(ap_read_shape(mlirValueGetType(value), err, out_type));
   MlirAttribute encoding = mlirRankedTensorTypeGetEncoding(mlirValueGetType(value));
@@ -99,7 +99,7 @@ static void blame(MlirOperation op, ap_error *err) {
   ap_error_set(err, "'%.*s' %s", AP_REF_ARGS(ap_name_of(op)), cause.message);
 }
 
-static bool verify_op(MlirOperation handle) {
+bool ap_verify_op(MlirOperation handle) {
   const ap_op_table *table = ap_bridge_hooks(mlirOperationGetContext(handle))->op_table;
   ap_error err;
   if (check_shapes(ap_find_row(table, ap_name_of(handle)), handle, &err) == AP_OK)
@@ -219,7 +219,7 @@ static ap_status check_block(ap_program *program, MlirBlock block, scope *s) {
   return AP_OK;
 }
 
-static bool verify_module(MlirOperation module) {
+bool ap_verify_module(MlirOperation module) {
   ap_program program;
   bool sound = ap_program_open(&program, module) == AP_OK &&
                check_block(&program, ap_body_of(module), &(scope){0}) == AP_OK;
@@ -227,19 +227,4 @@ static bool verify_module(MlirOperation module) {
     mlirEmitError(program.error_location, program.error.message);
   ap_program_close(&program);
   return sound;
-}
-
-void ap_add_dialects(MlirDialectRegistry registry) {
-  static const ap_dialect_hooks hooks = {verify_op, verify_module, &ap_builtin_ops};
-  ap_bridge_add_dialects(registry, &hooks);
-}
-
-MlirContext ap_context_create(void) {
-  MlirDialectRegistry registry = mlirDialectRegistryCreate();
-  ap_add_dialects(registry);
-  MlirContext context = mlirContextCreateWithRegistry(registry, false);
-  mlirDialectRegistryDestroy(registry);
-  mlirContextGetOrLoadDialect(context, ap_ref("ap"));
-  mlirContextGetOrLoadDialect(context, ap_ref("func"));
-  return context;
 }

@@ -8,10 +8,8 @@
 
 #include <mlir-c/IR.h>
 
-/* Adds autopar's dialects, with this verifier and the built-in op table. */
-void ap_add_dialects(MlirDialectRegistry registry);
-
-/* A single-threaded context with those dialects loaded. The caller destroys it. */
-MlirContext ap_context_create(void);
+/* The hooks of ap_dialect_hooks. */
+bool ap_verify_op(MlirOperation handle);
+bool ap_verify_module(MlirOperation module);
 
 #endif

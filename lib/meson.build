@@ -1,10 +1,12 @@
 # The two installed libraries. Each exports what its headers declare, and nothing else.
 header_folder = meson.project_source_root() / 'include/autopar'
 runtime_headers = files(
-  header_folder / 'runtime.h', header_folder / 'status.h', header_folder / 'tensor.h',
+  header_folder / 'dlpack.h', header_folder / 'runtime.h',
+  header_folder / 'status.h', header_folder / 'tensor.h',
 )
 compiler_headers = files(
-  header_folder / 'builder.h', header_folder / 'compiler.h', header_folder / 'options.h',
+  header_folder / 'builder.h', header_folder / 'compiler.h', header_folder / 'embed.h',
+  header_folder / 'options.h',
 )
 install_headers(runtime_headers, compiler_headers, subdir: 'autopar')
 

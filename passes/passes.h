@@ -16,12 +16,8 @@ AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_au
     ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
     ap_overlap, ap_select_rank;
 
-/* Appends every pass that `options` call for. With `lint`, some may emit warnings. */
-void ap_add_pipeline(MlirOpPassManager manager, const ap_options *options, bool lint);
-/* Appends the pass of that name, which must be in the table. */
-void ap_add_pass(MlirOpPassManager manager, const char *name, const ap_options *options);
-/* Makes the passes known by name in this process. */
-void ap_register_passes(void);
+/* Appends the pipeline and the passes that only warn. With `strip`, layouts are removed first. */
+void ap_add_compilation(MlirOpPassManager manager, const ap_options *options, bool strip);
 
 /* Marks a reshard whose result is not worth keeping: the backward pass makes its own, and each
  * micro-batch too. */

@@ -1,6 +1,7 @@
 /* The one list of passes, and the one pipeline. */
 #include <mlir-c/Diagnostics.h>
 
+#include "autopar/embed.h"
 #include "codegen/lower.h"
 #include "dialects/bridge.h"
 #include "passes/passes.h"
@@ -124,14 +125,22 @@ static const pass_row rows[] = {
          "Emit the plan dialect: buffers, kernels, library calls, streams and events"),
 };
 
-void ap_add_pass(MlirOpPassManager manager, const char *name, const ap_options *options) {
+static const pass_row *find_pass(const char *name) {
   for (int i = 0; i < AP_COUNT(rows); i++)
     if (strcmp(rows[i].def.name, name) == 0)
-      ap_bridge_add_pass(manager, &rows[i].def, options->given.count, options->given.items);
+      return &rows[i];
+  return NULL;
 }
 
-void ap_add_pipeline(MlirOpPassManager manager, const ap_options *options, bool lint) {
-  const ap_option_values *values = &options->values;
+static void append(MlirOpPassManager manager, const char *name, const ap_options *options) {
+  ap_bridge_add_pass(manager, &find_pass(name)->def, options ? options->given.count : 0,
+                     options ? options->given.items : NULL);
+}
+
+/* NULL after the last. */
+static const char *pipeline_pass(const ap_options *options, bool lint, int index) {
+  static const ap_option_values none = {0};
+  const ap_option_values *values = options ? &options->values : &none;
   bool trains = values->optimizer != AP_FORWARD_ONLY;
   const struct {
     const char *name;
@@ -157,12 +166,53 @@ void ap_add_pipeline(MlirOpPassManager manager, const ap_options *options, bool 
       {"ap-lower-to-plan", true},
   };
   for (int i = 0; i < AP_COUNT(order); i++)
-    if (order[i].runs)
-      ap_add_pass(manager, order[i].name, options);
+    if (order[i].runs && index-- == 0)
+      return order[i].name;
+  return NULL;
+}
+
+const char *ap_pipeline_pass(const ap_options *options, int index) {
+  return pipeline_pass(options, false, index);
 }
 
 static void populate(MlirOpPassManager manager, const ap_options *options) {
-  ap_add_pipeline(manager, options, false);
+  for (int i = 0; ap_pipeline_pass(options, i); i++)
+    append(manager, ap_pipeline_pass(options, i), options);
+}
+
+void ap_add_compilation(MlirOpPassManager manager, const ap_options *options, bool strip) {
+  if (strip)
+    append(manager, "ap-strip-layouts", options);
+  for (int i = 0; pipeline_pass(options, true, i); i++)
+    append(manager, pipeline_pass(options, true, i), options);
+}
+
+/* MLIR would abort. */
+static ap_status check_manager(MlirOpPassManager manager, ap_error *err) {
+  if (manager.ptr && ap_bridge_takes_modules(manager))
+    return AP_OK;
+  return ap_fail(err, AP_INVALID, "autopar's passes need a pass manager for builtin.module");
+}
+
+ap_status ap_add_pass(MlirOpPassManager manager, const char *name, const ap_options *options,
+                      ap_error *err) {
+  AP_TRY(check_manager(manager, err));
+  if (find_pass(name)) {
+    append(manager, name, options);
+    return AP_OK;
+  }
+  ap_nearest nearest = {.wanted = name};
+  for (int i = 0; i < AP_COUNT(rows); i++)
+    ap_nearest_offer(&nearest, rows[i].def.name);
+  ap_error_set(err, "there is no pass '%.200s'", name);
+  ap_nearest_suggest(&nearest, err);
+  return AP_BAD_OPTION;
+}
+
+ap_status ap_add_pipeline(MlirOpPassManager manager, const ap_options *options, ap_error *err) {
+  AP_TRY(check_manager(manager, err));
+  populate(manager, options);
+  return AP_OK;
 }
 
 void ap_register_passes(void) {

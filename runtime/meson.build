@@ -41,6 +41,7 @@ runtime_sources = files(
   'plan/plan.c',
   'plan/query.c',
   'plan/spec.c',
+  'session/dlpack.c',
   'session/feed.c',
   'session/fetch.c',
   'session/processes.c',
@@ -55,6 +56,7 @@ jansson = cc.find_library('jansson', has_headers: 'jansson.h', static: true, req
 if not jansson.found()
   jansson = dependency('jansson')
 endif
+cc.has_header('dlpack/dlpack.h', required: true)
 runtime_dependencies = [base, jansson, dependency('threads'), cc.find_library('dl')]
 
 subdir('cuda')

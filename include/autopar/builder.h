@@ -30,11 +30,18 @@ typedef struct ap_dims {
 /* Starts an empty program. The caller owns `*out_builder` and frees it with ap_builder_destroy().
  */
 AP_NODISCARD ap_status ap_builder_create(ap_error *err, ap_builder **out_builder);
+/* The same in the caller's context, which it borrows and which must outlive it. */
+AP_NODISCARD ap_status ap_builder_create_in(MlirContext context, ap_error *err,
+                                            ap_builder **out_builder);
 /* Accepts NULL. */
 void ap_builder_destroy(ap_builder *builder);
 
 /* Ends the program and gives its text, which the caller frees with free(). Call it once. */
 AP_NODISCARD ap_status ap_builder_finish(ap_builder *builder, ap_error *err, char **out_text);
+/* Ends the program and gives a module, from a builder in the caller's context. The caller owns
+ * `*out_module` and frees it with mlirModuleDestroy(). On failure it is null. */
+AP_NODISCARD ap_status ap_builder_finish_module(ap_builder *builder, ap_error *err,
+                                                MlirModule *out_module);
 
 typedef enum ap_argument_kind {
   AP_ARGUMENT_PLAIN,
@@ -49,6 +56,8 @@ void ap_build_result(ap_builder *builder, const char *name, MlirValue value);
 
 /* Names the module that the next ops come from, such as "model.layers.3". NULL for none. */
 void ap_builder_set_scope(ap_builder *builder, const char *scope);
+/* Says where in the caller's source the next ops come from, for messages and `explain`. */
+void ap_builder_set_location(ap_builder *builder, const char *file, unsigned line, unsigned column);
 
 typedef enum ap_comparison { AP_EQ, AP_NE, AP_LT, AP_LE, AP_GT, AP_GE } ap_comparison;
 typedef enum ap_reduce_kind {

@@ -1,52 +1,20 @@
-/* From source text to a plan, in a context of its own, with diagnostics turned into an error. */
+/* From source text or a module to a plan. */
 #include "autopar/compiler.h"
 
-#include <mlir-c/Diagnostics.h>
 #include <stdlib.h>
 
 #include "autopar/runtime.h"
 #include "codegen/plan_writer.h"
-#include "dialects/bridge.h"
-#include "ir/verify.h"
-#include "passes/driver/source.h"
+#include "ir/context.h"
+#include "ir/diagnostics.h"
+#include "passes/driver/module.h"
 #include "passes/passes.h"
 #include "runtime/plan/check.h"
-
-typedef struct compilation {
-  const char *name;
-  ap_error *err;
-  ap_status status;
-  ap_plan *plan;
-  AP_VEC(const char *) warnings;
-} compilation;
-
-/* Keeps the first error, since the later ones tend to follow from it. */
-static MlirLogicalResult collect(MlirDiagnostic diagnostic, void *user_data) {
-  compilation *c = user_data;
-  MlirDiagnosticSeverity severity = mlirDiagnosticGetSeverity(diagnostic);
-  if (c->status != AP_OK || (severity != MlirDiagnosticError && severity != MlirDiagnosticWarning))
-    return mlirLogicalResultSuccess();
-  ap_text text = {0};
-  ap_location_print(&text, mlirDiagnosticGetLocation(diagnostic));
-  ap_text_printf(&text, "%s: ", text.length > 0 ? "" : c->name);
-  mlirDiagnosticPrint(diagnostic, ap_append_ref, &text);
-  const char *message = ap_text_finish(&text, &c->plan->arena);
-  if (message && severity == MlirDiagnosticError)
-    c->status = ap_fail(c->err, AP_INVALID, "%s", message);
-  else if (!message || !AP_PUSH(&c->plan->arena, &c->warnings, message))
-    c->status = ap_out_of_memory(c->err);
-  return mlirLogicalResultSuccess();
-}
-
-static ap_status failure_of(const compilation *c) {
-  return c->status != AP_OK ? c->status
-                            : ap_fail(c->err, AP_INVALID, "%s: cannot compile it", c->name);
-}
 
 static ap_status record_settings(ap_plan *plan, const ap_options *options, ap_error *err) {
   AP_VEC(ap_setting) settings = {0};
   const ap_option_info *info;
-  for (int i = 0; (info = ap_option_info_at(i)); i++) {
+  for (int i = 0; options && (info = ap_option_info_at(i)); i++) {
     const char *value = ap_options_get(options, info->name);
     if (!value)
       continue;
@@ -60,48 +28,71 @@ static ap_status record_settings(ap_plan *plan, const ap_options *options, ap_er
   return AP_OK;
 }
 
-static ap_status compile_module(compilation *c, MlirModule module, const ap_options *options,
-                                bool strip) {
-  MlirPassManager manager = mlirPassManagerCreate(mlirModuleGetContext(module));
-  if (strip)
-    ap_add_pass(mlirPassManagerGetAsOpPassManager(manager), "ap-strip-layouts", options);
-  ap_add_pipeline(mlirPassManagerGetAsOpPassManager(manager), options, true);
-  MlirLogicalResult result = mlirPassManagerRunOnOp(manager, mlirModuleGetOperation(module));
-  mlirPassManagerDestroy(manager);
-  if (mlirLogicalResultIsFailure(result) || c->status != AP_OK)
-    return failure_of(c);
-
-  AP_TRY(ap_write_plan(mlirModuleGetOperation(module), c->plan, c->err));
-  AP_TRY(record_settings(c->plan, options, c->err));
-  c->plan->num_warnings = c->warnings.count;
-  c->plan->warnings = c->warnings.items;
-  return ap_plan_check(c->plan, c->err);
+static ap_status write_plan(MlirModule module, const ap_options *options, ap_plan *plan,
+                            ap_error *err) {
+  AP_TRY(ap_write_plan(mlirModuleGetOperation(module), plan, err));
+  AP_TRY(record_settings(plan, options, err));
+  return ap_plan_check(plan, err);
 }
 
-static ap_status compile_source(compilation *c, MlirStringRef source, const ap_options *options,
-                                bool strip) {
-  MlirContext context = ap_context_create();
-  mlirContextAttachDiagnosticHandler(context, collect, c, NULL);
-  MlirModule module = ap_bridge_parse(context, source, c->name);
-  ap_status status = module.ptr ? compile_module(c, module, options, strip) : failure_of(c);
-  if (module.ptr)
-    mlirModuleDestroy(module);
-  mlirContextDestroy(context);
+static ap_status hand_over(ap_status status, ap_plan *plan, ap_plan **out_plan) {
+  if (status != AP_OK)
+    ap_plan_destroy(plan);
+  *out_plan = status == AP_OK ? plan : NULL;
   return status;
 }
 
-static ap_status compile(const void *bytes, size_t size, const char *name,
+ap_status ap_plan_from_module(MlirModule module, const ap_options *options, ap_error *err,
+                              ap_plan **out_plan) {
+  *out_plan = NULL;
+  AP_TRY(ap_accept_module(module, err));
+  ap_plan *plan = calloc(1, sizeof *plan);
+  return hand_over(plan ? write_plan(module, options, plan, err) : ap_out_of_memory(err), plan,
+                   out_plan);
+}
+
+/* Rewrites the module, and keeps the passes' warnings in the plan. */
+static ap_status lower(MlirModule module, const char *name, const ap_options *options, bool strip,
+                       ap_plan *plan, ap_error *err) {
+  ap_listener listener = {
+      .context = mlirModuleGetContext(module), .name = name, .err = err, .arena = &plan->arena};
+  MlirPassManager manager = mlirPassManagerCreate(listener.context);
+  ap_add_compilation(mlirPassManagerGetAsOpPassManager(manager), options, strip);
+  ap_listener_start(&listener);
+  MlirLogicalResult result = mlirPassManagerRunOnOp(manager, mlirModuleGetOperation(module));
+  mlirPassManagerDestroy(manager);
+  AP_TRY(ap_listener_stop(&listener, mlirLogicalResultIsSuccess(result)));
+  plan->num_warnings = listener.warnings.count;
+  plan->warnings = listener.warnings.items;
+  return write_plan(module, options, plan, err);
+}
+
+/* Takes the module. */
+static ap_status compile_module(MlirModule module, const char *name, const ap_options *options,
+                                bool strip, ap_error *err, ap_plan **out_plan) {
+  ap_plan *plan = calloc(1, sizeof *plan);
+  ap_status status = plan ? lower(module, name, options, strip, plan, err) : ap_out_of_memory(err);
+  mlirModuleDestroy(module);
+  return hand_over(status, plan, out_plan);
+}
+
+ap_status ap_compile_module(MlirModule module, const ap_options *options, ap_error *err,
+                            ap_plan **out_plan) {
+  *out_plan = NULL;
+  AP_TRY(ap_accept_module(module, err));
+  MlirModule copy = mlirModuleFromOperation(mlirOperationClone(mlirModuleGetOperation(module)));
+  return compile_module(copy, AP_UNNAMED, options, false, err, out_plan);
+}
+
+static ap_status compile(const void *source, size_t size, const char *name,
                          const ap_options *options, bool strip, ap_error *err, ap_plan **out_plan) {
-  compilation c = {.name = name, .err = err, .plan = calloc(1, sizeof(ap_plan))};
-  char *source = ap_prepare_source(bytes, size, name, err, &size);
-  ap_status status = !source ? AP_INVALID
-                     : !c.plan
-                         ? ap_out_of_memory(err)
-                         : compile_source(&c, mlirStringRefCreate(source, size), options, strip);
-  free(source);
-  if (status != AP_OK)
-    ap_plan_destroy(c.plan);
-  *out_plan = status == AP_OK ? c.plan : NULL;
+  MlirContext context = ap_context_create();
+  MlirModule module;
+  *out_plan = NULL;
+  ap_status status = ap_parse(context, source, size, name, err, &module);
+  if (status == AP_OK)
+    status = compile_module(module, name, options, strip, err, out_plan);
+  mlirContextDestroy(context);
   return status;
 }
 

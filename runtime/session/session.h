@@ -40,6 +40,7 @@ struct ap_session {
   void **blocks;               /* by rank of the world: its block of the tensor being fetched */
   const void **addends;        /* room for one pointer a rank */
   bool *fed;                   /* by tensor */
+  struct ap_lent_tensor *lent; /* by tensor: the caller's buffer, if bound; NULL until one is */
   int64_t scalar_bindings[AP_NUM_SCALARS]; /* -1 for one that the plan lacks */
   AP_VEC(ap_step_record) steps;
   atomic_bool failed;
@@ -63,6 +64,10 @@ AP_NODISCARD ap_status ap_session_check_tensor(const ap_session *session, int64_
 /* Builds a whole tensor from `session->blocks`, which it may overwrite. Of the ranks that hold
  * copies of a block, it reads only the first. */
 void ap_session_assemble(ap_session *session, const ap_type *type, void *whole);
+
+/* Before and after a step: reads the bound inputs, and writes the other bound tensors. */
+AP_NODISCARD ap_status ap_session_read_bound(ap_session *session, ap_error *err);
+AP_NODISCARD ap_status ap_session_write_bound(ap_session *session, ap_error *err);
 
 /* The box of a whole tensor. */
 ap_box ap_whole_box(const ap_type *type);

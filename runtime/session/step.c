@@ -91,6 +91,7 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
                           double *out_loss) {
   const ap_plan *plan = session->plan;
   *out_loss = NAN;
+  AP_TRY(ap_session_read_bound(session, err));
   for (int64_t i = 0; i < plan->num_tensors; i++) {
     ap_binding_role role = ap_tensor_binding(plan, i)->role;
     if ((role == AP_BINDING_INPUT || role == AP_BINDING_PARAM) && !session->fed[i])
@@ -110,7 +111,7 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
                            .skipped = assemble_scalar(session, AP_SKIPPED, 0) != 0};
   *out_loss = record.loss;
   AP_TRY_PUSH(&session->arena, &session->steps, err, record);
-  return AP_OK;
+  return ap_session_write_bound(session, err);
 }
 
 bool ap_session_skipped(const ap_session *session) {

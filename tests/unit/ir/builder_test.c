@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "autopar/builder.h"
-#include "ir/verify.h"
+#include "ir/context.h"
 #include "tests/unit/unit.h"
 
 static ap_builder *b;
