@@ -12,12 +12,23 @@ typedef struct ap_map_entry {
   int64_t value[];
 } ap_map_entry;
 
-static ap_map_entry **slot_of(const ap_map *map, uint64_t hash, const void *key, size_t key_size) {
+/* Most keys are one address. Both steps can be undone, so unequal words have unequal hashes. */
+static inline uint64_t hash_of(const void *key, size_t key_size) {
+  uint64_t word;
+  if (key_size != sizeof word)
+    return ap_hash(key, key_size);
+  memcpy(&word, key, sizeof word);
+  word *= UINT64_C(0x9E3779B97F4A7C15);
+  return word ^ word >> 32;
+}
+
+static inline ap_map_entry **slot_of(const ap_map *map, uint64_t hash, const void *key,
+                                     size_t key_size) {
   for (uint64_t probe = hash;; probe++) {
     ap_map_entry **slot = &map->slots[probe & (uint64_t)(map->capacity - 1)];
     const ap_map_entry *entry = *slot;
     if (!entry || (entry->hash == hash && entry->key_size == key_size &&
-                   memcmp(entry->key, key, key_size) == 0))
+                   (key_size == sizeof hash || memcmp(entry->key, key, key_size) == 0)))
       return slot;
   }
 }
@@ -37,7 +48,7 @@ static bool grow(ap_map *map, ap_arena *arena) {
 }
 
 void *ap_map_find(const ap_map *map, const void *key, size_t key_size) {
-  ap_map_entry *entry = map->count ? *slot_of(map, ap_hash(key, key_size), key, key_size) : NULL;
+  ap_map_entry *entry = map->count ? *slot_of(map, hash_of(key, key_size), key, key_size) : NULL;
   return entry ? entry->value : NULL;
 }
 
@@ -45,7 +56,7 @@ void *ap_map_insert(ap_map *map, ap_arena *arena, const void *key, size_t key_si
                     size_t value_size, bool *out_added) {
   if (2 * map->count >= map->capacity && !grow(map, arena))
     return NULL;
-  uint64_t hash = ap_hash(key, key_size);
+  uint64_t hash = hash_of(key, key_size);
   ap_map_entry **slot = slot_of(map, hash, key, key_size);
   if (out_added)
     *out_added = !*slot;
