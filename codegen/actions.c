@@ -13,6 +13,13 @@ static ap_status add_scratch(ap_schedule *s, ap_action *action, int64_t bytes) {
   return AP_OK;
 }
 
+/* What a spelling gave, with each kernel as its index. */
+typedef struct spelled {
+  int count;
+  int64_t kernels[AP_MAX_LAUNCHES];
+  int64_t scratch_bytes;
+} spelled;
+
 /* Identical layers share their kernels. */
 static ap_status find_kernel(ap_schedule *s, ap_kernel kernel, int64_t *out_index) {
   ap_digest text = ap_digest_of(kernel.source, strlen(kernel.source));
@@ -33,7 +40,14 @@ static ap_status find_kernel(ap_schedule *s, ap_kernel kernel, int64_t *out_inde
   return AP_OK;
 }
 
-static ap_status add_launches(ap_schedule *s, ap_action action, const ap_launches *launches) {
+static ap_status find_kernels(ap_schedule *s, const ap_launches *launches, spelled *out_spelled) {
+  *out_spelled = (spelled){.count = launches->count, .scratch_bytes = launches->scratch_bytes};
+  for (int i = 0; i < launches->count; i++)
+    AP_TRY(find_kernel(s, launches->kernels[i], &out_spelled->kernels[i]));
+  return AP_OK;
+}
+
+static ap_status add_launches(ap_schedule *s, ap_action action, const spelled *launches) {
   AP_TRY(add_scratch(s, &action, launches->scratch_bytes));
   if (action.num_uses > AP_MAX_KERNEL_BUFFERS || action.num_cuts > AP_MAX_KERNEL_CUTS)
     return ap_fail(s->err, AP_INVALID, "its kernel is over the limit of %d tensors or %d cuts",
@@ -42,7 +56,7 @@ static ap_status add_launches(ap_schedule *s, ap_action action, const ap_launche
   for (int i = 0; launches->count > 1 && i < action.num_uses; i++)
     memset(action.uses[i].donors, 0, sizeof action.uses[i].donors);
   for (int i = 0; i < launches->count; i++) {
-    AP_TRY(find_kernel(s, launches->kernels[i], &action.kernel));
+    action.kernel = launches->kernels[i];
     AP_TRY_PUSH(s->arena, &s->actions, s->err, action);
   }
   return AP_OK;
@@ -56,8 +70,21 @@ static ap_status add_loops(ap_schedule *s, const ap_group *group, ap_arena *scra
   AP_TRY(ap_build_loops(s, group, scratch, &action, &loops));
   if (action.num_uses == action.num_read)
     return AP_OK;
-  AP_TRY(ap_spelling_of(s->target)->loops(&loops, scratch, s->err, &launches));
-  return add_launches(s, action, &launches);
+
+  ap_text key = {0};
+  bool added;
+  ap_loops_key(&loops, &key);
+  spelled *known = key.failed ? NULL
+                              : ap_map_insert(&s->spelled_loops, s->arena, key.data, key.length,
+                                              sizeof *known, &added);
+  ap_text_release(&key);
+  if (!known)
+    return ap_out_of_memory(s->err);
+  if (added) {
+    AP_TRY(ap_spelling_of(s->target)->loops(&loops, scratch, s->err, &launches));
+    AP_TRY(find_kernels(s, &launches, known));
+  }
+  return add_launches(s, action, known);
 }
 
 static ap_status add_own_kernel(ap_schedule *s, const ap_op *op, ap_arena *scratch,
@@ -74,7 +101,9 @@ static ap_status add_own_kernel(ap_schedule *s, const ap_op *op, ap_arena *scrat
   action.cuts = element.cuts.items;
   AP_TRY(kernel.is_scatter ? spelling->scatter(&kernel.scatter, scratch, s->err, &launches)
                            : spelling->attention(&kernel.attention, scratch, s->err, &launches));
-  return add_launches(s, action, &launches);
+  spelled found;
+  AP_TRY(find_kernels(s, &launches, &found));
+  return add_launches(s, action, &found);
 }
 
 static ap_status add_product(ap_schedule *s, const ap_op *op, ap_action action) {

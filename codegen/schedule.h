@@ -138,7 +138,7 @@ typedef struct ap_schedule {
   AP_VEC(ap_timed_job) jobs;
   int64_t num_micro_batches;
   AP_VEC(ap_kernel) kernels;
-  ap_map kernels_by_source;
+  ap_map kernels_by_source, spelled_loops;
 } ap_schedule;
 
 static inline ap_value *ap_value_of(const ap_schedule *schedule, MlirValue handle) {

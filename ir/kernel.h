@@ -108,6 +108,9 @@ typedef struct ap_loops {
   const ap_kernel_pass *passes;
 } ap_loops;
 
+/* Appends every field of the kernel and of its parts, so that equal keys mean equal kernels. */
+void ap_loops_key(const ap_loops *loops, ap_text *key);
+
 /* softmax(q k^T / sqrt(depth) + mask) v, or its gradients.
  *
  * q, out and their gradients are [batch, heads, queries, depth]; k, v and theirs are
