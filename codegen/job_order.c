@@ -51,7 +51,7 @@ static ap_status add_job(ap_schedule *s, ap_job_key key, const ap_mesh *mesh, in
                          int64_t time) {
   ap_timed_job job = {
       ap_map_find(&s->routines, &key, sizeof key), key, mesh, micro_batch, time, s->jobs.count};
-  bool is_piped = key.role != AP_ROLE_PROLOGUE && key.role != AP_ROLE_OPTIMIZER && !key.is_inbound;
+  bool is_piped = !ap_runs_once(key.role) && !key.is_inbound;
   if (job.routine || is_piped)
     AP_TRY_PUSH(s->arena, &s->jobs, s->err, job);
   return AP_OK;

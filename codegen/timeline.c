@@ -61,8 +61,7 @@ static ap_status add_job(ap_schedule *s, ap_timeline *t, const ap_timed_job *job
                               .event = AP_NONE});
   }
   own.count = t->moments.count - own.first;
-  bool is_piped = job->key.role != AP_ROLE_PROLOGUE && job->key.role != AP_ROLE_OPTIMIZER;
-  if (own.count > 0 || (is_piped && !own.is_transfer))
+  if (own.count > 0 || (!ap_runs_once(job->key.role) && !own.is_transfer))
     AP_TRY_PUSH(&t->arena, &t->jobs, s->err, own);
   return AP_OK;
 }

@@ -57,7 +57,7 @@ static MlirOperation create(ap_builder *builder, const ap_op *op, const MlirValu
 
   MlirNamedAttribute attributes[AP_MAX_ATTRS + AP_ORIGIN_PARTS];
   int num_attributes = ap_origin_attributes(context, &builder->origin, attributes);
-  for (int i = 0; i < AP_MAX_ATTRS; i++) {
+  for (int i = 0; i < AP_MAX_ATTRS && op->def->attrs[i].name; i++) {
     MlirAttribute value = op->attrs[i].name
                               ? ap_encode_attr(context, &op->def->attrs[i], &op->attrs[i])
                               : mlirAttributeGetNull();
@@ -84,7 +84,7 @@ MlirValue ap_build_layout_op(ap_builder *builder, const char *name, MlirValue va
   ap_op op = {.def = ap_find_row(builder->program->op_table, ap_ref(name)),
               .num_operands = 1,
               .num_results = 1,
-              .tensors = {from, &to}};
+              .tensors = (const ap_type *[]){from, &to}};
   MlirOperation created =
       create(builder, &op, &value,
              cause ? ap_location_with_cause(builder->location, cause) : builder->location);
@@ -149,7 +149,7 @@ static bool weigh(void *context, const ap_placement *placement) {
   return !fits;
 }
 
-static void place(ap_builder *builder, ap_op *op, const ap_type *like, MlirValue *operands,
+static void place(ap_builder *builder, const ap_op *op, const ap_type *like, MlirValue *operands,
                   ap_type *results) {
   ap_layout aim = like ? ap_layout_resolved(like->layout) : (ap_layout){0};
   ap_suggestion suggestions[AP_MAX_TENSORS];
@@ -174,9 +174,19 @@ static void place(ap_builder *builder, ap_op *op, const ap_type *like, MlirValue
     results[i].layout = c.layouts[op->num_operands + i];
 }
 
-static ap_status describe(ap_builder *builder, const ap_request *request, ap_op *op,
-                          ap_type *results) {
+/* An op that is not built yet, and what it points to. */
+typedef struct draft {
+  ap_op op;
+  const ap_type *tensors[AP_MAX_TENSORS];
+  ap_attr attrs[AP_MAX_ATTRS];
+  ap_type results[AP_MAX_RESULTS];
+} draft;
+
+static ap_status describe(ap_builder *builder, const ap_request *request, draft *d) {
   ap_error *err = &builder->program->error;
+  ap_op *op = &d->op;
+  ap_type *results = d->results;
+  *op = (ap_op){.tensors = d->tensors, .attrs = d->attrs};
   op->def = ap_find_row(builder->program->op_table, ap_ref(request->name));
   if (!op->def || ap_changes_layout(op->def))
     return ap_fail(err, AP_INVALID, "is not a compute op");
@@ -184,19 +194,20 @@ static ap_status describe(ap_builder *builder, const ap_request *request, ap_op 
   op->num_results = request->results ? request->num_results : op->def->shape != NULL;
   AP_TRY(ap_check_arity(op->def, op->num_operands, op->num_results, err));
   for (int i = 0; i < op->num_operands; i++)
-    op->tensors[i] = ap_type_of(builder, request->operands[i]);
+    d->tensors[i] = ap_type_of(builder, request->operands[i]);
   AP_TRY(builder->status);
 
   for (int i = 0; i < AP_MAX_ATTRS && op->def->attrs[i].name; i++) {
+    d->attrs[i] = (ap_attr){0};
     for (int j = 0; j < AP_MAX_ATTRS && request->attrs[j].name; j++)
       if (strcmp(request->attrs[j].name, op->def->attrs[i].name) == 0)
-        op->attrs[i] = request->attrs[j];
+        d->attrs[i] = request->attrs[j];
     if (!op->attrs[i].name && !op->def->attrs[i].optional)
       return ap_fail(err, AP_INVALID, "needs the attribute '%s'", op->def->attrs[i].name);
   }
   for (int i = 0; i < op->num_results; i++) {
     results[i] = request->like ? ap_type_in(request->like, &(ap_layout){0}) : (ap_type){0};
-    op->tensors[op->num_operands + i] = &results[i];
+    d->tensors[op->num_operands + i] = &results[i];
   }
   if (op->num_results == 0)
     return AP_OK;
@@ -214,24 +225,24 @@ MlirValue ap_build(ap_builder *builder, const ap_request *request) {
     request->results[i] = (MlirValue){0};
   if (builder->status != AP_OK)
     return (MlirValue){0};
-  ap_op op = {0};
-  ap_type results[AP_MAX_RESULTS];
-  if (!ap_builder_check(builder, describe(builder, request, &op, results))) {
+  draft d;
+  const ap_op *op = &d.op;
+  if (!ap_builder_check(builder, describe(builder, request, &d))) {
     ap_error_prefix(&builder->program->error, "%s", request->name);
     return (MlirValue){0};
   }
   MlirValue operands[AP_MAX_OPERANDS] = {{0}};
-  for (int i = 0; i < op.num_operands; i++)
+  for (int i = 0; i < op->num_operands; i++)
     operands[i] = request->operands[i];
-  if (builder->mesh && op.def->rule)
-    place(builder, &op, request->like, operands, results);
-  else if (builder->mesh && op.num_results > 0)
-    results[0].layout = op.tensors[0]->layout;
+  if (builder->mesh && op->def->rule)
+    place(builder, op, request->like, operands, d.results);
+  else if (builder->mesh && op->num_results > 0)
+    d.results[0].layout = op->tensors[0]->layout;
 
-  MlirOperation created = create(builder, &op, operands, builder->location);
-  for (int i = 0; created.ptr && request->results && i < op.num_results; i++)
+  MlirOperation created = create(builder, op, operands, builder->location);
+  for (int i = 0; created.ptr && request->results && i < op->num_results; i++)
     request->results[i] = mlirOperationGetResult(created, i);
-  return created.ptr && op.num_results > 0 ? mlirOperationGetResult(created, 0) : (MlirValue){0};
+  return created.ptr && op->num_results > 0 ? mlirOperationGetResult(created, 0) : (MlirValue){0};
 }
 
 MlirValue ap_build_again(ap_builder *builder, const ap_op *op, const MlirValue *operands,

@@ -32,7 +32,7 @@ static inline MlirStringRef ap_ref(const char *string) {
 }
 
 static inline bool ap_ref_is(MlirStringRef ref, const char *string) {
-  return strlen(string) == ref.length && memcmp(ref.data, string, ref.length) == 0;
+  return strlen(string) == ref.length && memcmp(ref.data, string, strlen(string)) == 0;
 }
 
 static inline MlirStringRef ap_name_of(MlirOperation op) {

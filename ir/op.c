@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "dialects/access.h"
+
 const ap_op_def *ap_find_row(const ap_op_table *table, MlirStringRef name) {
   for (int group = 0; group < table->num_groups; group++)
     for (const ap_op_def *def = table->groups[group]; def->name; def++)
@@ -123,43 +125,81 @@ ap_status ap_check_arity(const ap_op_def *def, int64_t num_operands, int64_t num
   return AP_OK;
 }
 
-ap_status ap_read_op_attrs(const ap_op_def *def, MlirOperation handle, ap_error *err,
-                           ap_op *out_op) {
-  AP_TRY(ap_check_arity(def, mlirOperationGetNumOperands(handle),
-                        mlirOperationGetNumResults(handle), err));
-  out_op->def = def;
-  out_op->handle = handle;
-  out_op->num_operands = (int)mlirOperationGetNumOperands(handle);
-  out_op->num_results = (int)mlirOperationGetNumResults(handle);
+ap_status ap_read_op_attrs(const ap_op_def *def, MlirOperation handle, ap_attr *attrs,
+                           ap_error *err, ap_op *out_op) {
+  intptr_t num_operands = mlirOperationGetNumOperands(handle);
+  intptr_t num_results = mlirOperationGetNumResults(handle);
+  AP_TRY(ap_check_arity(def, num_operands, num_results, err));
+  *out_op = (ap_op){def, handle, (int)num_operands, (int)num_results, NULL, attrs};
   for (int i = 0; i < AP_MAX_ATTRS && def->attrs[i].name; i++) {
     const ap_attr_spec *spec = &def->attrs[i];
     MlirAttribute raw = ap_get(handle, spec->name);
-    out_op->attrs[i] = (ap_attr){.name = raw.ptr ? spec->name : NULL, .raw = raw};
+    attrs[i] = (ap_attr){.name = raw.ptr ? spec->name : NULL, .raw = raw};
     if (!raw.ptr && !spec->optional)
       return refuse_attr(spec, "needs the attribute", err);
-    if (raw.ptr && !read_attr(spec, raw, &out_op->attrs[i]))
+    if (raw.ptr && !read_attr(spec, raw, &attrs[i]))
       return refuse_attr(spec, "has a wrong value for", err);
   }
   return AP_OK;
 }
 
-ap_status ap_read_op(ap_program *program, MlirOperation handle, ap_op *out_op) {
-  const ap_op_def *def = ap_row_of(program, handle);
+static ap_status decode(ap_program *program, const ap_op_def *def, MlirOperation handle,
+                        ap_op *out_op) {
+  ap_error *err = &program->error;
+  ap_attr *attrs;
+  const ap_type **tensors;
+  AP_TRY_NEW(&program->arena, attrs, AP_MAX_ATTRS, err);
+  AP_TRY(ap_located(program, mlirOperationGetLocation(handle),
+                    ap_read_op_attrs(def, handle, attrs, err, out_op)));
+  /* One more, so that an op without tensors has an address of its own too. */
+  AP_TRY_NEW(&program->arena, tensors, out_op->num_operands + out_op->num_results + 1, err);
+  for (int i = 0; i < out_op->num_operands + out_op->num_results; i++)
+    AP_TRY(ap_value_type(program, ap_tensor_value(out_op, i), &tensors[i]));
+  out_op->tensors = tensors;
+  return AP_OK;
+}
+
+static ap_status refuse_foreign_op(ap_program *program, MlirOperation handle) {
   MlirLocation location = mlirOperationGetLocation(handle);
-  if (!def && mlirOperationGetNumRegions(handle) > 0)
+  if (mlirOperationGetNumRegions(handle) > 0)
     return ap_fail_at(program, location,
                       "'%.*s' is control flow, which autopar cannot run: a training step must be "
                       "straight-line code",
                       AP_REF_ARGS(ap_name_of(handle)));
-  if (!def)
-    return ap_fail_at(program, location, "'%.*s' is not an op that autopar can compile",
-                      AP_REF_ARGS(ap_name_of(handle)));
-  AP_TRY(ap_located(program, location, ap_read_op_attrs(def, handle, &program->error, out_op)));
-  for (int i = 0; i < out_op->num_operands; i++)
-    AP_TRY(ap_value_type(program, mlirOperationGetOperand(handle, i), &out_op->tensors[i]));
-  for (int i = 0; i < out_op->num_results; i++)
-    AP_TRY(ap_value_type(program, mlirOperationGetResult(handle, i),
-                         &out_op->tensors[out_op->num_operands + i]));
+  return ap_fail_at(program, location, "'%.*s' is not an op that autopar can compile",
+                    AP_REF_ARGS(ap_name_of(handle)));
+}
+
+/* As a key, it ends after the op's last type. */
+typedef struct signature {
+  const ap_op_def *def;
+  intptr_t num_operands, num_results;
+  MlirAttribute attrs[AP_MAX_ATTRS];
+  MlirType types[AP_MAX_TENSORS];
+} signature;
+
+ap_status ap_read_op(ap_program *program, MlirOperation handle, ap_op *out_op) {
+  signature key;
+  key.def = ap_row_of(program, handle);
+  if (!key.def)
+    return refuse_foreign_op(program, handle);
+  ap_bridge_types(handle, AP_MAX_TENSORS, key.types, &key.num_operands, &key.num_results);
+  intptr_t num_tensors = key.num_operands + key.num_results;
+  if (num_tensors > AP_MAX_TENSORS)
+    return decode(program, key.def, handle, out_op);
+  for (int i = 0; i < AP_MAX_ATTRS; i++)
+    key.attrs[i] =
+        key.def->attrs[i].name ? ap_get(handle, key.def->attrs[i].name) : mlirAttributeGetNull();
+
+  ap_op *known = ap_map_insert(&program->signatures, &program->arena, &key,
+                               offsetof(signature, types) + (size_t)num_tensors * sizeof(MlirType),
+                               sizeof *known, NULL);
+  if (!known)
+    return ap_out_of_memory(&program->error);
+  if (!known->tensors)
+    AP_TRY(decode(program, key.def, handle, known));
+  *out_op = *known;
+  out_op->handle = handle;
   return AP_OK;
 }
 

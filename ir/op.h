@@ -40,13 +40,16 @@ typedef struct ap_attr {
   MlirAttribute raw;
 } ap_attr;
 
-/* An op, decoded. Its tensors are its operands and then its results. */
+/* An op, decoded. Its tensors are its operands and then its results.
+ *
+ * Layers repeat, so ap_read_op() decodes each signature once: ops with the same row, attributes and
+ * types share their `tensors` and `attrs`, and no other op has that `tensors`. */
 typedef struct ap_op {
   const struct ap_op_def *def;
   MlirOperation handle; /* null while the builder is deciding on it */
   int num_operands, num_results;
-  const ap_type *tensors[AP_MAX_TENSORS];
-  ap_attr attrs[AP_MAX_ATTRS];
+  const ap_type *const *tensors;
+  const ap_attr *attrs; /* in the order of the row's */
 } ap_op;
 
 /* An op rewritten as simpler ones. The hook sets `result`, or leaves it null to keep the op. */
@@ -134,7 +137,7 @@ typedef struct ap_op_def {
   ap_operand_hint (*hint)(const ap_op *op, int operand);
   double (*flops)(const ap_op *op); /* for an op whose work is not one for each element */
   /* Corrects the attributes that hold the size of a dim of the result. */
-  void (*resize)(ap_op *op, int dim, int64_t size);
+  void (*resize)(ap_attr *attrs, int dim, int64_t size);
   ap_amp_policy amp;
   bool is_random; /* each such op gets an `id` of its own, which its gradient shares */
 
@@ -165,9 +168,9 @@ bool ap_only_moves_or_casts(const ap_op *op);
 
 /* Decodes an op that has a row. */
 AP_NODISCARD ap_status ap_read_op(ap_program *program, MlirOperation handle, ap_op *out_op);
-/* Decodes all but the tensors. */
-AP_NODISCARD ap_status ap_read_op_attrs(const ap_op_def *def, MlirOperation handle, ap_error *err,
-                                        ap_op *out_op);
+/* Decodes all but the tensors. `attrs` has room for AP_MAX_ATTRS, and becomes the op's. */
+AP_NODISCARD ap_status ap_read_op_attrs(const ap_op_def *def, MlirOperation handle, ap_attr *attrs,
+                                        ap_error *err, ap_op *out_op);
 MlirAttribute ap_encode_attr(MlirContext context, const ap_attr_spec *spec, const ap_attr *attr);
 AP_NODISCARD ap_status ap_check_arity(const ap_op_def *def, int64_t num_operands,
                                       int64_t num_results, ap_error *err);
@@ -177,6 +180,11 @@ const ap_attr *ap_attr_of(const ap_op *op, const char *name);
 
 /* What an op of AP_FORM_REDUCE does, and to which dims: bit i stands for dim i. */
 ap_reduction ap_reduce_of(const ap_op *op, unsigned *out_dims);
+
+static inline MlirValue ap_tensor_value(const ap_op *op, int tensor) {
+  return tensor < op->num_operands ? mlirOperationGetOperand(op->handle, tensor)
+                                   : mlirOperationGetResult(op->handle, tensor - op->num_operands);
+}
 
 static inline const ap_type *ap_result_of(const ap_op *op) { return op->tensors[op->num_operands]; }
 

@@ -2,6 +2,8 @@
 
 #include <ctype.h>
 
+#include "dialects/access.h"
+
 static const char *const role_names[AP_NUM_ROLES] = {"prologue", "forward", "backward",
                                                      "weight_grad", "optimizer"};
 static const char *const part_names[AP_ORIGIN_PARTS] = {"ap.role", "ap.chunk", "ap.scope",
@@ -17,9 +19,11 @@ _Static_assert(sizeof(ap_origin) == sizeof(MlirAttribute[AP_ORIGIN_PARTS]),
 
 ap_origin ap_origin_of(MlirOperation op) {
   parts found = {0};
-  for (intptr_t i = mlirOperationGetNumDiscardableAttributes(op) - 1; i >= 0; i--) {
-    MlirNamedAttribute attribute = mlirOperationGetDiscardableAttribute(op, i);
+  MlirAttribute all = ap_bridge_attributes(op);
+  for (intptr_t i = mlirDictionaryAttrGetNumElements(all) - 1; i >= 0; i--) {
+    MlirNamedAttribute attribute = mlirDictionaryAttrGetElement(all, i);
     MlirStringRef name = mlirIdentifierStr(attribute.name);
+#pragma GCC unroll 8
     for (int part = 0; part < AP_ORIGIN_PARTS; part++)
       if (ap_ref_is(name, part_names[part]))
         found.at[part] = attribute.attribute;
@@ -46,11 +50,15 @@ int ap_origin_attributes(MlirContext context, const ap_origin *origin,
   return count;
 }
 
-static ap_role role_named(MlirAttribute name) {
-  ap_role role = name.ptr ? AP_ROLE_PROLOGUE : AP_ROLE_FORWARD;
-  while (name.ptr && role < AP_NUM_ROLES && !ap_ref_is(ap_string_of(name), role_names[role]))
-    role++;
-  return role;
+static ap_role role_named(MlirAttribute attribute) {
+  if (!attribute.ptr)
+    return AP_ROLE_FORWARD;
+  MlirStringRef name = ap_string_of(attribute);
+#pragma GCC unroll 8
+  for (int role = 0; role < AP_NUM_ROLES; role++)
+    if (ap_ref_is(name, role_names[role]))
+      return (ap_role)role;
+  return AP_NUM_ROLES;
 }
 
 ap_status ap_check_origin(MlirOperation op, ap_error *err) {
@@ -88,7 +96,7 @@ ap_job_key ap_job_of(MlirOperation op) {
   ap_origin origin = ap_origin_of(op);
   /* The list only names the gradients, which may be finished as late as that. */
   ap_role role = ap_is(op, "ap.param_grad") ? AP_ROLE_OPTIMIZER : role_named(origin.role);
-  if (role == AP_ROLE_PROLOGUE || role == AP_ROLE_OPTIMIZER)
+  if (ap_runs_once(role))
     return (ap_job_key){.role = role, .micro = -1};
   return (ap_job_key){role, origin.chunk.ptr ? ap_count_of(origin.chunk) : 0,
                       ap_count_of(origin.micro), ap_get(op, AP_INBOUND).ptr != NULL};

@@ -15,6 +15,11 @@ typedef enum ap_role {
   AP_NUM_ROLES,
 } ap_role;
 
+/* Whether the ops of that role run once a step, and not for each micro-batch and chunk. */
+static inline bool ap_runs_once(int64_t role) {
+  return role == AP_ROLE_PROLOGUE || role == AP_ROLE_OPTIMIZER;
+}
+
 enum { AP_ORIGIN_PARTS = 5 };
 
 /* Each is null where the op has none. Compares as bytes. */

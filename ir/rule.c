@@ -162,7 +162,6 @@ static void measure(search *s) {
         ap_max(1, ap_min(s->rule.sizes[factor], ap_mesh_parts(s->mesh, s->chosen[factor])));
 
   ap_axis_set across = axes_of_factors(s, s->rule.statistics);
-  placement->splits_statistics = across;
   placement->statistic_bytes = 0;
   if (!across)
     return;
@@ -351,7 +350,6 @@ static bool compare_placement(void *context, const ap_placement *placement) {
     memcpy(m->nearest->layouts, placement->layouts, (size_t)num_tensors * sizeof(ap_layout));
     m->nearest->parts = placement->parts;
     m->nearest->statistic_bytes = placement->statistic_bytes;
-    m->nearest->splits_statistics = placement->splits_statistics;
     m->nearest->carries = placement->carries;
     m->nearest->is_heavy = placement->is_heavy;
   }

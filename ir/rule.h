@@ -64,8 +64,7 @@ typedef struct ap_placement {
   ap_layout layouts[AP_MAX_TENSORS];
   int64_t parts;           /* how many ranks share the work */
   int64_t statistic_bytes; /* what a rank receives inside the op; 0 if it is local */
-  bool splits_statistics;
-  bool carries; /* an operand is taken while pending */
+  bool carries;            /* an operand is taken while pending */
   bool is_heavy;
 } ap_placement;
 

@@ -3,6 +3,7 @@
 #include <mlir-c/Diagnostics.h>
 #include <stdio.h>
 
+#include "dialects/access.h"
 #include "dialects/bridge.h"
 #include "ir/builder.h"
 #include "ir/function.h"
@@ -10,8 +11,9 @@
 
 /* Attributes with a dot belong to others. Any other unknown one is most likely misspelt. */
 static ap_status check_attr_names(const ap_op_def *def, MlirOperation handle, ap_error *err) {
-  for (intptr_t i = 0; i < mlirOperationGetNumDiscardableAttributes(handle); i++) {
-    MlirStringRef name = mlirIdentifierStr(mlirOperationGetDiscardableAttribute(handle, i).name);
+  MlirAttribute all = ap_bridge_attributes(handle);
+  for (intptr_t i = 0; i < mlirDictionaryAttrGetNumElements(all); i++) {
+    MlirStringRef name = mlirIdentifierStr(mlirDictionaryAttrGetElement(all, i).name);
     bool known = memchr(name.data, '.', name.length);
     for (int j = 0; j < AP_MAX_ATTRS && def->attrs[j].name; j++)
       known |= ap_ref_is(name, def->attrs[j].name);
@@ -71,27 +73,34 @@ static ap_status check_pairs(const ap_op *op, ap_error *err) {
   return AP_OK;
 }
 
-static ap_status check_shapes(const ap_op_def *def, MlirOperation handle, ap_error *err) {
-  ap_op op;
-  ap_type tensors[AP_MAX_TENSORS], inferred[AP_MAX_RESULTS];
-  AP_TRY(check_attr_names(def, handle, err));
-  AP_TRY(ap_read_op_attrs(def, handle, err, &op));
-  for (int i = 0; i < op.num_operands + op.num_results; i++) {
-    MlirValue value = i < op.num_operands ? mlirOperationGetOperand(handle, i)
-                                          : mlirOperationGetResult(handle, i - op.num_operands);
-    AP_TRY(read_tensor(handle, value, err, &tensors[i]));
-    op.tensors[i] = &tensors[i];
-  }
-  if (!def->shape)
-    return def->form == AP_FORM_MARKER ? AP_OK : check_pairs(&op, err);
-  const ap_type *declared = &tensors[op.num_operands];
-  memcpy(inferred, declared, (size_t)op.num_results * sizeof *inferred);
-  AP_TRY(def->shape(&op, inferred, err));
-  for (int i = 0; i < op.num_results; i++)
-    if (!same_tensor(&declared[i], &inferred[i]))
+static ap_status check_shapes(const ap_op *op, ap_error *err) {
+  if (!op->def->shape)
+    return op->def->form == AP_FORM_MARKER ? AP_OK : check_pairs(op, err);
+  const ap_type *const *declared = &op->tensors[op->num_operands];
+  ap_type inferred[AP_MAX_RESULTS];
+  for (int i = 0; i < op->num_results; i++)
+    inferred[i] = *declared[i];
+  AP_TRY(op->def->shape(op, inferred, err));
+  for (int i = 0; i < op->num_results; i++)
+    if (!same_tensor(declared[i], &inferred[i]))
       return ap_fail(err, AP_INVALID, "gives %s, but its result is declared as %s",
-                     ap_shape_phrase(&inferred[i]).text, ap_shape_phrase(&declared[i]).text);
+                     ap_shape_phrase(&inferred[i]).text, ap_shape_phrase(declared[i]).text);
   return AP_OK;
+}
+
+static ap_status check_without_layouts(const ap_op_def *def, MlirOperation handle, ap_error *err) {
+  ap_op op;
+  ap_attr attrs[AP_MAX_ATTRS];
+  ap_type types[AP_MAX_TENSORS];
+  const ap_type *tensors[AP_MAX_TENSORS];
+  AP_TRY(check_attr_names(def, handle, err));
+  AP_TRY(ap_read_op_attrs(def, handle, attrs, err, &op));
+  op.tensors = tensors;
+  for (int i = 0; i < op.num_operands + op.num_results; i++) {
+    AP_TRY(read_tensor(handle, ap_tensor_value(&op, i), err, &types[i]));
+    tensors[i] = &types[i];
+  }
+  return check_shapes(&op, err);
 }
 
 static void blame(MlirOperation op, ap_error *err) {
@@ -102,7 +111,7 @@ static void blame(MlirOperation op, ap_error *err) {
 bool ap_verify_op(MlirOperation handle) {
   const ap_op_table *table = ap_bridge_hooks(mlirOperationGetContext(handle))->op_table;
   ap_error err;
-  if (check_shapes(ap_find_row(table, ap_name_of(handle)), handle, &err) == AP_OK)
+  if (check_without_layouts(ap_find_row(table, ap_name_of(handle)), handle, &err) == AP_OK)
     return true;
   blame(handle, &err);
   mlirEmitError(mlirOperationGetLocation(handle), err.message);
@@ -168,20 +177,48 @@ static ap_status check_layouts(ap_program *program, const ap_op *op, ap_progress
 /* What the ops of one function must agree on. */
 typedef struct scope {
   ap_progress progress;
-  MlirOperation first;
+  bool has_first;
+  ap_origin first;
+  ap_map dictionaries; /* of attributes: the placement that each records, once it is checked */
+  ap_map sound;        /* signatures, each with a recorded placement */
 } scope;
 
 static ap_status check_origin(scope *s, MlirOperation op, ap_error *err) {
-  static const char *const inherited[] = {"ap.role", "ap.chunk"};
-  if (!s->first.ptr)
-    s->first = op;
-  for (int i = 0; i < AP_COUNT(inherited); i++)
-    if (!ap_get(op, inherited[i]).ptr != !ap_get(s->first, inherited[i]).ptr)
-      return ap_fail(err, AP_INVALID,
-                     "and the function's first op differ in having an %s, which "
-                     "either all ops have or none",
-                     inherited[i]);
-  return AP_OK;
+  ap_origin own = ap_origin_of(op);
+  if (!s->has_first)
+    s->first = own;
+  s->has_first = true;
+  bool role_differs = !own.role.ptr != !s->first.role.ptr;
+  if (!role_differs && !own.chunk.ptr == !s->first.chunk.ptr)
+    return AP_OK;
+  return ap_fail(err, AP_INVALID,
+                 "and the function's first op differ in having an %s, which "
+                 "either all ops have or none",
+                 role_differs ? "ap.role" : "ap.chunk");
+}
+
+/* Layers repeat, so each check runs only for the first op that gives it these inputs. With `alone`,
+ * MLIR has not called ap_verify_op(). */
+static ap_status check_op(ap_program *program, const ap_op *op, scope *s, bool alone) {
+  ap_error *err = &program->error;
+  bool added;
+  const void *attributes[] = {op->def, ap_bridge_attributes(op->handle).ptr};
+  MlirAttribute *placement = ap_map_insert(&s->dictionaries, &program->arena, attributes,
+                                           sizeof attributes, sizeof *placement, &added);
+  if (!placement)
+    return ap_out_of_memory(err);
+  if (added) {
+    *placement = ap_get(op->handle, AP_COMPUTES_IN);
+    AP_TRY(alone ? check_attr_names(op->def, op->handle, err) : AP_OK);
+    AP_TRY(check_origin(s, op->handle, err));
+  }
+
+  const void *signature[] = {op->tensors, placement->ptr};
+  if (!ap_map_insert(&s->sound, &program->arena, signature, sizeof signature, 0, &added))
+    return ap_out_of_memory(err);
+  if (alone && (added || op->num_results == 0))
+    AP_TRY(check_shapes(op, err));
+  return added ? check_layouts(program, op, s->progress) : AP_OK;
 }
 
 static ap_status check_layout_of(ap_program *program, MlirValue value) {
@@ -201,8 +238,7 @@ static ap_status check_block(ap_program *program, MlirBlock block, scope *s) {
     if (ap_row_of(program, handle)) {
       ap_op op;
       AP_TRY(ap_read_op(program, handle, &op));
-      if (check_origin(s, handle, &program->error) == AP_OK &&
-          check_layouts(program, &op, s->progress) == AP_OK)
+      if (check_op(program, &op, s, false) == AP_OK)
         continue;
       blame(handle, &program->error);
       return ap_located(program, mlirOperationGetLocation(handle), AP_INVALID);
@@ -227,4 +263,62 @@ bool ap_verify_module(MlirOperation module) {
     mlirEmitError(program.error_location, program.error.message);
   ap_program_close(&program);
   return sound;
+}
+
+static bool follows_its_operands(MlirOperation op, MlirBlock block) {
+  for (intptr_t i = mlirOperationGetNumOperands(op) - 1; i >= 0; i--) {
+    MlirValue operand = mlirOperationGetOperand(op, i);
+    MlirOperation producer = ap_producer_of(operand);
+    MlirBlock home =
+        producer.ptr ? mlirOperationGetBlock(producer) : mlirBlockArgumentGetOwner(operand);
+    if (home.ptr != block.ptr || (producer.ptr && !mlirOperationIsBeforeInBlock(producer, op)))
+      return false;
+  }
+  return true;
+}
+
+static bool fits_its_type(ap_program *program, MlirOperation function) {
+  MlirType type = mlirTypeAttrGetValue(ap_get(function, "function_type"));
+  MlirBlock body = ap_body_of(function);
+  MlirOperation exit = ap_return_of(function);
+  bool fits = mlirFunctionTypeGetNumInputs(type) == mlirBlockGetNumArguments(body) &&
+              mlirFunctionTypeGetNumResults(type) == mlirOperationGetNumOperands(exit);
+  for (intptr_t i = 0; fits && i < mlirBlockGetNumArguments(body); i++)
+    fits = mlirTypeEqual(mlirFunctionTypeGetInput(type, i),
+                         mlirValueGetType(mlirBlockGetArgument(body, i))) &&
+           check_layout_of(program, mlirBlockGetArgument(body, i)) == AP_OK;
+  for (intptr_t i = 0; fits && i < mlirOperationGetNumOperands(exit); i++)
+    fits = mlirTypeEqual(mlirFunctionTypeGetResult(type, i),
+                         mlirValueGetType(mlirOperationGetOperand(exit, i)));
+  return fits;
+}
+
+static bool is_sound_straight_line(ap_program *program, MlirOperation function) {
+  MlirBlock body = ap_body_of(function);
+  MlirOperation exit = ap_return_of(function);
+  if (mlirBlockGetNextInRegion(body).ptr || !ap_is(exit, "func.return"))
+    return false;
+  scope s = {.progress = ap_function_progress(function)};
+  AP_FOR_EACH_OP (handle, body) {
+    ap_op op;
+    if (!follows_its_operands(handle, body) ||
+        (handle.ptr != exit.ptr &&
+         (ap_read_op(program, handle, &op) != AP_OK || check_op(program, &op, &s, true) != AP_OK)))
+      return false;
+  }
+  return fits_its_type(program, function);
+}
+
+static bool is_plainly_sound(ap_program *program) {
+  AP_FOR_EACH_OP (op, ap_body_of(program->module))
+    if (!ap_is(op, "ap.mesh") && !(ap_is_function(op) && is_sound_straight_line(program, op)))
+      return false;
+  return true;
+}
+
+bool ap_verify(MlirOperation module) {
+  ap_program program;
+  bool sound = ap_program_open(&program, module) == AP_OK && is_plainly_sound(&program);
+  ap_program_close(&program);
+  return sound || mlirOperationVerify(module);
 }

@@ -12,4 +12,9 @@
 bool ap_verify_op(MlirOperation handle);
 bool ap_verify_module(MlirOperation module);
 
+/* As mlirOperationVerify(), for a module that our passes have changed since it last passed that.
+ * Straight-line functions take one walk, in which ops that repeat are checked once. Anything else,
+ * and any mistake, goes to MLIR's verifier, so the diagnostics are the same. */
+bool ap_verify(MlirOperation module);
+
 #endif

@@ -98,8 +98,8 @@ static void attention_rule(const ap_op *op, ap_rule *rule) {
   }
   if (num_inputs(op) > MASK) {
     ap_type scores = scores_of(op);
-    ap_rule_broadcast(rule, &(ap_op){.tensors = {[Q] = &scores, [MASK] = op->tensors[MASK]}}, MASK,
-                      Q);
+    const ap_type *masking[] = {[Q] = &scores, [MASK] = op->tensors[MASK]};
+    ap_rule_broadcast(rule, &(ap_op){.tensors = masking}, MASK, Q);
   }
 }
 

@@ -67,7 +67,8 @@ static ap_status embedding_grad_shape(const ap_op *op, ap_type *results, ap_erro
   ap_type rows = {0};
   AP_TRY(ap_expect_float(op->tensors[0], "its rows", err));
   results[0].dtype = op->tensors[0]->dtype;
-  AP_TRY(embedding_shape(&(ap_op){.tensors = {&results[0], op->tensors[1]}}, &rows, err));
+  const ap_type *lookup[] = {&results[0], op->tensors[1]};
+  AP_TRY(embedding_shape(&(ap_op){.tensors = lookup}, &rows, err));
   if (!ap_type_same_shape(&rows, op->tensors[0]))
     return ap_fail(err, AP_INVALID, "needs rows of the shape %s", ap_shape_phrase(&rows).text);
   return AP_OK;

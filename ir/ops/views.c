@@ -149,7 +149,7 @@ static void slice_gradient(ap_backward *g) {
                          .attrs = {*ap_attr_of(g->op, "starts")}, .like = g->op->tensors[0]);
 }
 
-static void slice_resize(ap_op *op, int dim, int64_t size) { op->attrs[1].dims.at[dim] = size; }
+static void slice_resize(ap_attr *attrs, int dim, int64_t size) { attrs[1].dims.at[dim] = size; }
 
 static int slice_element(ap_element *e, const ap_op *op, const ap_index *at) {
   const ap_dims *starts = &ap_attr_of(op, "starts")->dims;

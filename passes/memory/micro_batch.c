@@ -102,7 +102,7 @@ static MlirValue cut_random_op(const cutter *c, ap_builder *b, const ap_op *op, 
 static MlirValue part_of(cutter *c, ap_builder *user, MlirValue value, int dim, int which);
 
 /* Builds the op for one size, with the rows where `trail` says; NULL for an op that has none. */
-static void cut_op(cutter *c, ap_op *op, const ap_trail *trail, int which) {
+static void cut_op(cutter *c, const ap_op *op, const ap_trail *trail, int which) {
   ap_builder b = builder_for(c, op->handle, which);
   MlirValue operands[AP_MAX_OPERANDS] = {{0}}, results[AP_MAX_RESULTS] = {{0}};
   for (int i = 0; i < op->num_operands; i++)
@@ -112,12 +112,16 @@ static void cut_op(cutter *c, ap_op *op, const ap_trail *trail, int which) {
   ap_type like = resized(c, ap_result_of(op), dim, which);
   if (c->status != AP_OK)
     return;
-  if (op->def->resize && dim >= 0)
-    op->def->resize(op, dim, like.shape[dim]);
+  ap_op part = *op;
+  ap_attr attrs[AP_MAX_ATTRS];
+  if (op->def->resize && dim >= 0) {
+    part.attrs = memcpy(attrs, op->attrs, sizeof attrs);
+    op->def->resize(attrs, dim, like.shape[dim]);
+  }
   if (op->def->is_random && dim >= 0 && op->num_operands == 1)
     results[0] = cut_random_op(c, &b, op, operands[0], dim, which);
   else
-    ap_build_again(&b, op, operands, &like, results);
+    ap_build_again(&b, &part, operands, &like, results);
 
   for (int i = 0; i < op->num_results; i++) {
     MlirValue *slot = slot_for(c, &c->made, mlirOperationGetResult(op->handle, i),

@@ -260,7 +260,7 @@ static ap_status split_off_updates(ordering *o, ap_operations *job, ap_operation
 }
 
 static ap_status reorder(ordering *o, ap_operations job, int64_t role) {
-  bool runs_once = role == AP_ROLE_PROLOGUE || role == AP_ROLE_OPTIMIZER;
+  bool runs_once = ap_runs_once(role);
   ap_operations order = {0};
   if (role == AP_ROLE_BACKWARD)
     AP_TRY(sink_weight_gradients(o, &job));

@@ -37,8 +37,7 @@ static ap_status settle_job(ap_program *program, const ap_chunk_meshes *chunks,
   ap_job_key job = ap_job_of(handle);
   if (job.chunk > 0 && job.chunk >= chunks->count)
     return ap_fail_at(program, location, "its ap.chunk is not among the function's ap.chunks");
-  bool is_piped =
-      chunks->count > 0 && job.role != AP_ROLE_PROLOGUE && job.role != AP_ROLE_OPTIMIZER;
+  bool is_piped = chunks->count > 0 && !ap_runs_once(job.role);
   job.is_inbound = false;
   for (int i = 0; is_piped && i < op.num_operands + op.num_results; i++)
     job.is_inbound |= op.tensors[i]->layout.mesh != chunks->items[job.chunk];

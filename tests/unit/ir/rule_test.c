@@ -22,12 +22,16 @@ static const ap_type *tensor(ap_dims shape) {
 
 /* An op with one result, which is the last of the shapes, and with no attribute set. */
 static ap_op op_of(const char *name, int num_tensors, const ap_dims *shapes) {
-  ap_op op = {.def = ap_find_row(&ap_builtin_ops, ap_ref(name)),
-              .num_operands = num_tensors - 1,
-              .num_results = 1};
+  static const ap_attr unset[AP_MAX_ATTRS];
+  const ap_type **tensors = ap_arena_array(&w.arena, num_tensors, sizeof(const ap_type *));
+  ck_assert(tensors);
   for (int i = 0; i < num_tensors; i++)
-    op.tensors[i] = tensor(shapes[i]);
-  return op;
+    tensors[i] = tensor(shapes[i]);
+  return (ap_op){.def = ap_find_row(&ap_builtin_ops, ap_ref(name)),
+                 .num_operands = num_tensors - 1,
+                 .num_results = 1,
+                 .tensors = tensors,
+                 .attrs = unset};
 }
 
 #define OP(name, ...) op_of((name), AP_COUNT(((ap_dims[]){__VA_ARGS__})), (ap_dims[]){__VA_ARGS__})
@@ -71,8 +75,8 @@ static ap_placement most_split(const ap_op *op, ap_layout first_operand) {
 START_TEST(a_split_row_costs_statistics) {
   ap_op op = OP("ap.rms_norm", AP_DIMS(8, 4), AP_DIMS(4), AP_DIMS(8, 4));
   ap_placement rows = most_split(&op, SPLIT(X, WHOLE)), tiles = most_split(&op, SPLIT(X, Y));
-  ck_assert(rows.parts == 2 && !rows.splits_statistics && rows.statistic_bytes == 0);
-  ck_assert(tiles.parts == 4 && tiles.splits_statistics);
+  ck_assert(rows.parts == 2 && rows.statistic_bytes == 0);
+  ck_assert(tiles.parts == 4 && tiles.statistic_bytes > 0);
   ck_assert(tiles.layouts[1].dims[0] == Y && !tiles.layouts[2].pending);
   /* An all-reduce, between two ranks, of one number for each of their four rows. */
   ck_assert_int_eq(tiles.statistic_bytes, 4 * sizeof(float));
