@@ -16,8 +16,9 @@ AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_au
     ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
     ap_overlap, ap_select_rank;
 
-/* Appends the pipeline and the passes that only warn. With `strip`, layouts are removed first. */
-void ap_add_compilation(MlirOpPassManager manager, const ap_options *options, bool strip);
+/* Appends the pipeline and the passes that only warn. With `strip`, layouts are removed first.
+ * After each pass, ap-verify takes the place of the manager's slower verifier. */
+void ap_add_compilation(MlirPassManager manager, const ap_options *options, bool strip);
 
 /* Marks a reshard whose result is not worth keeping: the backward pass makes its own, and each
  * micro-batch too. */

@@ -4,6 +4,7 @@
 #include "autopar/embed.h"
 #include "codegen/lower.h"
 #include "dialects/bridge.h"
+#include "ir/verify.h"
 #include "passes/passes.h"
 
 typedef enum reach {
@@ -81,6 +82,11 @@ static ap_status lower_to_plan(ap_program *program, MlirOperation function,
   return ap_lower_to_plan(program, function, options->values.target, options->values.tf32);
 }
 
+static bool run_verifier(const ap_pass_def *def, MlirOperation module, const ap_options *options) {
+  (void)def, (void)options;
+  return ap_verify(module);
+}
+
 #define PASS(name, function, reach, options, summary)                                              \
   {{(name), (summary), option_of_row, run_row, NULL}, (function), (reach), " " options " "}
 
@@ -123,6 +129,9 @@ static const pass_row rows[] = {
          "Drop other ranks' ops, arguments and param-grad entries"),
     PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target tf32",
          "Emit the plan dialect: buffers, kernels, library calls, streams and events"),
+    {.def = {"ap-verify", "Run the verifier, checking ops that repeat only once", option_of_row,
+             run_verifier, NULL},
+     .options = " "},
 };
 
 static const pass_row *find_pass(const char *name) {
@@ -180,11 +189,17 @@ static void populate(MlirOpPassManager manager, const ap_options *options) {
     append(manager, ap_pipeline_pass(options, i), options);
 }
 
-void ap_add_compilation(MlirOpPassManager manager, const ap_options *options, bool strip) {
+static void append_verified(MlirPassManager manager, const char *name, const ap_options *options) {
+  append(mlirPassManagerGetAsOpPassManager(manager), name, options);
+  append(mlirPassManagerGetAsOpPassManager(manager), "ap-verify", NULL);
+}
+
+void ap_add_compilation(MlirPassManager manager, const ap_options *options, bool strip) {
+  mlirPassManagerEnableVerifier(manager, false);
   if (strip)
-    append(manager, "ap-strip-layouts", options);
+    append_verified(manager, "ap-strip-layouts", options);
   for (int i = 0; pipeline_pass(options, true, i); i++)
-    append(manager, pipeline_pass(options, true, i), options);
+    append_verified(manager, pipeline_pass(options, true, i), options);
 }
 
 /* MLIR would abort. */

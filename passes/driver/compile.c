@@ -57,7 +57,7 @@ static ap_status lower(MlirModule module, const char *name, const ap_options *op
   ap_listener listener = {
       .context = mlirModuleGetContext(module), .name = name, .err = err, .arena = &plan->arena};
   MlirPassManager manager = mlirPassManagerCreate(listener.context);
-  ap_add_compilation(mlirPassManagerGetAsOpPassManager(manager), options, strip);
+  ap_add_compilation(manager, options, strip);
   ap_listener_start(&listener);
   MlirLogicalResult result = mlirPassManagerRunOnOp(manager, mlirModuleGetOperation(module));
   mlirPassManagerDestroy(manager);

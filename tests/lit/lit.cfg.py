@@ -25,5 +25,10 @@ config.substitutions += [
         "%no-other-step",
         "--implicit-check-not='ap.{{all_|reduce_sc|broadcast_fr|exchange|local_|relabel|reshard}}'",
     ),
+    # Without MLIR's own calls of the verifier, a mistake is found by this pass or not at all.
+    (
+        "%only-ap-verify",
+        "--mlir-very-unsafe-disable-verifier-on-parsing --verify-each=false --ap-verify",
+    ),
     ("%reshard-passes", "--ap-decompose-reshard --ap-fold-reshard --ap-reshard-op"),
 ]

@@ -1,5 +1,6 @@
 // Attributes that are missing, misspelt, of the wrong kind or out of range.
 // RUN: autopar-opt %s --split-input-file --verify-diagnostics
+// RUN: autopar-opt %s --split-input-file --verify-diagnostics %only-ap-verify
 
 func.func @main(%a: tensor<4x6xf32>) {
   // expected-error @+1 {{needs the attribute 'dim', an integer}}

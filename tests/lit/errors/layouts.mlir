@@ -1,5 +1,6 @@
 // Layouts that do not fit their tensor or their mesh.
 // RUN: autopar-opt %s --split-input-file --verify-diagnostics
+// RUN: autopar-opt %s --split-input-file --verify-diagnostics %only-ap-verify
 
 ap.mesh @mesh axes = ["dp", "tp"] shape = [2, 2]
 // expected-error @+1 {{no ap.mesh declares @mush; did you mean 'mesh'?}}

@@ -1,5 +1,6 @@
 // The mistakes that a faulty pass could make, each refused at its op.
 // RUN: autopar-opt %s --split-input-file --verify-diagnostics
+// RUN: autopar-opt %s --split-input-file --verify-diagnostics %only-ap-verify
 
 // The control: the same ops, with the right layouts.
 ap.mesh @m axes = ["x"] shape = [2]

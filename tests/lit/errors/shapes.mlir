@@ -1,5 +1,6 @@
 // Shapes that an op cannot take.
 // RUN: autopar-opt %s --split-input-file --verify-diagnostics
+// RUN: autopar-opt %s --split-input-file --verify-diagnostics %only-ap-verify
 
 func.func @main(%a: tensor<4x6xf32>, %b: tensor<4xf32>) {
   // expected-error @+1 {{'ap.add' cannot broadcast 4x6xf32 with 4xf32}}

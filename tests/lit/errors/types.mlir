@@ -1,5 +1,6 @@
 // Operands and results of the wrong kind, number or element type.
 // RUN: autopar-opt %s --split-input-file --verify-diagnostics
+// RUN: autopar-opt %s --split-input-file --verify-diagnostics %only-ap-verify
 
 func.func @main(%a: tensor<?xf32>) {
   // expected-error @+1 {{dynamic shapes are not supported}}
