@@ -51,6 +51,7 @@ runtime_sources = files(
   'session/trace.c',
   'transport/launcher.c',
   'transport/threads.c',
+  'transport/waits.c',
 )
 jansson = cc.find_library('jansson', has_headers: 'jansson.h', static: true, required: false)
 if not jansson.found()
@@ -60,6 +61,7 @@ cc.has_header('dlpack/dlpack.h', required: true)
 runtime_dependencies = [base, jansson, dependency('threads'), cc.find_library('dl')]
 
 subdir('cuda')
+subdir('transport/mpi')
 
 runtime_lib = static_library(
   'autopar-runtime',

@@ -6,6 +6,7 @@ command_parts = declare_dependency(
       'autopar/command.c',
       'autopar/compare.c',
       'autopar/inputs.c',
+      'autopar/launch.c',
       'autopar/lr_schedule.c',
       'autopar/outputs.c',
       'autopar/progress.c',

@@ -54,7 +54,8 @@ typedef struct ap_session_config {
  *
  * Borrows `plan`, which must outlive the session. The caller owns `*out_session` and frees it with
  * ap_session_close(). On failure `*out_session` is NULL. A session is for one thread at a time.
- * Under a launcher, every process makes the same calls in the same order. */
+ * Under a launcher, every process makes the same calls in the same order. The session starts MPI
+ * if it needs it and the caller has not; MPI then ends when the process exits with status 0. */
 AP_NODISCARD ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config,
                                        ap_error *err, ap_session **out_session);
 
@@ -81,6 +82,13 @@ bool ap_session_skipped(const ap_session *session);
  * Under a launcher, only the `data` of rank 0 is written. */
 AP_NODISCARD ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data,
                                         int64_t bytes, ap_error *err);
+
+/* As ap_session_fetch(), and under a launcher every process gets the tensor. */
+AP_NODISCARD ap_status ap_session_fetch_everywhere(ap_session *session, int64_t tensor, void *data,
+                                                   int64_t bytes, ap_error *err);
+
+/* The rank of this process under a launcher, and otherwise 0. */
+int64_t ap_session_first_rank(const ap_session *session);
 
 /* Times each instruction of the steps that follow. On a GPU the host then waits for each one, so
  * those steps are slower, and nothing in them overlaps. */

@@ -264,13 +264,14 @@ static ap_status finish_communicators(nccl_endpoint *endpoint, ap_error *err) {
   return AP_OK;
 }
 
-static void close_endpoint(ap_endpoint *base) {
+static bool close_endpoint(ap_endpoint *base) {
   nccl_endpoint *endpoint = (nccl_endpoint *)base;
   ap_error ignored;
   if (finish_communicators(endpoint, &ignored) != AP_OK)
     abort_communicators(endpoint);
   endpoint->device->watch = (ap_cuda_watch){0};
   free(endpoint);
+  return true;
 }
 
 /* Every rank of the world takes part. The first member of a group is its color. */

@@ -66,19 +66,28 @@ static ap_status assign_communicators(ap_nccl_fabric *fabric, const ap_grouping 
   return AP_OK;
 }
 
-static ap_status start_nccl(ap_nccl_fabric *fabric, const ap_launcher *launcher, ap_error *err) {
+static ap_status share_id(ap_nccl_fabric *fabric, const ap_fabric_config *config, ap_error *err) {
+  struct {
+    ap_terms terms;
+    ncclUniqueId id;
+  } first = {config->terms, fabric->id};
+  AP_TRY(
+      ap_launcher_share(config->launcher, &first, (int)sizeof first, fabric->timeout_seconds, err));
+  fabric->launcher = config->launcher;
+  fabric->id = first.id;
+  return ap_terms_check(&first.terms, &config->terms, config->launcher->rank, err);
+}
+
+static ap_status start_nccl(ap_nccl_fabric *fabric, const ap_fabric_config *config, ap_error *err) {
   const ap_nccl *nccl = &fabric->nccl;
+  const ap_launcher *launcher = config->launcher;
   AP_TRY(ap_nccl_load(err, &fabric->nccl));
   ncclResult_t result =
       !launcher || launcher->rank == 0 ? nccl->ncclGetUniqueId(&fabric->id) : ncclSuccess;
   if (result != ncclSuccess)
     return ap_fail(err, AP_UNAVAILABLE, "NCCL did not start: %s: %s",
                    nccl->ncclGetErrorString(result), nccl->ncclGetLastError(NULL));
-  if (launcher)
-    AP_TRY(ap_launcher_share(launcher, &fabric->id, (int)sizeof fabric->id, fabric->timeout_seconds,
-                             err));
-  fabric->launcher = launcher;
-  return AP_OK;
+  return launcher ? share_id(fabric, config, err) : AP_OK;
 }
 
 static void close_fabric(ap_fabric *base) {
@@ -90,7 +99,8 @@ static void close_fabric(ap_fabric *base) {
 }
 
 /* NCCL must not be entered during another call, so each rank aborts its own communicators. */
-static void abort_fabric(ap_fabric *base) {
+static void abort_fabric(ap_fabric *base, const ap_error *reason) {
+  (void)reason;
   atomic_store(&((ap_nccl_fabric *)base)->aborted, true);
 }
 
@@ -110,7 +120,7 @@ ap_status ap_nccl_fabric_open(const ap_fabric_config *config, ap_error *err,
   ap_status status = assign_communicators(fabric, config->groupings, &known, err);
   ap_arena_release(&known.scratch);
   if (status == AP_OK && config->world_size > 1)
-    status = start_nccl(fabric, config->launcher, err);
+    status = start_nccl(fabric, config, err);
   if (status != AP_OK) {
     close_fabric(&fabric->base);
     return status;

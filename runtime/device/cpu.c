@@ -235,6 +235,11 @@ static bool has_matmul(const ap_plan *plan) {
   return false;
 }
 
+void ap_cpu_backend_share_cores(ap_backend *base, int64_t ranks) {
+  cpu_backend *backend = (cpu_backend *)base;
+  backend->workers = ap_max(backend->cores / ranks, 1);
+}
+
 ap_status ap_cpu_backend_open(const ap_plan *plan, int64_t local_ranks, ap_error *err,
                               ap_backend **out_backend) {
   *out_backend = NULL;
@@ -245,7 +250,7 @@ ap_status ap_cpu_backend_open(const ap_plan *plan, int64_t local_ranks, ap_error
   backend->base.table = &backend_table;
   backend->plan = plan;
   backend->cores = ap_machine_cores();
-  backend->workers = ap_max(backend->cores / local_ranks, 1);
+  ap_cpu_backend_share_cores(&backend->base, local_ranks);
   backend->worker_bytes = AP_BLAS_WORKSPACE_BYTES;
   for (int64_t i = 0; i < plan->num_kernels; i++)
     backend->worker_bytes =

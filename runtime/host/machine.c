@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/checked.h"
+#include "base/hash.h"
 
 enum { LONGEST_LINE = 4096 };
 
@@ -102,6 +103,23 @@ void ap_machine_describe_processor(ap_text *text) {
       if (strncmp(line, labels[i], strlen(labels[i])) == 0)
         ap_text_puts(text, line);
   fclose(file);
+}
+
+/* Containers on one machine have different host names, and yet share its cores and memory. */
+uint64_t ap_machine_identity(void) {
+  char name[256] = "";
+  FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+  if (!file || !fgets(name, sizeof name, file))
+    gethostname(name, sizeof name - 1);
+  if (file)
+    fclose(file);
+  return ap_hash(name, strlen(name));
+}
+
+uint64_t ap_machine_affinity_identity(void) {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? ap_hash(&allowed, sizeof allowed)
+                                                             : 0;
 }
 
 double ap_seconds_now(void) {

@@ -245,6 +245,17 @@ ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first
   return AP_OK;
 }
 
+/* Reading one page may map its neighbours too, up to a huge page. */
+void ap_tensor_file_release(const ap_tensor_file *file, const ap_stored_tensor *tensor,
+                            int64_t first, int64_t end) {
+  const int64_t huge_page = 2 << 20, item = find_dtype(tensor->dtype)->bytes;
+  int64_t start = tensor->data - file->bytes;
+  int64_t from = ap_max((start + first * item) / huge_page - 1, 0) * huge_page;
+  int64_t to = ap_min(ap_round_up(start + end * item, huge_page) + huge_page, file->size);
+  if (file->mapping)
+    madvise((char *)file->mapping + from, (size_t)(to - from), MADV_DONTNEED);
+}
+
 static ap_status describe_entry(json_t *header, const ap_tensor_entry *entry, int64_t *offset,
                                 ap_error *err) {
   if (json_object_get(header, entry->name) || strcmp(entry->name, metadata_key) == 0)

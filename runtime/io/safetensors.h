@@ -39,6 +39,10 @@ AP_NODISCARD ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, 
                                                 int64_t count, ap_dtype dtype, void *target,
                                                 ap_error *err);
 
+/* Takes elements that have been read out of the process's resident memory. They stay readable. */
+void ap_tensor_file_release(const ap_tensor_file *file, const ap_stored_tensor *tensor,
+                            int64_t first, int64_t end);
+
 typedef struct ap_tensor_entry {
   const char *name;
   ap_dtype dtype;

@@ -1,4 +1,5 @@
-/* Gives each rank its block of a tensor: cut from the caller's data, or made from the seed. */
+/* Gives each rank its block of a tensor: read from the caller's source, or made from the seed. A
+ * block passes through the host a slab at a time, so feeding takes no memory to speak of. */
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -8,6 +9,8 @@
 #include "runtime/host/elements.h"
 #include "runtime/plan/query.h"
 #include "runtime/session/session.h"
+
+enum { SLAB_ELEMENTS = 1 << 16 };
 
 /* SplitMix64's output function: a counter in, 64 well-mixed bits out. */
 static uint64_t random_bits(uint64_t key, uint64_t counter) {
@@ -27,25 +30,40 @@ static int64_t global_index(const ap_type *type, const ap_box *box, int64_t loca
   return index;
 }
 
-static void fill_seeded(const ap_binding *binding, const ap_type *type, int64_t seed,
-                        const ap_region *block) {
-  uint64_t key = random_bits(ap_hash(binding->name, strlen(binding->name)), (uint64_t)seed);
-  int64_t count = ap_box_elements(&block->box), left_in_row = 0;
-  uint64_t index = 0;
-  for (int64_t i = 0; i < count; i++, left_in_row--) {
-    if (left_in_row == 0) {
-      index = (uint64_t)global_index(type, &block->box, i);
-      left_in_row = type->rank > 0 ? block->box.dims[type->rank - 1].extent : 1;
-    }
-    uint64_t bits = random_bits(key, index++);
-    if (type->dtype == AP_I1)
-      block->data[i] = (char)(bits >> 63);
-    else if (type->dtype == AP_I64)
-      ((uint64_t *)block->data)[i] = bits % (uint64_t)ap_max(binding->index_bound, 1);
+typedef struct seeded {
+  const ap_binding *binding;
+  ap_dtype dtype;
+  uint64_t key;
+} seeded;
+
+static ap_status read_seeded(void *context, int64_t first, int64_t count, void *target,
+                             ap_error *err) {
+  (void)err;
+  const seeded *s = context;
+  for (int64_t i = 0; i < count; i++) {
+    uint64_t bits = random_bits(s->key, (uint64_t)(first + i));
+    if (s->dtype == AP_I1)
+      ((uint8_t *)target)[i] = (uint8_t)(bits >> 63);
+    else if (s->dtype == AP_I64)
+      ((uint64_t *)target)[i] = bits % (uint64_t)ap_max(s->binding->index_bound, 1);
     else
-      ap_element_set(type->dtype, block->data, i,
-                     binding->center + binding->spread * 0x1p-63 * (double)(int64_t)bits);
+      ap_element_set(s->dtype, target, i,
+                     s->binding->center + s->binding->spread * 0x1p-63 * (double)(int64_t)bits);
   }
+  return AP_OK;
+}
+
+typedef struct whole_tensor {
+  const char *data;
+  int64_t item;
+} whole_tensor;
+
+static ap_status read_whole(void *context, int64_t first, int64_t count, void *target,
+                            ap_error *err) {
+  (void)err;
+  const whole_tensor *whole = context;
+  memcpy(target, whole->data + first * whole->item, (size_t)(count * whole->item));
+  return AP_OK;
 }
 
 /* The shares of a pending value differ, so that a plan that drops or repeats one gives a wrong
@@ -70,73 +88,105 @@ static int64_t integer_share(ap_reduction reduction, int64_t value, int64_t turn
   return ap_checked_add(value, reduction == AP_MAX ? -turn : turn, &share) ? share : value;
 }
 
-static void keep_share(const ap_type *type, int64_t rank, const ap_region *block) {
+/* Elements `first` to `first + count` of a rank's block. */
+typedef struct slab {
+  const ap_type *type;
+  ap_box box;
+  int64_t first, count;
+  char *data;
+} slab;
+
+static void keep_share(const slab *s, int64_t rank) {
+  const ap_type *type = s->type;
   const ap_layout *layout = &type->layout;
   ap_axes axes = ap_axes_of(layout->pending);
-  int64_t parts = ap_mesh_parts(layout->mesh, axes), count = ap_box_elements(&block->box);
+  int64_t parts = ap_mesh_parts(layout->mesh, axes);
   int64_t own = ap_mesh_index(layout->mesh, ap_mesh_position(layout->mesh, rank), axes);
-  int64_t *integers = (int64_t *)block->data;
-  for (int64_t i = 0; parts > 1 && i < count; i++) {
-    int64_t turn = (own + i) % parts;
+  int64_t *integers = (int64_t *)s->data;
+  for (int64_t i = 0; parts > 1 && i < s->count; i++) {
+    int64_t turn = (own + s->first + i) % parts;
     if (type->dtype == AP_I64)
       integers[i] = integer_share(layout->reduction, integers[i], turn, parts);
     else if (type->dtype != AP_I1)
-      ap_element_set(type->dtype, block->data, i,
-                     float_share(type, ap_element_get(type->dtype, block->data, i), turn, parts));
+      ap_element_set(type->dtype, s->data, i,
+                     float_share(type, ap_element_get(type->dtype, s->data, i), turn, parts));
     else if (turn > 0)
-      block->data[i] = (char)(layout->reduction == AP_MIN);
+      s->data[i] = (char)(layout->reduction == AP_MIN);
   }
+}
+
+/* How many of the block's elements in a row are neighbours in the whole tensor too. */
+static int64_t run_length(const ap_type *type, const ap_box *box) {
+  int64_t run = 1;
+  for (int dim = box->rank - 1; dim >= 0; dim--) {
+    run *= box->dims[dim].extent;
+    if (box->dims[dim].extent != type->shape[dim])
+      break;
+  }
+  return run;
+}
+
+static ap_status read_slab(const ap_element_source *source, const slab *s, ap_error *err) {
+  int64_t run = run_length(s->type, &s->box), item = ap_dtype_bytes(s->type->dtype);
+  for (int64_t i = 0, count; i < s->count; i += count) {
+    count = ap_min(run - (s->first + i) % run, s->count - i);
+    AP_TRY(source->read(source->context, global_index(s->type, &s->box, s->first + i), count,
+                        s->data + i * item, err));
+  }
+  if (source->release)
+    source->release(source->context, global_index(s->type, &s->box, s->first),
+                    global_index(s->type, &s->box, s->first + s->count - 1) + 1);
+  for (int64_t i = 0; s->type->dtype == AP_I1 && i < s->count; i++)
+    s->data[i] = (char)(s->data[i] != 0);
+  return AP_OK;
+}
+
+static ap_status feed_copy(ap_executor *executor, const ap_element_source *source, int64_t binding,
+                           ap_error *err) {
+  const ap_plan *plan = executor->plan;
+  ap_region bound = ap_bound_region(executor, binding);
+  if (!bound.data)
+    return AP_OK;
+  slab s = {.type = &plan->types[plan->bindings[binding].type], .box = bound.box};
+  int64_t total = ap_box_elements(&s.box), item = ap_dtype_bytes(s.type->dtype);
+  s.data = calloc((size_t)ap_min(total, SLAB_ELEMENTS), (size_t)item);
+  ap_status status = s.data ? AP_OK : ap_out_of_memory(err);
+  for (; status == AP_OK && s.first < total; s.first += s.count) {
+    s.count = ap_min(SLAB_ELEMENTS, total - s.first);
+    status = read_slab(source, &s, err);
+    if (status != AP_OK)
+      break;
+    keep_share(&s, executor->rank);
+    status = executor->device->table->write(executor->device, bound.data + s.first * item, s.data,
+                                            s.count * item, err);
+  }
+  free(s.data);
+  return status;
 }
 
 typedef struct meal {
   int64_t tensor;
-  const void *whole; /* NULL for seeded values */
+  const ap_element_source *source;
 } meal;
-
-/* The first copy says how to seed them all. */
-static ap_status feed_copy(const ap_session *session, ap_executor *executor, const meal *m,
-                           int64_t binding, ap_error *err) {
-  const ap_plan *plan = session->plan;
-  const ap_type *type = &plan->types[plan->bindings[binding].type];
-  ap_region bound = ap_bound_region(executor, binding);
-  if (!bound.data)
-    return AP_OK;
-  int64_t count = ap_box_elements(&bound.box), item = ap_dtype_bytes(type->dtype);
-  ap_region block = {calloc((size_t)count, (size_t)item), bound.box};
-  if (!block.data)
-    return ap_out_of_memory(err);
-  if (m->whole) {
-    ap_region whole = {(char *)m->whole, ap_whole_box(type)};
-    ap_copy copy = ap_copy_between(type->dtype, &block.box, &whole, &block);
-    ap_host_copy(&copy);
-  } else {
-    fill_seeded(ap_tensor_binding(plan, m->tensor), type, session->config.seed, &block);
-  }
-  for (int64_t i = 0; type->dtype == AP_I1 && i < count; i++)
-    block.data[i] = (char)(block.data[i] != 0);
-  keep_share(type, executor->rank, &block);
-  ap_device *device = executor->device;
-  ap_status status = device->table->write(device, bound.data, block.data, count * item, err);
-  free(block.data);
-  return status;
-}
 
 static ap_status feed_rank(ap_session *session, ap_executor *executor, void *context,
                            ap_error *err) {
   const meal *m = context;
   const ap_plan *plan = session->plan;
   for (int64_t copy = plan->first_copies[m->tensor]; copy >= 0; copy = plan->next_copies[copy])
-    AP_TRY(feed_copy(session, executor, m, copy, err));
+    AP_TRY(feed_copy(executor, m->source, copy, err));
   return AP_OK;
 }
 
-static ap_status feed(ap_session *session, meal m, ap_error *err) {
-  const ap_binding *binding = ap_tensor_binding(session->plan, m.tensor);
+ap_status ap_session_feed_runs(ap_session *session, int64_t tensor, const ap_element_source *source,
+                               ap_error *err) {
+  AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
+  const ap_binding *binding = ap_tensor_binding(session->plan, tensor);
   if (binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT)
     return ap_fail(err, AP_INVALID, "'%s' is computed by the plan, and cannot be fed",
                    binding->name);
-  AP_TRY(ap_session_each_rank(session, feed_rank, &m, err));
-  session->fed[m.tensor] = true;
+  AP_TRY(ap_session_each_rank(session, feed_rank, &(meal){tensor, source}, err));
+  session->fed[tensor] = true;
   return AP_OK;
 }
 
@@ -146,10 +196,18 @@ ap_status ap_session_feed(ap_session *session, int64_t tensor, const void *data,
   if (!data && bytes > 0)
     return ap_fail(err, AP_INVALID, "there is no data for '%s'",
                    ap_tensor_binding(session->plan, tensor)->name);
-  return feed(session, (meal){tensor, data}, err);
+  whole_tensor whole = {data, ap_dtype_bytes(ap_tensor_type(session->plan, tensor)->dtype)};
+  return ap_session_feed_runs(session, tensor,
+                              &(ap_element_source){.read = read_whole, .context = &whole}, err);
 }
 
+/* The first copy says how to seed them all. */
 ap_status ap_session_feed_seeded(ap_session *session, int64_t tensor, ap_error *err) {
   AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
-  return feed(session, (meal){tensor, NULL}, err);
+  const ap_binding *binding = ap_tensor_binding(session->plan, tensor);
+  seeded values = {
+      binding, ap_tensor_type(session->plan, tensor)->dtype,
+      random_bits(ap_hash(binding->name, strlen(binding->name)), (uint64_t)session->config.seed)};
+  return ap_session_feed_runs(session, tensor,
+                              &(ap_element_source){.read = read_seeded, .context = &values}, err);
 }

@@ -86,3 +86,21 @@ ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int6
     free(session->blocks[rank]);
   return status;
 }
+
+typedef struct whole_tensor {
+  char *data;
+  int64_t bytes;
+} whole_tensor;
+
+static ap_status spread(ap_session *session, ap_executor *executor, void *context, ap_error *err) {
+  const whole_tensor *whole = context;
+  return ap_processes_broadcast(session, executor, whole->data, whole->bytes, err);
+}
+
+ap_status ap_session_fetch_everywhere(ap_session *session, int64_t tensor, void *data,
+                                      int64_t bytes, ap_error *err) {
+  AP_TRY(ap_session_fetch(session, tensor, data, bytes, err));
+  return session->launcher
+             ? ap_session_each_rank(session, spread, &(whole_tensor){data, bytes}, err)
+             : AP_OK;
+}

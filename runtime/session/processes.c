@@ -4,9 +4,10 @@
 #include <inttypes.h>
 
 #include "base/checked.h"
+#include "runtime/plan/format.h"
 #include "runtime/session/session.h"
 
-enum { PIECE_BYTES = 4 << 20 };
+enum { PIECE_BYTES = 1 << 20, LEAST_GATHERED_BYTES = 256 };
 
 ap_status ap_processes_join(ap_session *session, ap_error *err) {
   const ap_plan *plan = session->plan;
@@ -15,19 +16,16 @@ ap_status ap_processes_join(ap_session *session, ap_error *err) {
   AP_TRY(ap_launcher_detect(err, launcher));
   if (!launcher->name)
     return AP_OK;
-  if (launcher->world_size != plan->world_size)
-    return ap_fail(err, AP_INVALID,
-                   "%s started %" PRId64 " process%s, and the plan needs %" PRId64
-                   ", one for each rank",
-                   launcher->name, launcher->world_size, launcher->world_size == 1 ? "" : "es",
-                   plan->world_size);
+  if (launcher->world_size != plan->world_size) {
+    ap_error_set(
+        err, "%s started %" PRId64 " process%s, and the plan needs %" PRId64 ", one for each rank",
+        launcher->name, launcher->world_size, launcher->world_size == 1 ? "" : "es",
+        plan->world_size);
+    ap_launcher_withdraw(launcher, err);
+    return AP_INVALID;
+  }
   if (plan->world_size == 1)
     return AP_OK;
-  if (plan->target != AP_TARGET_CUDA)
-    return ap_fail(err, AP_UNAVAILABLE,
-                   "the cpu target has no transport between processes yet; run it without %s, and "
-                   "its ranks are threads",
-                   launcher->name);
 
   ap_mesh *world;
   AP_TRY_NEW(&session->arena, world, 1, err);
@@ -42,6 +40,49 @@ ap_status ap_processes_join(ap_session *session, ap_error *err) {
   return AP_OK;
 }
 
+static ap_status state_terms(const ap_session *session, ap_error *err, ap_terms *out_terms) {
+  ap_text bytes = {0};
+  ap_status status = ap_plan_encode(session->plan, &bytes, err);
+  if (status == AP_OK)
+    *out_terms = (ap_terms){ap_digest_of(bytes.data, bytes.length), session->config.seed};
+  ap_text_release(&bytes);
+  return status;
+}
+
+static ap_status open_cpu(ap_session *session, const ap_fabric_config *config, ap_error *err) {
+  ap_neighbours neighbours;
+  AP_TRY(ap_mpi_fabric_open(config, err, &neighbours, &session->fabric));
+  ap_status status =
+      ap_cpu_backend_open(session->plan, neighbours.on_machine, err, &session->backend);
+  if (status != AP_OK) {
+    ap_session_abandon(session, err);
+    return status;
+  }
+  ap_cpu_backend_share_cores(session->backend, neighbours.on_cores);
+  /* No rank takes its memory while a neighbour is still counting what is free. */
+  return ap_mpi_fabric_meet(session->fabric, "the wait for each rank's kernels", err);
+}
+
+ap_status ap_processes_open_target(ap_session *session, ap_fabric_config config, ap_error *err) {
+  bool on_cpu = session->plan->target == AP_TARGET_CPU;
+  config.launcher = session->launcher;
+  config.observer = &session->observer.waits;
+  ap_status status = state_terms(session, err, &config.terms);
+  if (status == AP_OK && !on_cpu)
+    status =
+        ap_cuda_backend_open(session->plan, session->launcher->local_size, err, &session->backend);
+  if (status != AP_OK) {
+    ap_launcher_withdraw(session->launcher, err);
+    return status;
+  }
+  return on_cpu ? open_cpu(session, &config, err)
+                : ap_nccl_fabric_open(&config, err, &session->fabric);
+}
+
+static int64_t staging_bytes(const ap_session *session) {
+  return ap_max(PIECE_BYTES, (session->plan->world_size + 1) * LEAST_GATHERED_BYTES);
+}
+
 static int64_t staging_offset(const ap_plan_program *program) {
   return ap_round_up(program->arena_bytes, AP_BUFFER_ALIGNMENT);
 }
@@ -51,29 +92,61 @@ static char *staging_of(const ap_executor *executor) {
 }
 
 int64_t ap_processes_arena_bytes(const ap_session *session, const ap_plan_program *program) {
-  int64_t outcome_bytes = (session->plan->world_size + 1) * (int64_t)sizeof(ap_rank_outcome), total;
-  return ap_checked_add(program->arena_bytes,
-                        AP_BUFFER_ALIGNMENT + ap_max(PIECE_BYTES, outcome_bytes), &total)
+  int64_t total;
+  return ap_checked_add(program->arena_bytes, AP_BUFFER_ALIGNMENT + staging_bytes(session), &total)
              ? total
              : INT64_MAX;
 }
 
-ap_status ap_processes_share_outcomes(ap_session *session, ap_executor *executor, ap_error *err) {
+static ap_status call_on_world(const ap_session *session, ap_endpoint *endpoint, ap_collective call,
+                               ap_error *err) {
+  call.grouping = session->world_grouping;
+  call.dtype = AP_I1;
+  AP_TRY(endpoint->table->collective(endpoint, AP_STREAM_COMMUNICATION, 1, &call, err));
+  return endpoint->table->drain(endpoint, err);
+}
+
+ap_status ap_processes_gather(ap_session *session, ap_executor *executor, const void *own,
+                              int64_t bytes, void *all, ap_error *err) {
   ap_device *device = executor->device;
-  ap_endpoint *endpoint = executor->endpoint;
-  int64_t bytes = sizeof(ap_rank_outcome);
-  char *own = staging_of(executor), *all = own + bytes;
-  ap_collective gather = {.kind = AP_STEP_ALL_GATHER,
-                          .grouping = session->world_grouping,
-                          .dtype = AP_I64,
-                          .count = bytes / ap_dtype_bytes(AP_I64),
-                          .source = own,
-                          .target = all};
-  AP_TRY(device->table->write(device, own, &session->outcomes[executor->rank], bytes, err));
-  AP_TRY(endpoint->table->collective(endpoint, AP_STREAM_COMMUNICATION, 1, &gather, err));
-  AP_TRY(endpoint->table->drain(endpoint, err));
-  return device->table->read(device, session->outcomes, all, session->plan->world_size * bytes,
-                             err);
+  int64_t world = session->plan->world_size, most = staging_bytes(session) / (world + 1) / 8 * 8;
+  for (int64_t at = 0; at < bytes; at += most) {
+    int64_t count = ap_min(most, bytes - at);
+    char *given = staging_of(executor), *gathered = given + count;
+    AP_TRY(device->table->write(device, given, (const char *)own + at, count, err));
+    AP_TRY(call_on_world(
+        session, executor->endpoint,
+        (ap_collective){
+            .kind = AP_STEP_ALL_GATHER, .count = count, .source = given, .target = gathered},
+        err));
+    if (count == bytes)
+      return device->table->read(device, all, gathered, world * bytes, err);
+    for (int64_t rank = 0; rank < world; rank++)
+      AP_TRY(device->table->read(device, (char *)all + rank * bytes + at, gathered + rank * count,
+                                 count, err));
+  }
+  return AP_OK;
+}
+
+ap_status ap_processes_broadcast(ap_session *session, ap_executor *executor, char *host,
+                                 int64_t bytes, ap_error *err) {
+  enum { HALF = PIECE_BYTES / 2 };
+  ap_device *device = executor->device;
+  char *given = executor->rank == 0 ? staging_of(executor) : NULL;
+  char *received = staging_of(executor) + HALF;
+  for (int64_t at = 0; at < bytes; at += HALF) {
+    int64_t count = ap_min(HALF, bytes - at);
+    if (given)
+      AP_TRY(device->table->write(device, given, host + at, count, err));
+    AP_TRY(call_on_world(
+        session, executor->endpoint,
+        (ap_collective){
+            .kind = AP_STEP_BROADCAST, .count = count, .source = given, .target = received},
+        err));
+    if (!given)
+      AP_TRY(device->table->read(device, host + at, received, count, err));
+  }
+  return AP_OK;
 }
 
 static ap_status pass_piece(ap_executor *executor, ap_message piece, ap_error *err) {

@@ -31,8 +31,20 @@ static void run_errand(void *context, int64_t member, int64_t members) {
     ap_error_prefix(&err, "rank %" PRId64, session->first_rank + member);
   e->status = status;
   *e->err = err;
-  session->fabric->table->abort(session->fabric);
+  if (session->observer.fails)
+    session->observer.fails(session->observer.waits.context, &err);
+  session->fabric->table->abort(session->fabric, &err);
 }
+
+void ap_session_abandon(ap_session *session, const ap_error *reason) {
+  if (atomic_exchange(&session->failed, true))
+    return;
+  ap_error signed_reason = *reason;
+  ap_error_prefix(&signed_reason, "rank %" PRId64, session->first_rank);
+  session->fabric->table->abort(session->fabric, &signed_reason);
+}
+
+int64_t ap_session_first_rank(const ap_session *session) { return session->first_rank; }
 
 ap_status ap_session_each_rank(ap_session *session, ap_rank_task *task, void *context,
                                ap_error *err) {
@@ -109,11 +121,11 @@ static ap_status open_target(ap_session *session, ap_error *err) {
   ap_fabric_config config = {.world_size = plan->world_size,
                              .num_groupings = session->groupings.list.count,
                              .groupings = session->groupings.list.items,
-                             .timeout_seconds = session->config.timeout_seconds,
-                             .launcher = session->launcher};
+                             .timeout_seconds = session->config.timeout_seconds};
+  if (session->launcher)
+    return ap_processes_open_target(session, config, err);
   if (plan->target == AP_TARGET_CUDA) {
-    int64_t local_ranks = session->launcher ? session->launcher->local_size : session->num_ranks;
-    AP_TRY(ap_cuda_backend_open(plan, local_ranks, err, &session->backend));
+    AP_TRY(ap_cuda_backend_open(plan, session->num_ranks, err, &session->backend));
     return ap_nccl_fabric_open(&config, err, &session->fabric);
   }
   AP_TRY(ap_thread_fabric_open(&config, err, &session->fabric));
@@ -161,9 +173,9 @@ ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, 
 
 static void close_endpoint(void *context, int64_t member, int64_t members) {
   (void)members;
-  ap_endpoint *endpoint = ((ap_session *)context)->ranks[member].endpoint;
-  if (endpoint)
-    endpoint->table->close(endpoint);
+  ap_executor *executor = &((ap_session *)context)->ranks[member];
+  if (executor->endpoint && !executor->endpoint->table->close(executor->endpoint))
+    executor->device = NULL;
 }
 
 static void close_device(void *context, int64_t member, int64_t members) {

@@ -24,6 +24,14 @@ typedef struct ap_step_record {
   bool skipped;
 } ap_step_record;
 
+/* For a program that must speak while a call has yet to return. Either function may be NULL. */
+typedef struct ap_session_observer {
+  ap_wait_observer waits;
+  /* Called at the first failure, on its thread, with the context of `waits`. The call that failed
+   * returns only when all ranks of this process have. */
+  void (*fails)(void *context, const ap_error *reason);
+} ap_session_observer;
+
 struct ap_session {
   const ap_plan *plan;
   ap_session_config config;
@@ -44,6 +52,7 @@ struct ap_session {
   int64_t scalar_bindings[AP_NUM_SCALARS]; /* -1 for one that the plan lacks */
   AP_VEC(ap_step_record) steps;
   atomic_bool failed;
+  ap_session_observer observer;
 };
 
 typedef ap_status ap_rank_task(ap_session *session, ap_executor *executor, void *context,
@@ -53,6 +62,21 @@ typedef ap_status ap_rank_task(ap_session *session, ap_executor *executor, void 
  * one reported, and ends the session. */
 AP_NODISCARD ap_status ap_session_each_rank(ap_session *session, ap_rank_task *task, void *context,
                                             ap_error *err);
+
+/* Ends the session for a failure outside it, and with it the other processes' waits. */
+void ap_session_abandon(ap_session *session, const ap_error *reason);
+
+/* A tensor's elements, numbered in row-major order. The ranks' threads call both functions. */
+typedef struct ap_element_source {
+  ap_status (*read)(void *context, int64_t first, int64_t count, void *target, ap_error *err);
+  /* The rank has read all that it needs from `first` up to `end`. May be NULL. */
+  void (*release)(void *context, int64_t first, int64_t end);
+  void *context;
+} ap_element_source;
+
+/* As ap_session_feed(). A rank reads only its own block, and holds little of it at a time. */
+AP_NODISCARD ap_status ap_session_feed_runs(ap_session *session, int64_t tensor,
+                                            const ap_element_source *source, ap_error *err);
 
 /* Where the rank's device holds its block of a binding; a NULL `data` if it holds no elements. */
 ap_region ap_bound_region(const ap_executor *executor, int64_t binding);
@@ -74,11 +98,20 @@ ap_box ap_whole_box(const ap_type *type);
 
 /* Under a launcher, narrows the session to this process's rank, or refuses a wrong launch. */
 AP_NODISCARD ap_status ap_processes_join(ap_session *session, ap_error *err);
+/* Under a launcher, opens the back end and the fabric, and refuses processes that disagree. */
+AP_NODISCARD ap_status ap_processes_open_target(ap_session *session, ap_fabric_config config,
+                                                ap_error *err);
 /* The program's arena, and the staging space that the calls below need. */
 int64_t ap_processes_arena_bytes(const ap_session *session, const ap_plan_program *program);
-/* These three run on the rank's thread. A block goes from a device to rank 0's host. */
-AP_NODISCARD ap_status ap_processes_share_outcomes(ap_session *session, ap_executor *executor,
-                                                   ap_error *err);
+/* The rest run on the rank's thread. Every process gives `bytes`, a multiple of 8, and gets those
+ * of all, by rank. `own` may lie in `all`. */
+AP_NODISCARD ap_status ap_processes_gather(ap_session *session, ap_executor *executor,
+                                           const void *own, int64_t bytes, void *all,
+                                           ap_error *err);
+/* Gives every process the bytes of rank 0. */
+AP_NODISCARD ap_status ap_processes_broadcast(ap_session *session, ap_executor *executor,
+                                              char *host, int64_t bytes, ap_error *err);
+/* A block goes from a device to rank 0's host. */
 AP_NODISCARD ap_status ap_processes_send_block(ap_executor *executor, char *block, int64_t bytes,
                                                ap_error *err);
 AP_NODISCARD ap_status ap_processes_receive_block(ap_executor *executor, int64_t sender, char *host,

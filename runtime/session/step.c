@@ -12,6 +12,31 @@ static const ap_type *scalar_type(const ap_session *session, int scalar) {
   return &session->plan->types[session->plan->bindings[session->scalar_bindings[scalar]].type];
 }
 
+static ap_status share_outcomes(ap_session *session, ap_executor *executor, ap_error *err) {
+  ap_rank_outcome *all = session->outcomes;
+  ap_status status =
+      ap_processes_gather(session, executor, &all[executor->rank], sizeof *all, all, err);
+  if (status != AP_OK)
+    ap_error_prefix(err, "after step %" PRId64, all[executor->rank].control.step);
+  return status;
+}
+
+/* Copies of a parameter would drift apart, and no result would show it. */
+static ap_status check_rates_agree(ap_session *session, ap_error *err) {
+  double first = session->outcomes[0].control.learning_rate;
+  for (int64_t rank = 1; session->plan->trains && rank < session->plan->world_size; rank++) {
+    double rate = session->outcomes[rank].control.learning_rate;
+    if (rate == first || (isnan(rate) && isnan(first)))
+      continue;
+    session->failed = true;
+    return ap_fail(err, AP_INVALID,
+                   "rank %" PRId64 " has the learning rate %.17g and rank 0 the rate %.17g; every "
+                   "process needs the same",
+                   rank, rate, first);
+  }
+  return AP_OK;
+}
+
 static ap_status step_rank(ap_session *session, ap_executor *executor, void *context,
                            ap_error *err) {
   ap_rank_outcome *outcome = &session->outcomes[executor->rank];
@@ -26,7 +51,7 @@ static ap_status step_rank(ap_session *session, ap_executor *executor, void *con
                                            ap_dtype_bytes(scalar_type(session, scalar)->dtype),
                                            err));
   }
-  return session->launcher ? ap_processes_share_outcomes(session, executor, err) : AP_OK;
+  return session->launcher ? share_outcomes(session, executor, err) : AP_OK;
 }
 
 static double assemble_scalar(ap_session *session, int scalar, double if_absent) {
@@ -51,13 +76,13 @@ static void find_value(ap_session *session, int64_t tensor, int64_t value, ap_te
   int64_t count = ap_type_elements(type), index = 0;
   int64_t *values = calloc((size_t)count + 1, sizeof *values);
   ap_error ignored;
-  if (!values ||
-      ap_session_fetch(session, tensor, values, count * (int64_t)sizeof *values, &ignored) != AP_OK)
+  if (!values || ap_session_fetch_everywhere(session, tensor, values,
+                                             count * (int64_t)sizeof *values, &ignored) != AP_OK)
     count = 0;
   while (index < count && values[index] != value)
     index++;
   free(values);
-  if (index == count || place->length > 0 || session->first_rank > 0)
+  if (index == count || place->length > 0)
     return;
   ap_text_printf(place, "%.200s[", binding->name);
   for (int dim = 0; dim < type->rank; dim++) {
@@ -67,8 +92,7 @@ static void find_value(ap_session *session, int64_t tensor, int64_t value, ap_te
   ap_text_puts(place, "]");
 }
 
-/* The value may be valid in another input, so those made for this bound are searched first. All
- * are fetched, since under a launcher only rank 0 sees whether the value was found. */
+/* The value may be valid in another input, so those made for this bound are searched first. */
 static ap_status explain_fault(ap_session *session, const ap_control *fault, ap_error *err) {
   const ap_plan *plan = session->plan;
   ap_text place = {0};
@@ -102,6 +126,7 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
                         .seed = session->config.seed,
                         .learning_rate = learning_rate};
   AP_TRY(ap_session_each_rank(session, step_rank, &control, err));
+  AP_TRY(check_rates_agree(session, err));
   for (int64_t rank = 0; rank < plan->world_size; rank++)
     if (session->outcomes[rank].control.faulted)
       return explain_fault(session, &session->outcomes[rank].control, err);

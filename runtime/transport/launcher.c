@@ -1,7 +1,6 @@
 /* Launchers differ only in the names of their variables. */
 #include "runtime/transport/launcher.h"
 
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +10,10 @@
 #include "base/mesh.h"
 #include "runtime/host/machine.h"
 #include "runtime/io/file.h"
+#include "runtime/transport/transport.h"
+
+/* The others may be slow to start, and the failure should not wait long to be told. */
+static const double withdrawal_seconds = 10;
 
 enum { OWN, OPEN_MPI, MPICH, SLURM, NUM_LAUNCHERS };
 
@@ -54,10 +57,8 @@ static ap_status choose_rendezvous(int kind, ap_error *err, ap_launcher *launche
     length = snprintf(launcher->rendezvous, (size_t)room, ".autopar-rendezvous-%s.%s.%s",
                       variable("SLURM_JOB_ID", "0"), variable("SLURM_RESTART_COUNT", "0"),
                       variable("SLURM_STEP_ID", "0"));
-  if (length >= room || (length == 0 && kind != OPEN_MPI && launcher->world_size > 1))
-    return ap_fail(err, AP_INVALID,
-                   "under %s, AUTOPAR_RENDEZVOUS must name a new file that all ranks can reach",
-                   launcher->name);
+  if (length >= room)
+    return ap_fail(err, AP_INVALID, "AUTOPAR_RENDEZVOUS is too long for the name of a file");
   return AP_OK;
 }
 
@@ -69,7 +70,7 @@ ap_status ap_launcher_detect(ap_error *err, ap_launcher *out_launcher) {
   if (kind == NUM_LAUNCHERS)
     return AP_OK;
 
-  ap_launcher found = {.name = launchers[kind].name};
+  ap_launcher found = {.name = launchers[kind].name, .is_open_mpi = kind == OPEN_MPI};
   AP_TRY(read_number(launchers[kind].world_size, 1, AP_MAX_RANKS, err, &found.world_size));
   /* One task is how srun opens a shell, or starts a process that has threads for ranks. */
   if (kind == SLURM && found.world_size == 1)
@@ -87,35 +88,6 @@ ap_status ap_launcher_detect(ap_error *err, ap_launcher *out_launcher) {
   }
   AP_TRY(choose_rendezvous(kind, err, &found));
   *out_launcher = found;
-  return AP_OK;
-}
-
-/* Open MPI's handles are the addresses of its variables, so none of its headers is needed. An
- * embedder's own MPI is left running. */
-static ap_status share_through_open_mpi(void *bytes, int size, ap_error *err) {
-  void *library = dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
-  if (!library)
-    return ap_fail(err, AP_UNAVAILABLE,
-                   "found no Open MPI library (%s); instead, set AUTOPAR_RENDEZVOUS to a new file "
-                   "that all ranks can reach",
-                   dlerror());
-  int (*init)(int *, char ***) = dlsym(library, "MPI_Init");
-  int (*initialized)(int *) = dlsym(library, "MPI_Initialized");
-  int (*finalized)(int *) = dlsym(library, "MPI_Finalized");
-  int (*broadcast)(void *, int, void *, int, void *) = dlsym(library, "MPI_Bcast");
-  int (*finalize)(void) = dlsym(library, "MPI_Finalize");
-  /* A program that is linked with MPI holds the live copies of these itself. */
-  void *world = dlsym(RTLD_DEFAULT, "ompi_mpi_comm_world");
-  void *byte = dlsym(RTLD_DEFAULT, "ompi_mpi_byte");
-  int was_running = 0, has_ended = 0;
-  if (!init || !initialized || !finalized || !broadcast || !finalize || !world || !byte ||
-      initialized(&was_running) != 0 || finalized(&has_ended) != 0 || has_ended)
-    return ap_fail(err, AP_UNAVAILABLE,
-                   "MPI is not Open MPI, or has ended in this process; instead, set "
-                   "AUTOPAR_RENDEZVOUS to a new file that all ranks can reach");
-  if ((!was_running && init(NULL, NULL) != 0) || broadcast(bytes, size, byte, 0, world) != 0 ||
-      (!was_running && finalize() != 0))
-    return ap_fail(err, AP_FAILED, "MPI failed to reach the other ranks");
   return AP_OK;
 }
 
@@ -137,11 +109,23 @@ static ap_status await_file(const char *path, void *bytes, int size, double time
   return is_whole ? AP_OK : ap_fail(err, AP_INVALID, "%s was not written by rank 0", path);
 }
 
+static ap_status share_through_open_mpi(void *bytes, int size, double timeout_seconds,
+                                        ap_error *err) {
+  ap_status status = ap_mpi_share(bytes, size, timeout_seconds, err);
+  if (status == AP_UNAVAILABLE)
+    ap_error_prefix(err, "AUTOPAR_RENDEZVOUS names no new file that all ranks can reach");
+  return status;
+}
+
 ap_status ap_launcher_share(const ap_launcher *launcher, void *bytes, int size,
                             double timeout_seconds, ap_error *err) {
   const char *path = launcher->rendezvous;
+  if (!*path && !launcher->is_open_mpi)
+    return ap_fail(err, AP_INVALID,
+                   "under %s, AUTOPAR_RENDEZVOUS must name a new file that all ranks can reach",
+                   launcher->name);
   if (!*path)
-    return share_through_open_mpi(bytes, size, err);
+    return share_through_open_mpi(bytes, size, timeout_seconds, err);
   if (launcher->rank > 0)
     return await_file(path, bytes, size, timeout_seconds, err);
   if (access(path, F_OK) == 0)
@@ -155,4 +139,28 @@ ap_status ap_launcher_share(const ap_launcher *launcher, void *bytes, int size,
 void ap_launcher_end_share(const ap_launcher *launcher) {
   if (launcher->rank == 0 && *launcher->rendezvous)
     unlink(launcher->rendezvous);
+}
+
+void ap_launcher_withdraw(const ap_launcher *launcher, const ap_error *reason) {
+  if (!launcher->is_open_mpi || *launcher->rendezvous || launcher->world_size == 1)
+    return;
+  ap_error signed_reason = *reason;
+  ap_error_prefix(&signed_reason, "rank %" PRId64, launcher->rank);
+  ap_mpi_withdraw(&signed_reason, withdrawal_seconds);
+}
+
+ap_status ap_terms_check(const ap_terms *first, const ap_terms *other, int64_t rank,
+                         ap_error *err) {
+  if (first->plan.low != other->plan.low || first->plan.high != other->plan.high)
+    return ap_fail(err, AP_INVALID,
+                   "rank %" PRId64
+                   " has a different plan than rank 0; every process needs the same "
+                   "program, under the same name, with the same flags and the same autopar",
+                   rank);
+  if (first->seed != other->seed)
+    return ap_fail(err, AP_INVALID,
+                   "rank %" PRId64 " has the seed %" PRId64 " and rank 0 the seed %" PRId64
+                   "; every process needs the same",
+                   rank, other->seed, first->seed);
+  return AP_OK;
 }

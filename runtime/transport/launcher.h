@@ -1,5 +1,5 @@
-/* Whether a launcher started this process as one rank, and the one message that such processes
- * must share before they have a transport. */
+/* Whether a launcher started this process as one rank, and what such processes must tell each other
+ * while they have no transport. */
 #ifndef AP_RUNTIME_TRANSPORT_LAUNCHER_H
 #define AP_RUNTIME_TRANSPORT_LAUNCHER_H
 
@@ -9,21 +9,37 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "base/hash.h"
 
 typedef struct ap_launcher {
   const char *name; /* for messages; NULL if there is no launcher, and then the rest is zero */
   int64_t rank, world_size;
-  int64_t local_rank, local_size; /* among the processes that see this one's devices */
-  char rendezvous[PATH_MAX];      /* a file that all ranks can reach; empty to use Open MPI */
+  int64_t local_rank, local_size; /* among the processes that see this one's GPUs */
+  bool is_open_mpi;
+  char rendezvous[PATH_MAX]; /* a file that all ranks can reach; empty to use Open MPI */
 } ap_launcher;
 
 /* Reads the variables of Open MPI's mpirun, of MPICH's, of srun, or our own. */
 AP_NODISCARD ap_status ap_launcher_detect(ap_error *err, ap_launcher *out_launcher);
 
-/* Gives every rank the `size` bytes of rank 0. Through Open MPI it works once a process. */
+/* Gives every rank the `size` bytes of rank 0. */
 AP_NODISCARD ap_status ap_launcher_share(const ap_launcher *launcher, void *bytes, int size,
                                          double timeout_seconds, ap_error *err);
 /* After a share that succeeded, once all ranks have the bytes or the run has failed. */
 void ap_launcher_end_share(const ap_launcher *launcher);
+
+/* In place of opening a transport, for a process that has failed before it could: ends the others'
+ * wait for it, with the reason. Does nothing unless the launcher is Open MPI's. */
+void ap_launcher_withdraw(const ap_launcher *launcher, const ap_error *reason);
+
+/* What all processes of a run must have in common. */
+typedef struct ap_terms {
+  ap_digest plan;
+  int64_t seed;
+} ap_terms;
+
+/* Holds the terms of `rank` to those of rank 0. */
+AP_NODISCARD ap_status ap_terms_check(const ap_terms *first, const ap_terms *other, int64_t rank,
+                                      ap_error *err);
 
 #endif

@@ -277,7 +277,10 @@ static ap_status drain(ap_endpoint *endpoint, ap_error *err) {
 }
 
 /* Endpoints belong to the fabric, since peers may ring them until it closes. */
-static void close_endpoint(ap_endpoint *endpoint) { (void)endpoint; }
+static bool close_endpoint(ap_endpoint *endpoint) {
+  (void)endpoint;
+  return true;
+}
 
 static const ap_endpoint_table endpoint_table = {
     .close = close_endpoint, .collective = collective, .exchange = exchange, .drain = drain};
@@ -294,7 +297,8 @@ static ap_status connect_rank(ap_fabric *base, int64_t rank, ap_device *device, 
   return AP_OK;
 }
 
-static void abort_fabric(ap_fabric *base) {
+static void abort_fabric(ap_fabric *base, const ap_error *reason) {
+  (void)reason;
   thread_fabric *fabric = (thread_fabric *)base;
   if (atomic_exchange(&fabric->aborted, true))
     return;

@@ -7,6 +7,7 @@
 
 #include "runtime/device/device.h"
 #include "runtime/transport/launcher.h"
+#include "runtime/transport/waits.h"
 
 /* The world cut into groups: those of `mesh` across `axes`, as in ap_step. */
 typedef struct ap_grouping {
@@ -40,7 +41,8 @@ typedef struct ap_message {
 typedef struct ap_endpoint ap_endpoint;
 
 typedef struct ap_endpoint_table {
-  void (*close)(ap_endpoint *endpoint);
+  /* False if a failed call may still use the device's memory, which must then stay open. */
+  bool (*close)(ap_endpoint *endpoint);
   /* One or more segments, which move together. They share a kind, a grouping, a dtype and a
    * reduction, and none writes what another uses. All members pass the same counts. */
   ap_status (*collective)(ap_endpoint *endpoint, ap_stream stream, int64_t num_segments,
@@ -64,7 +66,7 @@ typedef struct ap_fabric_table {
   ap_status (*connect)(ap_fabric *fabric, int64_t rank, ap_device *device, ap_error *err,
                        ap_endpoint **out_endpoint);
   /* From any thread, after a rank has failed: makes every call that waits fail soon. */
-  void (*abort)(ap_fabric *fabric);
+  void (*abort)(ap_fabric *fabric, const ap_error *reason);
 } ap_fabric_table;
 
 struct ap_fabric {
@@ -77,6 +79,10 @@ typedef struct ap_fabric_config {
   const ap_grouping *groupings; /* distinct, in the same order everywhere; borrowed */
   double timeout_seconds;       /* for any one wait */
   const ap_launcher *launcher;  /* NULL where the ranks are threads; borrowed */
+  /* The rest matters only under a launcher, and may be zero. */
+  ap_terms terms;
+  const ap_wait_observer *observer; /* borrowed */
+  int64_t piece_bytes; /* the most that one call of MPI moves: a multiple of 8 that fits an int */
 } ap_fabric_config;
 
 AP_NODISCARD ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_error *err,
@@ -84,5 +90,24 @@ AP_NODISCARD ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_
 /* For CUDA devices. An endpoint is closed before its device. Max and min may drop a NaN. */
 AP_NODISCARD ap_status ap_nccl_fabric_open(const ap_fabric_config *config, ap_error *err,
                                            ap_fabric **out_fabric);
+
+/* The processes, this one included, that share its machine, and those of them on the same cores. */
+typedef struct ap_neighbours {
+  int64_t on_machine, on_cores;
+} ap_neighbours;
+
+/* For CPU devices, one a process. Waits for all processes, and refuses unless their terms agree.
+ * Every call, abort() too, is made on the opening thread. */
+AP_NODISCARD ap_status ap_mpi_fabric_open(const ap_fabric_config *config, ap_error *err,
+                                          ap_neighbours *out_neighbours, ap_fabric **out_fabric);
+/* A barrier that needs no endpoint. Messages call it `occasion`. */
+AP_NODISCARD ap_status ap_mpi_fabric_meet(ap_fabric *fabric, const char *occasion, ap_error *err);
+
+/* For launcher.c, which describes the first two. */
+AP_NODISCARD ap_status ap_mpi_share(void *bytes, int size, double timeout_seconds, ap_error *err);
+void ap_mpi_withdraw(const ap_error *reason, double timeout_seconds);
+bool ap_mpi_is_running(void);
+/* Rank 0 sends its words. Any other rank says whether they are its own, if they come at once. */
+bool ap_mpi_compare_last_words(const ap_error *words);
 
 #endif

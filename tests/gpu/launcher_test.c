@@ -60,7 +60,9 @@ START_TEST(wrong_variables_are_refused) {
   set_variables("AUTOPAR_RANK=1 AUTOPAR_LOCAL_RANK=1st");
   ASSERT_REFUSED(ap_launcher_detect(&err, &launcher), "not '1st'");
   set_variables("AUTOPAR_LOCAL_RANK=1");
-  ASSERT_REFUSED(ap_launcher_detect(&err, &launcher), "AUTOPAR_RENDEZVOUS must name a new file");
+  ASSERT_OK(ap_launcher_detect(&err, &launcher));
+  ASSERT_REFUSED(ap_launcher_share(&launcher, &(char){0}, 1, 1, &err),
+                 "AUTOPAR_RENDEZVOUS must name a new file");
 }
 
 static char folder[] = "/tmp/autopar-test-XXXXXX";

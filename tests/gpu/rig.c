@@ -74,7 +74,7 @@ static void *run_rank(void *argument) {
   if (self->status == AP_OK)
     self->status = self->endpoint->table->drain(self->endpoint, &self->err);
   if (self->status != AP_OK && world->spreads_failures)
-    world->fabric->table->abort(world->fabric);
+    world->fabric->table->abort(world->fabric, &self->err);
   if (self->endpoint)
     self->endpoint->table->close(self->endpoint);
   self->device->table->close(self->device);

@@ -129,9 +129,9 @@ def test_a_wrong_launch_is_refused():
     run = mpirun(2, *TRAIN)
     assert run.returncode == 1
     assert "mpirun started 2 processes, and the plan needs 4" in run.stderr
-    run = mpirun(4, *TRAIN, "--target", "cpu")
-    assert run.returncode == 1
-    assert "the cpu target has no transport between processes" in run.stderr
+    first, *others = srun(4, *TRAIN, "--target", "cpu")
+    assert all(rank.returncode == 1 for rank in [first, *others])
+    assert "use Open MPI's mpirun, or srun --mpi=pmix" in first.stderr
 
 
 def test_an_idle_rank_0_collects_large_blocks():

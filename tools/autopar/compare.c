@@ -10,6 +10,7 @@
 
 #include "runtime/host/elements.h"
 #include "runtime/plan/query.h"
+#include "tools/autopar/launch.h"
 #include "tools/autopar/outputs.h"
 
 static const double f32_tolerance = 1e-4, bf16_tolerance = 3e-2;
@@ -56,6 +57,7 @@ static difference measure(const ap_type *type, const void *got, const void *want
 
 static ap_status measure_tensor(const trial *run, int64_t tensor, const trial *reference,
                                 int64_t wanted, ap_error *err, difference *out_difference) {
+  AP_TRY(launch_follow(run->session, &tensor, err));
   void *got = NULL, *want = NULL;
   ap_status status = fetch_whole(run->plan, run->session, tensor, err, &got);
   if (status == AP_OK)
@@ -196,6 +198,7 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
       break;
     trial nudged = {.plan = c->reference.plan,
                     .is_reference = true,
+                    .waiting = run->session,
                     .nudge = seed,
                     .precision = precision_of(run->plan)};
     ap_status status = trial_run(&nudged, cmd, in, err);
@@ -207,27 +210,30 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
   return conclude(c, command_log(cmd), err);
 }
 
-/* The fetches of judge_all(), for a rank that only supplies its blocks. */
-static ap_status follow_judging(const trial *run, const ap_plan *reference, ap_error *err) {
-  for (int64_t i = 0, twin; i < reference->num_tensors; i++) {
-    if (!is_compared(ap_tensor_binding(reference, i)))
-      continue;
-    AP_TRY(find_twin(reference, i, run->plan, err, &twin));
-    void *unwritten;
-    ap_status status = fetch_whole(run->plan, run->session, twin, err, &unwritten);
+/* Supplies the process's blocks of whatever rank 0 fetches. */
+static ap_status follow_judging(const trial *run, ap_error *err) {
+  for (;;) {
+    int64_t tensor = TRIAL_IS_OVER;
+    AP_TRY(launch_follow(run->session, &tensor, err));
+    if (tensor == TRIAL_IS_OVER)
+      return AP_OK;
+    void *unwritten = NULL;
+    ap_status status = tensor == TRIAL_GOES_ON
+                           ? AP_OK
+                           : fetch_whole(run->plan, run->session, tensor, err, &unwritten);
     free(unwritten);
     AP_TRY(status);
   }
-  return AP_OK;
 }
 
 ap_status compare_with_reference(const trial *run, const ap_plan *reference, const command *c,
                                  const inputs *in, ap_error *err) {
   if (c->is_follower)
-    return follow_judging(run, reference, err);
-  comparison state = {.reference = {.plan = reference, .is_reference = true}};
+    return follow_judging(run, err);
+  comparison state = {
+      .reference = {.plan = reference, .is_reference = true, .waiting = run->session}};
   ap_status status = compare_in(&state, run, c, in, err);
   ap_session_close(state.reference.session);
   ap_arena_release(&state.arena);
-  return status;
+  return status == AP_OK ? launch_follow(run->session, &(int64_t){TRIAL_IS_OVER}, err) : status;
 }

@@ -1,8 +1,9 @@
 #include "tools/autopar/inputs.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
+
+#include "runtime/session/session.h"
 
 static bool is_fed(const ap_tensor_info *info) {
   return info->role == AP_BINDING_INPUT || info->role == AP_BINDING_PARAM;
@@ -68,6 +69,35 @@ ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inpu
 
 void inputs_close(inputs *in) { ap_tensor_file_close(in->file); }
 
+/* One step's part of a stored tensor. */
+typedef struct stored_batch {
+  const inputs *in;
+  const ap_stored_tensor *stored;
+  ap_dtype dtype;
+  int64_t start;
+  bool converts;
+} stored_batch;
+
+static ap_status read_run(void *context, int64_t first, int64_t count, void *target,
+                          ap_error *err) {
+  const stored_batch *b = context;
+  int64_t item = ap_dtype_bytes(b->dtype);
+  if (!b->converts) {
+    memcpy(target, b->stored->data + (b->start + first) * item, (size_t)(count * item));
+    return AP_OK;
+  }
+  ap_status status =
+      ap_stored_tensor_convert(b->stored, b->start + first, count, b->dtype, target, err);
+  if (status != AP_OK)
+    ap_error_prefix(err, "%s", b->in->path);
+  return status;
+}
+
+static void release_runs(void *context, int64_t first, int64_t end) {
+  const stored_batch *b = context;
+  ap_tensor_file_release(b->in->file, b->stored, b->start + first, b->start + end);
+}
+
 ap_status inputs_feed(const inputs *in, const ap_plan *plan, ap_session *session, int64_t tensor,
                       int64_t step, ap_error *err, bool *out_fed) {
   ap_tensor_info info;
@@ -84,18 +114,8 @@ ap_status inputs_feed(const inputs *in, const ap_plan *plan, ap_session *session
   *out_fed = step == 0 || has_batches(&info, &stored);
   if (!*out_fed)
     return AP_OK;
-  if (!needs_converting(&info, &stored))
-    return ap_session_feed(session, tensor, stored.data + step * info.bytes, info.bytes, err);
-
-  void *data = malloc((size_t)info.bytes + 1);
-  if (!data)
-    return ap_out_of_memory(err);
-  int64_t count = info.bytes / ap_dtype_bytes(info.dtype);
-  ap_status status = ap_stored_tensor_convert(&stored, step * count, count, info.dtype, data, err);
-  if (status == AP_OK)
-    status = ap_session_feed(session, tensor, data, info.bytes, err);
-  else
-    ap_error_prefix(err, "%s", in->path);
-  free(data);
-  return status;
+  stored_batch batch = {in, &stored, info.dtype, step * (info.bytes / ap_dtype_bytes(info.dtype)),
+                        needs_converting(&info, &stored)};
+  return ap_session_feed_runs(session, tensor, &(ap_element_source){read_run, release_runs, &batch},
+                              err);
 }

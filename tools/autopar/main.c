@@ -6,6 +6,7 @@
 
 #include "runtime/device/device.h"
 #include "runtime/explain/survey.h"
+#include "tools/autopar/launch.h"
 #include "tools/autopar/run.h"
 
 enum { EXIT_WRONG_COMMAND_LINE = 2 };
@@ -79,6 +80,9 @@ int main(int argc, char **argv) {
   ap_options_destroy(c.options);
   if (status == AP_OK)
     return EXIT_SUCCESS;
-  fprintf(stderr, "autopar: %s\n%s", err.message, understood ? "" : "See 'autopar --help'.\n");
+  if (understood && c.verb != VERB_RUN)
+    fprintf(stderr, "autopar: %s\n", err.message);
+  else
+    launch_print_failure(&err, understood ? "" : "See 'autopar --help'.\n");
   return status == AP_BAD_OPTION ? EXIT_WRONG_COMMAND_LINE : EXIT_FAILURE;
 }

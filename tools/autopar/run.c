@@ -9,6 +9,7 @@
 #include "autopar/compiler.h"
 #include "runtime/transport/launcher.h"
 #include "tools/autopar/compare.h"
+#include "tools/autopar/launch.h"
 #include "tools/autopar/outputs.h"
 
 typedef struct run {
@@ -49,7 +50,7 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
     note_idle_flags(c, plan);
   AP_TRY(inputs_open(c, plan, err, &r->inputs));
   AP_TRY(outputs_prepare(&r->outputs, c, plan, err));
-  if (c->check)
+  if (c->check && !c->is_follower)
     AP_TRY(ap_compile_reference(s->program.data, s->program.length, s->name, c->options, err,
                                 &r->reference));
 
@@ -90,6 +91,7 @@ ap_status run_plan(const command *c, const source *s, ap_error *err) {
   run r = {0};
   AP_TRY(follow_if_launched(&r, &own, err));
   ap_status status = run_in(&r, &own, s, err);
+  status = launch_conclude(r.trial.session, status, err);
   free(r.report);
   ap_session_close(r.trial.session);
   ap_plan_destroy(r.reference);

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "runtime/host/elements.h"
+#include "tools/autopar/launch.h"
 #include "tools/autopar/outputs.h"
 #include "tools/autopar/progress.h"
 
@@ -48,6 +49,9 @@ static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_er
 
 static ap_status take_step(const trial *t, const command *c, int64_t step, ap_error *err,
                            double *out_loss) {
+  /* So the timeout holds for a step of the reference, and not for all of them. */
+  if (t->waiting)
+    AP_TRY(launch_follow(t->waiting, &(int64_t){TRIAL_GOES_ON}, err));
   if (c->trace && step == c->steps && !t->is_reference)
     AP_TRY(ap_session_start_trace(t->session, err));
   double factor = lr_schedule_factor(&c->lr_schedule, step - 1, c->steps);
@@ -58,6 +62,7 @@ ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err)
   ap_session_config config = {
       .seed = c->seed, .timeout_seconds = c->timeout_seconds, .ignores_launcher = t->is_reference};
   AP_TRY(ap_session_open(t->plan, &config, err, &t->session));
+  AP_TRY(launch_compare_flags(t->session, c, err));
   ap_status status = feed_step(t, in, 0, err);
   progress shown = progress_start(command_log(c), c->steps);
   for (int64_t step = 1; status == AP_OK && step <= c->steps; step++) {

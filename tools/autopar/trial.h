@@ -10,8 +10,12 @@ typedef struct trial {
   bool is_reference;  /* runs in this process alone, even under a launcher */
   uint64_t nudge;     /* if not 0, the seed of small changes to the last bits of the float inputs */
   ap_dtype precision; /* whose last bits those are */
+  ap_session *waiting; /* of a reference: the run whose other processes wait for it */
   ap_session *session; /* set by trial_run(); the caller closes it, even on failure */
 } trial;
+
+/* What rank 0 tells the processes that wait for its check, besides tensors to fetch. */
+enum { TRIAL_GOES_ON = -1, TRIAL_IS_OVER = -2 };
 
 AP_NODISCARD ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err);
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/checked.h"
+#include "runtime/host/elements.h"
 #include "tests/unit/runtime/rig.h"
 
 static const double patience_seconds = 60;
@@ -43,7 +43,8 @@ static void check_collective(rig_rank *r, ap_collective call, bool in_place) {
   call.source = call.kind == AP_STEP_BROADCAST && own != call.root ? NULL : rig_slot(r, 0);
   call.target = rig_slot(r, in_place ? 0 : 1);
   rig_fill(r, rig_slot(r, 1), call.dtype, filled + 1, -1);
-  rig_fill(r, rig_slot(r, 0), call.dtype, size * call.count + 1, r->rank);
+  bool scatters = call.kind == AP_STEP_REDUCE_SCATTER || call.kind == AP_STEP_ALL_TO_ALL;
+  rig_fill(r, rig_slot(r, 0), call.dtype, (scatters ? size : 1) * call.count + 1, r->rank);
   double *want = rig_read(r, call.target, call.dtype, filled + 1);
   for (int64_t i = 0; i < filled; i++)
     want[i] = expected(r, &call, own, size, i);
@@ -71,6 +72,20 @@ static void check_collectives(rig_rank *r) {
 
 START_TEST(collectives_follow_the_order_of_the_group) {
   rig_run(rig_most_ranks(), patience_seconds, _i, check_collectives);
+}
+END_TEST
+
+/* Larger than what a transport stages at once, and no multiple of the group. */
+static void check_large(rig_rank *r) {
+  ap_step_kind kind = (ap_step_kind)r->variant;
+  bool is_whole = kind == AP_STEP_ALL_REDUCE || kind == AP_STEP_BROADCAST;
+  int64_t count = 600001 / (is_whole ? 1 : r->world_size);
+  check_collective(r, (ap_collective){.kind = kind, .grouping = WHOLE_WORLD, .count = count},
+                   kind == AP_STEP_ALL_REDUCE);
+}
+
+START_TEST(large_collectives_arrive_whole) {
+  rig_run(rig_has_world(3) ? 3 : rig_most_ranks(), patience_seconds, _i, check_large);
 }
 END_TEST
 
@@ -228,6 +243,28 @@ START_TEST(a_reduction_gives_the_same_bits_everywhere_and_again) {
 }
 END_TEST
 
+/* Rounding after each addend would lose every 1 that is added to the 256. */
+static void check_bf16_sum(rig_rank *r) {
+  uint16_t value = ap_float_to_bf16(r->rank == r->world_size - 1 ? 256 : 1);
+  ap_collective call = {.kind = AP_STEP_ALL_REDUCE,
+                        .grouping = WHOLE_WORLD,
+                        .dtype = AP_BF16,
+                        .count = 1,
+                        .source = rig_slot(r, 0),
+                        .target = rig_slot(r, 0)};
+  ap_error err;
+  ASSERT_OK(r->device->table->write(r->device, call.target, &value, sizeof value, &err));
+  ASSERT_OK(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, 1, &call, &err));
+  double *want = rig_doubles(1);
+  want[0] = ap_bf16_to_float(ap_float_to_bf16((float)(255 + r->world_size)));
+  rig_expect(rig_read(r, call.target, AP_BF16, 1), want, 1);
+}
+
+START_TEST(a_bf16_sum_is_rounded_once) {
+  rig_run(rig_most_ranks(), patience_seconds, 0, check_bf16_sum);
+}
+END_TEST
+
 static void check_nan(rig_rank *r) {
   float values[8] = {0};
   values[r->rank] = NAN;
@@ -270,7 +307,7 @@ static void check_abort(rig_rank *r) {
           &(ap_message){peer - r->rank, r->rank != 0, rig_slot(r, 2), 4}, &err));
   if (r->rank == 0) {
     ASSERT_OK(r->endpoint->table->drain(r->endpoint, &err));
-    r->fabric->table->abort(r->fabric);
+    r->fabric->table->abort(r->fabric, &(ap_error){"rank 0: a test"});
   } else if (r->rank % 2) {
     ck_assert(reduce_over_world(r, AP_SUM, 4, &err) != AP_OK);
   } else {
@@ -280,7 +317,9 @@ static void check_abort(rig_rank *r) {
 }
 
 /* The timeout is longer than the test may take, so only the abort can end the waits. */
-START_TEST(an_abort_ends_every_wait) { rig_run(ap_min(rig_most_ranks(), 3), 1e6, 0, check_abort); }
+START_TEST(an_abort_ends_every_wait) {
+  rig_run(rig_has_world(3) ? 3 : rig_most_ranks(), 1e6, 0, check_abort);
+}
 END_TEST
 
 void add_transport_tests(Suite *suite) {
@@ -289,18 +328,23 @@ void add_transport_tests(Suite *suite) {
   tcase_add_loop_test(tests, collectives_follow_the_order_of_the_group, 0, AP_STEP_EXCHANGE);
   tcase_add_loop_test(tests, one_call_moves_several_segments, 0, AP_STEP_EXCHANGE);
   tcase_add_test(tests, a_reduction_gives_the_same_bits_everywhere_and_again);
+  tcase_add_loop_test(tests, large_collectives_arrive_whole, 0, AP_STEP_EXCHANGE);
   if (test_target() == AP_TARGET_CUDA)
-    puts("skipped: NaN in max and min, which NCCL does not promise");
+    puts("skipped: NaN in max and min, and bf16 sums in f32, which NCCL does not promise");
+  else
+    tcase_add_test(tests, a_bf16_sum_is_rounded_once);
   tcase_add_loop_test(tests, a_nan_from_any_member_survives, AP_SUM,
                       test_target() == AP_TARGET_CUDA ? AP_SUM + 1 : AP_MIN + 1);
   if (rig_most_ranks() > 1) {
     tcase_add_test(tests, messages_progress_together);
-    tcase_add_loop_test(tests, the_messages_of_a_pair_are_matched_in_order, 0, 2);
     tcase_add_test(tests, a_message_waits_for_its_own_receive);
-    tcase_add_test(tests, an_absent_member_times_out_by_name);
     tcase_add_test(tests, an_abort_ends_every_wait);
   } else {
     puts("skipped: messages, timeouts and aborts, which need two ranks");
+  }
+  if (rig_has_world(2)) {
+    tcase_add_loop_test(tests, the_messages_of_a_pair_are_matched_in_order, 0, 2);
+    tcase_add_test(tests, an_absent_member_times_out_by_name);
   }
   fflush(stdout);
   suite_add_tcase(suite, tests);

@@ -1,5 +1,5 @@
 /* The conformance suite, which every device and transport must pass. AUTOPAR_TEST_TARGET=cpu|cuda
- * picks the pair. */
+ * picks the pair; under mpirun, the CPU's transport is MPI and each process runs one rank. */
 #include "tests/unit/runtime/rig.h"
 
 #include <math.h>
@@ -29,7 +29,21 @@ static const char *const kernel_sources[] = {
         "    target[i] = source[i] + added;\n"
         "}\n"};
 
+static ap_launcher find_launcher(void) {
+  ap_launcher launcher;
+  ap_error err;
+  if (ap_launcher_detect(&err, &launcher) != AP_OK)
+    abort();
+  return launcher;
+}
+
+bool rig_has_world(int64_t world_size) {
+  return find_launcher().name ? world_size == rig_most_ranks() : world_size <= rig_most_ranks();
+}
+
 int64_t rig_most_ranks(void) {
+  if (find_launcher().name)
+    return find_launcher().world_size;
   const char *text = getenv("AUTOPAR_TEST_RANKS");
   return text ? ap_min(ap_max(strtol(text, NULL, 10), 1), 6) : 6;
 }
@@ -72,15 +86,30 @@ static void open_and_run(void *context, int64_t member, int64_t members) {
   ap_error err;
   ASSERT_OK(all->backend->table->open_device(all->backend, member, all->plan->programs, &err,
                                              &r->device));
-  ASSERT_OK(r->fabric->table->connect(r->fabric, member, r->device, &err, &r->endpoint));
+  ASSERT_OK(r->fabric->table->connect(r->fabric, r->rank, r->device, &err, &r->endpoint));
   all->body(r);
 }
 
 static void close_rank(void *context, int64_t member, int64_t members) {
   (void)members;
   rig_rank *r = &((rig *)context)->ranks[member];
-  r->endpoint->table->close(r->endpoint);
-  r->device->table->close(r->device);
+  if (r->endpoint->table->close(r->endpoint))
+    r->device->table->close(r->device);
+}
+
+/* AUTOPAR_TEST_PIECE_BYTES makes MPI cut small calls as it cuts those that overflow an int. */
+static ap_fabric *open_fabric(ap_fabric_config config) {
+  ap_error err;
+  ap_fabric *fabric;
+  const char *piece = getenv("AUTOPAR_TEST_PIECE_BYTES");
+  config.piece_bytes = piece ? strtol(piece, NULL, 10) : 0;
+  if (config.launcher)
+    ASSERT_OK(ap_mpi_fabric_open(&config, &err, &(ap_neighbours){0}, &fabric));
+  else if (test_target() == AP_TARGET_CPU)
+    ASSERT_OK(ap_thread_fabric_open(&config, &err, &fabric));
+  else
+    ASSERT_OK(ap_nccl_fabric_open(&config, &err, &fabric));
+  return fabric;
 }
 
 void rig_run(int64_t world_size, double timeout_seconds, int variant, void (*body)(rig_rank *r)) {
@@ -89,26 +118,28 @@ void rig_run(int64_t world_size, double timeout_seconds, int variant, void (*bod
   ap_grouping groupings[RIG_GROUPINGS] = {{mesh, ap_axes_one(0)},
                                           {mesh, ap_axes_one(1)},
                                           {mesh, ap_axes_join(ap_axes_one(1), ap_axes_one(0))}};
+  ap_launcher launcher = find_launcher();
+  int64_t hosted = launcher.name ? 1 : world_size;
   ap_fabric_config config = {.world_size = world_size,
                              .num_groupings = RIG_GROUPINGS,
                              .groupings = groupings,
-                             .timeout_seconds = timeout_seconds};
+                             .timeout_seconds = timeout_seconds,
+                             .launcher = launcher.name ? &launcher : NULL};
   bool on_cpu = test_target() == AP_TARGET_CPU;
   ap_error err;
-  ap_fabric *fabric;
   ap_team *team;
   ASSERT_OK((on_cpu ? ap_cpu_backend_open : ap_cuda_backend_open)(all.plan, world_size, &err,
                                                                   &all.backend));
-  ASSERT_OK((on_cpu ? ap_thread_fabric_open : ap_nccl_fabric_open)(&config, &err, &fabric));
-  for (int64_t i = 0; i < world_size; i++)
-    all.ranks[i] = (rig_rank){.rank = i,
+  ap_fabric *fabric = open_fabric(config);
+  for (int64_t i = 0; i < hosted; i++)
+    all.ranks[i] = (rig_rank){.rank = launcher.rank + i,
                               .world_size = world_size,
                               .groupings = groupings,
                               .fabric = fabric,
                               .variant = variant};
-  ASSERT_OK(ap_team_start(world_size, false, &err, &team));
-  ap_team_run(team, world_size, open_and_run, &all);
-  ap_team_run(team, world_size, close_rank, &all);
+  ASSERT_OK(ap_team_start(hosted, false, &err, &team));
+  ap_team_run(team, hosted, open_and_run, &all);
+  ap_team_run(team, hosted, close_rank, &all);
   ap_team_stop(team);
   fabric->table->close(fabric);
   all.backend->table->close(all.backend);
@@ -180,7 +211,8 @@ double rig_reduce(ap_dtype dtype, ap_reduction reduction, double a, double b) {
 
 Suite *test_suite(void) {
   Suite *suite = suite_create("conformance");
-  add_device_tests(suite);
+  if (!find_launcher().name)
+    add_device_tests(suite);
   add_transport_tests(suite);
   return suite;
 }

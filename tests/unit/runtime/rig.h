@@ -25,8 +25,10 @@ typedef struct rig_rank {
  * falling order. */
 void rig_run(int64_t world_size, double timeout_seconds, int variant, void (*body)(rig_rank *r));
 
-/* AUTOPAR_TEST_RANKS, for a machine with few GPUs; by default 6. */
+/* AUTOPAR_TEST_RANKS, for a machine with few GPUs; by default 6. Under mpirun, its processes. */
 int64_t rig_most_ranks(void);
+/* Whether rig_run() can run a world of this size. Under mpirun there is only one. */
+bool rig_has_world(int64_t world_size);
 
 void *rig_slot(const rig_rank *r, int slot);
 /* Stores value(i, salt) in `count` elements, as the dtype has it; i1 keeps the lowest bit. */
