@@ -10,6 +10,8 @@ command_parts = declare_dependency(
       'autopar/lr_schedule.c',
       'autopar/outputs.c',
       'autopar/progress.c',
+      'autopar/resume.c',
+      'autopar/signals.c',
       'autopar/trial.c',
     ),
     dependencies: [options, runtime],

@@ -90,6 +90,38 @@ AP_NODISCARD ap_status ap_session_fetch_everywhere(ap_session *session, int64_t 
 /* The rank of this process under a launcher, and otherwise 0. */
 int64_t ap_session_first_rank(const ap_session *session);
 
+/* How many steps the state has had, skipped ones and those before a loaded checkpoint included. */
+int64_t ap_session_steps_done(const ap_session *session);
+
+/* Stores the parameters, the optimizer's state, the step count, the seed and the notes in `folder`,
+ * which is made if it is missing, and which all ranks must share. Each rank writes its own blocks.
+ *
+ * The folder's previous checkpoint is replaced all at once or not at all, and its other files are
+ * left alone. If a file cannot be written, every process gets the failure, and the session can go
+ * on. Borrows `folder`. */
+AP_NODISCARD ap_status ap_session_save(ap_session *session, const char *folder, ap_error *err);
+
+/* Takes all that ap_session_save() stored, whatever the strategy that it was saved under. The
+ * parameters then count as fed, and the report starts again. Inputs stay as they are.
+ *
+ * The parameters and the optimizer must be the checkpoint's, but a plan that updates nothing takes
+ * the parameters of any optimizer's. A checkpoint that is refused, as missing, damaged or another
+ * model's, changes nothing. Borrows `folder`. */
+AP_NODISCARD ap_status ap_session_load(ap_session *session, const char *folder, ap_error *err);
+
+/* Notes are UTF-8 texts of the caller's, such as a position in its data, that are saved and loaded
+ * with the state. A checkpoint has those of rank 0. Copies both texts; a NULL `value` removes the
+ * note. */
+AP_NODISCARD ap_status ap_session_set_note(ap_session *session, const char *name, const char *value,
+                                           ap_error *err);
+/* NULL if there is no such note. Owned by the session, until the note is set or a load. */
+const char *ap_session_note(const ap_session *session, const char *name);
+
+/* The largest `own` of all the session's processes. With it they can stop after the same step,
+ * though only one of them got a signal. */
+AP_NODISCARD ap_status ap_session_agree(ap_session *session, int64_t own, ap_error *err,
+                                        int64_t *out_largest);
+
 /* Times each instruction of the steps that follow. On a GPU the host then waits for each one, so
  * those steps are slower, and nothing in them overlaps. */
 AP_NODISCARD ap_status ap_session_start_trace(ap_session *session, ap_error *err);

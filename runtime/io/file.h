@@ -12,24 +12,32 @@
 AP_NODISCARD ap_status ap_file_read(const char *path, int64_t limit_bytes, ap_error *err,
                                     ap_text *out_text);
 
-/* A file being written under a temporary name. A device or a pipe is written directly. */
+/* A file being written. It has no name or, where the file system needs one, a temporary one. A
+ * device, a pipe or a descriptor such as /dev/stdout is written directly. */
 typedef struct ap_file_writer {
   FILE *stream;
   const char *name;
-  char path[PATH_MAX], temporary[PATH_MAX + 32];
-  int error; /* the errno of the first failure */
+  char path[PATH_MAX];           /* what a commit replaces; empty if it replaces nothing */
+  char temporary[PATH_MAX + 32]; /* what a failure removes; may be empty */
+  int error;                     /* the errno of the first failure */
 } ap_file_writer;
 
-/* Borrows `path`. On success the caller ends with ap_file_commit() or ap_file_abandon(). */
+/* A link keeps pointing at the file, and the file keeps its permissions. Borrows `path`. On success
+ * the caller ends with ap_file_commit() or ap_file_abandon(). */
 AP_NODISCARD ap_status ap_file_begin(const char *path, ap_error *err, ap_file_writer *out_writer);
+/* As ap_file_begin(), for a new file that has its name from the start. */
+AP_NODISCARD ap_status ap_file_create(const char *path, ap_error *err, ap_file_writer *out_writer);
 /* A failure shows in ap_file_commit(). */
 void ap_file_append(ap_file_writer *writer, const void *bytes, size_t size);
-/* `durable` puts the bytes on the disk before they take the name. */
+/* `durable` puts the bytes on the disk before they take the name, and then the name. */
 AP_NODISCARD ap_status ap_file_commit(ap_file_writer *writer, bool durable, ap_error *err);
 void ap_file_abandon(ap_file_writer *writer);
 
 /* Begins, appends and commits durably. */
 AP_NODISCARD ap_status ap_file_write(const char *path, const void *bytes, size_t size,
                                      ap_error *err);
+
+/* Puts the names in a folder on the disk. */
+AP_NODISCARD ap_status ap_folder_sync(const char *folder, ap_error *err);
 
 #endif

@@ -88,6 +88,7 @@ static ap_status read_entry(const ap_tensor_file *file, const char *name, json_t
     return ap_fail(err, AP_INVALID, "the file is cut short: it lacks %" PRId64 " bytes of '%.200s'",
                    (int64_t)end - ap_max(begin, file->size - file->data_start), name);
   tensor->data = file->bytes + file->data_start + begin;
+  tensor->bytes = end - begin;
   tensor->rank = (int)json_array_size(shape);
 
   const stored_dtype *dtype = find_dtype(tensor->dtype);

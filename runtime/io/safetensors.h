@@ -15,6 +15,7 @@ typedef struct ap_stored_tensor {
   int rank;
   int64_t shape[AP_MAX_DIMS + 1];
   const char *data; /* may be unaligned */
+  int64_t bytes;
 } ap_stored_tensor;
 
 /* Maps the file and checks its header. Borrows `path`. Messages name the file. */

@@ -1,6 +1,14 @@
 #include "runtime/plan/query.h"
 
 #include <stdio.h>
+#include <string.h>
+
+const char *ap_plan_setting(const ap_plan *plan, const char *name) {
+  for (int64_t i = 0; i < plan->num_settings; i++)
+    if (strcmp(plan->settings[i].name, name) == 0)
+      return plan->settings[i].value;
+  return NULL;
+}
 
 int64_t ap_plan_meshes_of(const ap_plan *plan, int64_t rank) {
   int64_t count = 0;

@@ -5,6 +5,9 @@
 #include "base/checked.h"
 #include "runtime/plan/plan.h"
 
+/* The option's value, or NULL if the plan was compiled without it. */
+const char *ap_plan_setting(const ap_plan *plan, const char *name);
+
 /* How many of the plan's meshes have this rank. */
 int64_t ap_plan_meshes_of(const ap_plan *plan, int64_t rank);
 /* NULL for an idle rank. */

@@ -101,6 +101,8 @@ static json_t *describe_steps(report *r) {
 static ap_status compose(report *r, int64_t rank, double compile_seconds, ap_error *err) {
   AP_TRY_NEW(&r->forecast.arena, r->lists, r->plan->num_programs + 1, err);
   json_t *head = json_pack("{sf}", "compile_seconds", compile_seconds);
+  if (r->session && r->session->steps_before > 0)
+    r->failed |= json_object_set_new(head, "steps_before", json_integer(r->session->steps_before));
   if (r->session)
     r->failed |= json_object_set_new(head, "steps", describe_steps(r));
   ap_text_puts(&r->text, "{");

@@ -138,6 +138,7 @@ static ap_status start(ap_session *session, ap_error *err) {
   AP_TRY_NEW(&session->arena, session->fed, plan->num_tensors, err);
   AP_TRY_NEW(&session->arena, session->blocks, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->addends, plan->world_size, err);
+  AP_TRY_NEW(&session->arena, session->votes, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->outcomes, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->ranks, session->num_ranks, err);
   for (int64_t i = 0; i < session->num_ranks; i++) {
@@ -199,6 +200,7 @@ void ap_session_close(ap_session *session) {
     session->fabric->table->close(session->fabric);
   if (session->backend)
     session->backend->table->close(session->backend);
+  ap_session_clear_notes(session);
   ap_arena_release(&session->arena);
   free(session);
 }

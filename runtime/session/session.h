@@ -51,6 +51,9 @@ struct ap_session {
   struct ap_lent_tensor *lent; /* by tensor: the caller's buffer, if bound; NULL until one is */
   int64_t scalar_bindings[AP_NUM_SCALARS]; /* -1 for one that the plan lacks */
   AP_VEC(ap_step_record) steps;
+  int64_t steps_before;     /* those of the checkpoint that was loaded */
+  AP_VEC(ap_setting) notes; /* the texts are from malloc() */
+  int64_t *votes;           /* room for one number a rank */
   atomic_bool failed;
   ap_session_observer observer;
 };
@@ -77,6 +80,20 @@ typedef struct ap_element_source {
 /* As ap_session_feed(). A rank reads only its own block, and holds little of it at a time. */
 AP_NODISCARD ap_status ap_session_feed_runs(ap_session *session, int64_t tensor,
                                             const ap_element_source *source, ap_error *err);
+
+/* As ap_session_each_rank(), for a task that waits for no other rank and whose failure does no harm
+ * to the session. Every process gets the failure of the lowest rank that had one. */
+AP_NODISCARD ap_status ap_session_attempt(ap_session *session, ap_rank_task *task, void *context,
+                                          ap_error *err);
+
+/* `entries` has `bytes`, a multiple of 8, for each rank of the world. Fills in those of the ranks
+ * that other processes host. */
+AP_NODISCARD ap_status ap_session_share(ap_session *session, void *entries, int64_t bytes,
+                                        ap_error *err);
+
+/* Copies a note whose name is new. */
+AP_NODISCARD ap_status ap_session_add_note(ap_session *session, ap_setting note, ap_error *err);
+void ap_session_clear_notes(ap_session *session);
 
 /* Where the rank's device holds its block of a binding; a NULL `data` if it holds no elements. */
 ap_region ap_bound_region(const ap_executor *executor, int64_t binding);

@@ -122,7 +122,7 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
       return ap_fail(err, AP_INVALID, "'%s' has not been fed", ap_tensor_binding(plan, i)->name);
   }
   double start = ap_seconds_now();
-  ap_control control = {.step = session->steps.count + 1,
+  ap_control control = {.step = ap_session_steps_done(session) + 1,
                         .seed = session->config.seed,
                         .learning_rate = learning_rate};
   AP_TRY(ap_session_each_rank(session, step_rank, &control, err));
@@ -137,6 +137,10 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
   *out_loss = record.loss;
   AP_TRY_PUSH(&session->arena, &session->steps, err, record);
   return ap_session_write_bound(session, err);
+}
+
+int64_t ap_session_steps_done(const ap_session *session) {
+  return session->steps_before + session->steps.count;
 }
 
 bool ap_session_skipped(const ap_session *session) {

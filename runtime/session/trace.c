@@ -100,10 +100,10 @@ static void write_events(trace *t, const ap_session *session) {
   const char *method = session->plan->target == AP_TARGET_CUDA
                            ? "host times, waiting for the GPU after each instruction: no overlap"
                            : "wall-clock times";
-  write_event(
-      t, "{\"traceEvents\": [\n",
-      track_name("process_name", session->first_rank,
-                 json_sprintf("autopar, step %" PRId64 " (%s)", session->steps.count, method)));
+  write_event(t, "{\"traceEvents\": [\n",
+              track_name("process_name", session->first_rank,
+                         json_sprintf("autopar, step %" PRId64 " (%s)",
+                                      ap_session_steps_done(session), method)));
   for (t->rank = session->ranks; t->rank < session->ranks + session->num_ranks; t->rank++) {
     int64_t rank = t->rank->rank;
     write_event(t, ",\n", track_name("thread_name", rank, json_sprintf("rank %" PRId64, rank)));
@@ -127,7 +127,7 @@ ap_status ap_session_write_trace(const ap_session *session, const char *path, ap
   AP_TRY(ap_file_begin(path, err, &t.writer));
   write_events(&t, session);
   if (!t.failed)
-    return ap_file_commit(&t.writer, false, err);
+    return ap_file_commit(&t.writer, true, err);
   ap_file_abandon(&t.writer);
   return ap_out_of_memory(err);
 }

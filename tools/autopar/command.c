@@ -6,6 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/text.h"
 
@@ -32,6 +34,15 @@ static const flag flags[] = {
      LR_SCHEDULE,
      AT(lr_schedule),
      0},
+    {{"checkpoint", "DIR", "save the state there after the last step, and when told to stop"},
+     PATH,
+     AT(checkpoint),
+     0},
+    {{"checkpoint-every", "N", "also save after every Nth step"}, INTEGER, AT(checkpoint_every), 1},
+    {{"resume", "DIR", "continue from a checkpoint, for --steps further steps"},
+     PATH,
+     AT(resume),
+     0},
     {{"check", NULL, "also run on one rank, and fail if they differ"}, SWITCH, AT(check), 0},
     {{"report", "FILE", "write the run's report as JSON"}, PATH, AT(report), 0},
     {{"trace", "FILE", "write the last step's timeline, for Perfetto"}, PATH, AT(trace), 0},
@@ -46,9 +57,6 @@ static const flag flags[] = {
 
 static const char *const verbs[] = {
     [VERB_RUN] = "run", [VERB_COMPILE] = "compile", [VERB_EXPLAIN] = "explain"};
-
-/* Reserved names. The verbs that would ignore these flags do so already. */
-static const char *const future_running_flags[] = {"checkpoint", "resume"};
 
 static int index_in(const char *const *names, int count, const char *name) {
   for (int i = 0; i < count; i++)
@@ -112,7 +120,6 @@ static ap_status refuse_unknown(const char *name, ap_error *err) {
 typedef struct parser {
   command *command;
   char **next; /* ends with NULL */
-  const char *future_flag;
 } parser;
 
 static ap_status parse_flag(parser *p, const char *word, ap_error *err) {
@@ -120,26 +127,22 @@ static ap_status parse_flag(parser *p, const char *word, ap_error *err) {
   word = strcmp(word, "-h") == 0 ? "help" : word + (word[1] == '-' ? 2 : 1);
   const char *value = strchr(word, '=');
   snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
-  int index = 0, future = index_in(future_running_flags, AP_COUNT(future_running_flags), name);
+  int index = 0;
   while (info_at(index) && strcmp(info_at(index)->name, name) != 0)
     index++;
   const ap_option_info *info = info_at(index);
-  if (!info && future < 0)
+  if (!info)
     return refuse_unknown(name, err);
 
   if (value)
     value++;
-  else if (info && !info->value_name)
+  else if (!info->value_name)
     value = "true";
   else if (*p->next && strncmp(*p->next, "--", 2) != 0)
     value = *p->next++;
   else
     return ap_fail(err, AP_BAD_OPTION, "%s%s needs a value", dashes(name), name);
 
-  if (!info) {
-    p->future_flag = future_running_flags[future];
-    return AP_OK;
-  }
   return index < AP_COUNT(flags) ? store(p->command, &flags[index], value, err)
                                  : ap_options_set(p->command->options, name, value, err);
 }
@@ -191,9 +194,21 @@ ap_status command_parse(int argc, char **argv, ap_error *err, command *out_comma
     return ap_fail(err, AP_BAD_OPTION, "compile needs -o PLAN");
   if (c->verb == VERB_RUN && c->input && strcmp(c->input, "-") == 0 && strcmp(c->source, "-") == 0)
     return ap_fail(err, AP_BAD_OPTION, "the program and --input cannot both be standard input");
-  if (c->verb == VERB_RUN && p.future_flag)
-    return ap_fail(err, AP_BAD_OPTION, "--%s is not supported yet", p.future_flag);
+  if (c->verb == VERB_RUN && c->checkpoint_every > 0 && !c->checkpoint)
+    return ap_fail(err, AP_BAD_OPTION, "--checkpoint-every needs --checkpoint DIR");
   return AP_OK;
+}
+
+static bool is_standard_output(const char *path) {
+  struct stat file, output;
+  return path && stat(path, &file) == 0 && fstat(STDOUT_FILENO, &output) == 0 &&
+         !S_ISCHR(file.st_mode) && file.st_dev == output.st_dev && file.st_ino == output.st_ino;
+}
+
+FILE *command_log(const command *c) {
+  bool is_taken = c->json || is_standard_output(c->output) || is_standard_output(c->report) ||
+                  is_standard_output(c->trace) || is_standard_output(c->html);
+  return is_taken ? stderr : stdout;
 }
 
 void command_print_help(FILE *stream) {

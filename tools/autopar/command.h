@@ -15,8 +15,9 @@ typedef enum verb { VERB_RUN, VERB_COMPILE, VERB_EXPLAIN } verb;
 typedef struct command {
   verb verb;
   const char *source; /* a program or a plan */
-  const char *input, *output, *report, *trace, *html, *plan_path;
+  const char *input, *output, *report, *trace, *html, *plan_path, *checkpoint, *resume;
   int64_t steps, seed, rank;
+  int64_t checkpoint_every; /* 0 for only after the last step */
   double timeout_seconds;
   lr_schedule lr_schedule;
   bool grads, check, json, help, version;
@@ -28,7 +29,7 @@ typedef struct command {
 AP_NODISCARD ap_status command_parse(int argc, char **argv, ap_error *err, command *out_command);
 void command_print_help(FILE *stream);
 
-/* Where lines for people go: standard output, unless that carries JSON. */
-static inline FILE *command_log(const command *c) { return c->json ? stderr : stdout; }
+/* Where lines for people go: standard output, unless that carries JSON or one of the files. */
+FILE *command_log(const command *c);
 
 #endif

@@ -3,10 +3,11 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "runtime/session/session.h"
 
-static bool is_fed(const ap_tensor_info *info) {
-  return info->role == AP_BINDING_INPUT || info->role == AP_BINDING_PARAM;
+static bool is_fed(const inputs *in, const ap_tensor_info *info) {
+  return info->role == AP_BINDING_INPUT || (info->role == AP_BINDING_PARAM && !in->is_resumed);
 }
 
 static bool has_batches(const ap_tensor_info *info, const ap_stored_tensor *stored) {
@@ -36,24 +37,64 @@ static ap_status check_shape(const command *c, const ap_tensor_info *info,
                    c->input, info->name, shape_phrase(stored->rank, stored->shape).text,
                    shape_phrase(info->rank, info->shape).text,
                    info->is_batch ? ", or that after a leading dim of steps" : "");
-  if (skipped && stored->shape[0] < c->steps)
+  return AP_OK;
+}
+
+/* Leaves `out_stored->name` NULL unless the file has a batch of the tensor for each step. */
+static ap_status find_batches(const inputs *in, const ap_tensor_info *info, ap_error *err,
+                              ap_stored_tensor *out_stored) {
+  *out_stored = (ap_stored_tensor){0};
+  if (in->file && is_fed(in, info))
+    AP_TRY(ap_tensor_file_find(in->file, info->name, err, out_stored));
+  if (!has_batches(info, out_stored))
+    out_stored->name = NULL;
+  return AP_OK;
+}
+
+ap_status inputs_seek(inputs *in, const command *c, const ap_plan *plan, int64_t first_batch,
+                      ap_error *err) {
+  in->first_batch = first_batch;
+  ap_tensor_info info;
+  for (int64_t i = 0; ap_plan_tensor(plan, i, &info); i++) {
+    ap_stored_tensor stored;
+    AP_TRY(find_batches(in, &info, err, &stored));
+    if (!stored.name || stored.shape[0] - first_batch >= c->steps)
+      continue;
+    char used[64] = "";
+    if (first_batch > 0)
+      snprintf(used, sizeof used, " after the checkpoint's %" PRId64, first_batch);
     return ap_fail(err, AP_INVALID,
                    "%s: '%s' holds a batch for each of %" PRId64
-                   " steps, too few for --steps %" PRId64,
-                   c->input, info->name, stored->shape[0], c->steps);
+                   " steps, too few for --steps %" PRId64 "%s",
+                   in->path, info.name, stored.shape[0], c->steps, used);
+  }
+  return AP_OK;
+}
+
+/* A sum, since strategies may list the tensors in different orders. */
+ap_status inputs_fingerprint(const inputs *in, const ap_plan *plan, ap_error *err,
+                             uint64_t *out_fingerprint) {
+  *out_fingerprint = 0;
+  ap_tensor_info info;
+  for (int64_t i = 0; ap_plan_tensor(plan, i, &info); i++) {
+    ap_stored_tensor stored;
+    AP_TRY(find_batches(in, &info, err, &stored));
+    if (stored.name)
+      *out_fingerprint += ap_hash(stored.data, (size_t)(stored.bytes / stored.shape[0]));
+  }
   return AP_OK;
 }
 
 ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inputs *out_inputs) {
   enum { MOST_NOTES = 4 };
-  *out_inputs = (inputs){.path = c->input};
+  *out_inputs = (inputs){.path = c->input, .is_resumed = c->resume != NULL};
   if (!c->input)
     return AP_OK;
   AP_TRY(ap_tensor_file_open(c->input, err, &out_inputs->file));
   int64_t converted = 0;
   ap_tensor_info info;
   for (int64_t i = 0; ap_plan_tensor(plan, i, &info); i++) {
-    if (!is_fed(&info))
+    if (!is_fed(out_inputs, &info))
       continue;
     ap_stored_tensor stored;
     AP_TRY(ap_tensor_file_find(out_inputs->file, info.name, err, &stored));
@@ -64,10 +105,13 @@ ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inpu
   }
   if (converted > MOST_NOTES)
     fprintf(stderr, "note: converting %" PRId64 " more\n", converted - MOST_NOTES);
-  return AP_OK;
+  return inputs_seek(out_inputs, c, plan, 0, err);
 }
 
-void inputs_close(inputs *in) { ap_tensor_file_close(in->file); }
+void inputs_close(inputs *in) {
+  ap_tensor_file_close(in->file);
+  ap_checkpoint_close(in->checkpoint);
+}
 
 /* One step's part of a stored tensor. */
 typedef struct stored_batch {
@@ -102,7 +146,7 @@ ap_status inputs_feed(const inputs *in, const ap_plan *plan, ap_session *session
                       int64_t step, ap_error *err, bool *out_fed) {
   ap_tensor_info info;
   *out_fed = false;
-  if (!ap_plan_tensor(plan, tensor, &info) || !is_fed(&info) ||
+  if (!ap_plan_tensor(plan, tensor, &info) || !is_fed(in, &info) ||
       (step > 0 && !(in->file && info.is_batch)))
     return AP_OK;
   if (!in->file) {
@@ -114,7 +158,8 @@ ap_status inputs_feed(const inputs *in, const ap_plan *plan, ap_session *session
   *out_fed = step == 0 || has_batches(&info, &stored);
   if (!*out_fed)
     return AP_OK;
-  stored_batch batch = {in, &stored, info.dtype, step * (info.bytes / ap_dtype_bytes(info.dtype)),
+  int64_t number = has_batches(&info, &stored) ? in->first_batch + step : 0;
+  stored_batch batch = {in, &stored, info.dtype, number * (info.bytes / ap_dtype_bytes(info.dtype)),
                         needs_converting(&info, &stored)};
   return ap_session_feed_runs(session, tensor, &(ap_element_source){read_run, release_runs, &batch},
                               err);

@@ -1,7 +1,9 @@
-/* Where a run's inputs and parameters come from: the file of --input, or the seed. */
+/* Where a run's inputs and parameters come from: the file of --input, or the seed. With --resume,
+ * the parameters come from the checkpoint. */
 #ifndef AP_TOOLS_AUTOPAR_INPUTS_H
 #define AP_TOOLS_AUTOPAR_INPUTS_H
 
+#include "runtime/checkpoint/checkpoint.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/plan/plan.h"
 #include "tools/autopar/command.h"
@@ -9,6 +11,9 @@
 typedef struct inputs {
   const char *path;
   ap_tensor_file *file; /* NULL for seeded values */
+  int64_t first_batch;  /* of the file, for the run's first step */
+  bool is_resumed;
+  ap_checkpoint *checkpoint; /* kept for the runs of --check; otherwise NULL */
 } inputs;
 
 /* Holds the file to the plan before any work starts, and notes what will be converted. Whether or
@@ -16,6 +21,14 @@ typedef struct inputs {
 AP_NODISCARD ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err,
                                    inputs *out_inputs);
 void inputs_close(inputs *in);
+
+/* Makes `first_batch` the run's first, if enough follow it. */
+AP_NODISCARD ap_status inputs_seek(inputs *in, const command *c, const ap_plan *plan,
+                                   int64_t first_batch, ap_error *err);
+
+/* A hash of the file's first batch, or 0 if it does not hold a batch for each step. */
+AP_NODISCARD ap_status inputs_fingerprint(const inputs *in, const ap_plan *plan, ap_error *err,
+                                          uint64_t *out_fingerprint);
 
 /* Feeds the tensor if it takes a new value in this step, which counts from 0, and says so. */
 AP_NODISCARD ap_status inputs_feed(const inputs *in, const ap_plan *plan, ap_session *session,

@@ -6,18 +6,15 @@
 #include "runtime/session/session.h"
 
 /* The plan, the seed and the learning rates are the session's to compare. */
-enum { STEPS, INPUT, OUTPUT, GRADS, CHECK, NUM_COMPARED };
+enum { STEPS, INPUT, OUTPUT, GRADS, CHECK, CHECKPOINT, EVERY, RESUME, NUM_COMPARED };
 static const char *const compared_flags[NUM_COMPARED] = {[STEPS] = "steps",
                                                          [INPUT] = "input",
                                                          [OUTPUT] = "output",
                                                          [GRADS] = "grads",
-                                                         [CHECK] = "check"};
-
-static ap_status compare_on_rank(ap_session *session, ap_executor *executor, void *context,
-                                 ap_error *err) {
-  int64_t (*all)[NUM_COMPARED] = context;
-  return ap_processes_gather(session, executor, all[executor->rank], sizeof *all, all, err);
-}
+                                                         [CHECK] = "check",
+                                                         [CHECKPOINT] = "checkpoint",
+                                                         [EVERY] = "checkpoint-every",
+                                                         [RESUME] = "resume"};
 
 ap_status launch_compare_flags(ap_session *session, const command *c, ap_error *err) {
   if (!session->launcher)
@@ -26,11 +23,14 @@ ap_status launch_compare_flags(ap_session *session, const command *c, ap_error *
                                      [INPUT] = c->input != NULL,
                                      [OUTPUT] = c->output != NULL,
                                      [GRADS] = c->grads,
-                                     [CHECK] = c->check};
+                                     [CHECK] = c->check,
+                                     [CHECKPOINT] = c->checkpoint != NULL,
+                                     [EVERY] = c->checkpoint_every,
+                                     [RESUME] = c->resume != NULL};
   int64_t (*all)[NUM_COMPARED];
   AP_TRY_NEW(&session->arena, all, session->plan->world_size, err);
   memcpy(all[session->first_rank], own, sizeof own);
-  AP_TRY(ap_session_each_rank(session, compare_on_rank, all, err));
+  AP_TRY(ap_session_share(session, all, sizeof *all, err));
   for (int64_t rank = 1; rank < session->plan->world_size; rank++)
     for (int i = 0; i < NUM_COMPARED; i++)
       if (all[rank][i] != all[0][i]) {

@@ -2,7 +2,9 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,6 +57,21 @@ const char *lr_schedule_parse(const char *text, lr_schedule *out_schedule) {
   if (s->total_steps > 0 && s->total_steps <= s->warmup_steps)
     return "more steps for cosine than for warmup, since it counts those too";
   return NULL;
+}
+
+ap_phrase lr_schedule_phrase(const lr_schedule *s) {
+  char items[128] = {0}, *end = items;
+  if (s->warmup_steps > 0)
+    end += sprintf(end, ",warmup=%" PRId64, s->warmup_steps);
+  if (s->decays)
+    end += sprintf(end, ",cosine");
+  if (s->total_steps > 0)
+    end += sprintf(end, "=%" PRId64, s->total_steps);
+  if (s->floor > 0)
+    sprintf(end, ",min=%.9g", s->floor);
+  ap_phrase phrase;
+  snprintf(phrase.text, sizeof phrase.text, "%s", items + 1);
+  return phrase;
 }
 
 double lr_schedule_factor(const lr_schedule *s, int64_t done, int64_t run_steps) {

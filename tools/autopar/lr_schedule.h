@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/layout.h"
+
 /* {0} is constant. */
 typedef struct lr_schedule {
   int64_t warmup_steps;
@@ -16,7 +18,10 @@ typedef struct lr_schedule {
 /* NULL, or else what was expected instead of `text`. */
 const char *lr_schedule_parse(const char *text, lr_schedule *out_schedule);
 
-/* For the step that follows `done` others, in a run of `run_steps`. */
+/* One spelling for each schedule; empty for a constant one. */
+ap_phrase lr_schedule_phrase(const lr_schedule *schedule);
+
+/* For the step that follows `done` others, in a run that ends after `run_steps`. */
 double lr_schedule_factor(const lr_schedule *schedule, int64_t done, int64_t run_steps);
 
 #endif

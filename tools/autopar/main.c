@@ -1,6 +1,7 @@
 /* autopar: runs, compiles and explains programs. */
 #include <errno.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,7 +10,7 @@
 #include "tools/autopar/launch.h"
 #include "tools/autopar/run.h"
 
-enum { EXIT_WRONG_COMMAND_LINE = 2 };
+enum { EXIT_WRONG_COMMAND_LINE = 2, EXIT_BY_SIGNAL = 128 };
 
 static ap_status compile_plan(const command *c, const source *s, ap_error *err) {
   const char *archs = ap_options_get(c->options, "arch");
@@ -24,7 +25,7 @@ static ap_status explain_to_people(const command *c, const source *s, ap_error *
   if (status == AP_OK && c->html)
     status = survey_write_html(&found, c->html, err);
   if (status == AP_OK && !c->json)
-    survey_print(&found, stdout);
+    survey_print(&found, command_log(c));
   ap_arena_release(&found.arena);
   return status;
 }
@@ -41,7 +42,7 @@ static ap_status explain_plan(const command *c, const source *s, ap_error *err) 
   return AP_OK;
 }
 
-static ap_status apply_verb(const command *c, const source *s, ap_error *err) {
+static ap_status apply_verb(const command *c, const source *s, ap_error *err, int *out_signal) {
   if (ap_options_get(c->options, "arch") && s->plan->target != AP_TARGET_CUDA)
     return ap_fail(err, AP_BAD_OPTION, "--arch needs --target cuda");
   if (c->verb == VERB_COMPILE)
@@ -49,10 +50,10 @@ static ap_status apply_verb(const command *c, const source *s, ap_error *err) {
   if (c->rank >= s->plan->world_size)
     return ap_fail(err, AP_BAD_OPTION, "--rank %" PRId64 ": the plan has ranks 0 to %" PRId64,
                    c->rank, s->plan->world_size - 1);
-  return c->verb == VERB_RUN ? run_plan(c, s, err) : explain_plan(c, s, err);
+  return c->verb == VERB_RUN ? run_plan(c, s, err, out_signal) : explain_plan(c, s, err);
 }
 
-static ap_status obey(const command *c, ap_error *err) {
+static ap_status obey(const command *c, ap_error *err, int *out_signal) {
   ap_status status = AP_OK;
   if (c->help) {
     command_print_help(stdout);
@@ -62,24 +63,27 @@ static ap_status obey(const command *c, ap_error *err) {
     source s;
     status = source_open(c, err, &s);
     if (status == AP_OK)
-      status = apply_verb(c, &s, err);
+      status = apply_verb(c, &s, err, out_signal);
     source_close(&s);
   }
-  if ((fflush(stdout) != 0 || ferror(stdout)) && status == AP_OK)
+  if ((fflush(stdout) != 0 || ferror(stdout)) && status == AP_OK && !*out_signal)
     return ap_fail(err, AP_IO, "cannot write to standard output: %s", strerror(errno));
   return status;
 }
 
 int main(int argc, char **argv) {
+  /* A file over the process's limit is then a write that fails, and says so. */
+  signal(SIGXFSZ, SIG_IGN);
   ap_error err;
   command c;
+  int stopped_by = 0;
   ap_status status = command_parse(argc, argv, &err, &c);
   bool understood = status == AP_OK;
   if (understood)
-    status = obey(&c, &err);
+    status = obey(&c, &err, &stopped_by);
   ap_options_destroy(c.options);
   if (status == AP_OK)
-    return EXIT_SUCCESS;
+    return stopped_by ? EXIT_BY_SIGNAL + stopped_by : EXIT_SUCCESS;
   if (understood && c.verb != VERB_RUN)
     fprintf(stderr, "autopar: %s\n", err.message);
   else

@@ -12,11 +12,12 @@
 enum { LINES_IN_A_LOG = 10 };
 static const double redraw_seconds = 0.1, longest_silence_seconds = 60;
 
-progress progress_start(FILE *log, int64_t steps) {
+progress progress_start(FILE *log, int64_t before, int64_t last) {
   const char *terminal = getenv("TERM");
   double now = ap_seconds_now();
   return (progress){.log = log,
-                    .steps = steps,
+                    .before = before,
+                    .last = last,
                     .on_terminal =
                         isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0),
                     .start = now,
@@ -32,8 +33,8 @@ void progress_clear(progress *p) {
 
 void progress_show(progress *p, int64_t step, double loss, bool skipped) {
   double now = ap_seconds_now(), seconds = now - p->previous, silence = now - p->last_shown;
-  bool stays = skipped || step == 1 || step == p->steps ||
-               step % ap_ceil_div(p->steps, LINES_IN_A_LOG) == 0 ||
+  bool stays = skipped || step == p->before + 1 || step == p->last ||
+               step % ap_ceil_div(p->last - p->before, LINES_IN_A_LOG) == 0 ||
                (!p->on_terminal && silence > longest_silence_seconds);
   p->previous = now;
   loss = isnan(loss) ? NAN : loss; /* without its sign */
@@ -43,13 +44,13 @@ void progress_show(progress *p, int64_t step, double loss, bool skipped) {
   progress_clear(p);
   if (stays) {
     fprintf(p->log, "step %*" PRId64 "/%" PRId64 "  loss %.5f  %.3f s%s\n",
-            snprintf(NULL, 0, "%" PRId64, p->steps), step, p->steps, loss, seconds,
+            snprintf(NULL, 0, "%" PRId64, p->last), step, p->last, loss, seconds,
             skipped ? "  skipped: a gradient is not finite" : "");
     fflush(p->log);
   }
-  if (p->on_terminal && step < p->steps) {
-    double left = (now - p->start) / (double)step * (double)(p->steps - step);
-    fprintf(stderr, "step %" PRId64 "/%" PRId64 "  loss %.5f  %.0f %s left", step, p->steps, loss,
+  if (p->on_terminal && step < p->last) {
+    double left = (now - p->start) / (double)(step - p->before) * (double)(p->last - step);
+    fprintf(stderr, "step %" PRId64 "/%" PRId64 "  loss %.5f  %.0f %s left", step, p->last, loss,
             left < 120 ? left : left / 60, left < 120 ? "s" : "min");
     p->line_is_open = true;
   }

@@ -9,13 +9,13 @@
 
 typedef struct progress {
   FILE *log;
-  int64_t steps;
+  int64_t before, last; /* the steps done when the run starts, and when it ends */
   bool on_terminal, line_is_open;
   double start, previous, last_shown;
 } progress;
 
-progress progress_start(FILE *log, int64_t steps);
-/* `step` counts from 1. A skipped step's line always stays. */
+progress progress_start(FILE *log, int64_t before, int64_t last);
+/* `step` counts from 1, with the steps before the run. A skipped step's line always stays. */
 void progress_show(progress *p, int64_t step, double loss, bool skipped);
 /* Clears the terminal's line. */
 void progress_clear(progress *p);

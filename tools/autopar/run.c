@@ -11,6 +11,8 @@
 #include "tools/autopar/compare.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/outputs.h"
+#include "tools/autopar/resume.h"
+#include "tools/autopar/signals.h"
 
 typedef struct run {
   inputs inputs;
@@ -18,20 +20,23 @@ typedef struct run {
   ap_plan *reference;
   trial trial;
   char *report;
+  bool was_stopped;
   char trace_path[PATH_MAX + 32]; /* of a follower */
 } run;
 
 static ap_status write_report(run *r, const command *c, const source *s, ap_error *err) {
   AP_TRY(ap_session_report(r->trial.session, c->rank, s->compile_seconds, err, &r->report));
-  if (c->json)
+  if (c->json) {
     puts(r->report);
+    fflush(stdout);
+  }
   if (!c->report)
     return AP_OK;
   ap_file_writer writer;
   AP_TRY(ap_file_begin(c->report, err, &writer));
   ap_file_append(&writer, r->report, strlen(r->report));
   ap_file_append(&writer, "\n", 1);
-  return ap_file_commit(&writer, false, err);
+  return ap_file_commit(&writer, true, err);
 }
 
 static void note_idle_flags(const command *c, const ap_plan *plan) {
@@ -44,10 +49,28 @@ static void note_idle_flags(const command *c, const ap_plan *plan) {
             plan->trains ? "--output" : "--optimizer");
 }
 
+/* The output and the trace are those of the last step, so a run that stops early has neither. */
+static ap_status stop(run *r, const command *c, const source *s, ap_error *err) {
+  r->was_stopped = true;
+  if (c->report || c->json)
+    AP_TRY(write_report(r, c, s, err));
+  int64_t done = ap_session_steps_done(r->trial.session), left = c->steps - r->trial.steps_taken;
+  if (!c->is_follower && c->checkpoint && left > 0)
+    fprintf(stderr,
+            "autopar: stopped and saved after step %" PRId64
+            "; continue with --resume %s --steps %" PRId64 "\n",
+            done, c->checkpoint, left);
+  else if (!c->is_follower)
+    fprintf(stderr, "autopar: stopped after step %" PRId64 ", %s\n", done,
+            c->checkpoint ? "and saved" : "with no --checkpoint to save to");
+  return AP_OK;
+}
+
 static ap_status run_in(run *r, const command *c, const source *s, ap_error *err) {
   const ap_plan *plan = s->plan;
   if (!c->is_follower)
     note_idle_flags(c, plan);
+  AP_TRY(resume_check(c, plan, err));
   AP_TRY(inputs_open(c, plan, err, &r->inputs));
   AP_TRY(outputs_prepare(&r->outputs, c, plan, err));
   if (c->check && !c->is_follower)
@@ -55,7 +78,14 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
                                 &r->reference));
 
   r->trial = (trial){.plan = plan, .shows_progress = plan->trains && !c->is_follower};
-  AP_TRY(trial_run(&r->trial, c, &r->inputs, err));
+  AP_TRY(trial_open(&r->trial, c, err));
+  AP_TRY(resume_start(c, plan, r->trial.session, &r->inputs, err));
+  AP_TRY(trial_take_steps(&r->trial, c, &r->inputs, err));
+  /* After the last step only the files are left, unless the check runs all the steps again. */
+  if (r->trial.signal && (r->trial.steps_taken < c->steps || c->check))
+    return stop(r, c, s, err);
+  if (c->check)
+    signals_restore();
   if (!c->output && !plan->trains)
     AP_TRY(outputs_summarize(command_log(c), plan, r->trial.session, err));
   if (c->report || c->json)
@@ -86,12 +116,13 @@ static ap_status follow_if_launched(run *r, command *c, ap_error *err) {
   return freopen(nowhere, "w", stdout) ? AP_OK : ap_fail(err, AP_IO, "cannot open %s", nowhere);
 }
 
-ap_status run_plan(const command *c, const source *s, ap_error *err) {
+ap_status run_plan(const command *c, const source *s, ap_error *err, int *out_signal) {
   command own = *c;
   run r = {0};
   AP_TRY(follow_if_launched(&r, &own, err));
   ap_status status = run_in(&r, &own, s, err);
   status = launch_conclude(r.trial.session, status, err);
+  *out_signal = r.was_stopped ? (int)r.trial.signal : 0;
   free(r.report);
   ap_session_close(r.trial.session);
   ap_plan_destroy(r.reference);

@@ -4,6 +4,7 @@
 
 #include "tools/autopar/source.h"
 
-AP_NODISCARD ap_status run_plan(const command *c, const source *s, ap_error *err);
+/* `*out_signal` is the signal that stopped the run early, or 0. */
+AP_NODISCARD ap_status run_plan(const command *c, const source *s, ap_error *err, int *out_signal);
 
 #endif

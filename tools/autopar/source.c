@@ -7,6 +7,7 @@
 #include "runtime/host/machine.h"
 #include "runtime/io/file.h"
 #include "runtime/plan/format.h"
+#include "runtime/plan/query.h"
 
 static bool is_plan(const char *name, const ap_text *bytes) {
   const char *extension = strrchr(name, '.');
@@ -16,9 +17,9 @@ static bool is_plan(const char *name, const ap_text *bytes) {
 
 /* NULL if the plan was compiled without it. */
 static const char *setting_of(const ap_plan *plan, const ap_option_info *option) {
-  for (int64_t i = 0; i < plan->num_settings; i++)
-    if (strcmp(plan->settings[i].name, option->name) == 0)
-      return plan->settings[i].value;
+  const char *value = ap_plan_setting(plan, option->name);
+  if (value)
+    return value;
   if (strcmp(option->name, "target") == 0)
     return plan->target == AP_TARGET_CUDA ? "cuda" : "cpu";
   return option->value_name ? NULL : "false";

@@ -5,9 +5,11 @@
 
 #include "base/hash.h"
 #include "runtime/host/elements.h"
+#include "runtime/plan/query.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/outputs.h"
 #include "tools/autopar/progress.h"
+#include "tools/autopar/signals.h"
 
 /* Moves a value by up to a few units in its last place. Equal sizes move equally, so ties survive,
  * and round numbers stay, since a program may compare them with its constants. */
@@ -41,38 +43,68 @@ static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_er
   for (int64_t tensor = 0; tensor < t->plan->num_tensors; tensor++) {
     bool fed;
     AP_TRY(inputs_feed(in, t->plan, t->session, tensor, step, err, &fed));
-    if (fed && t->nudge)
+    bool is_loaded = step == 0 && ap_tensor_binding(t->plan, tensor)->role == AP_BINDING_PARAM;
+    if ((fed || is_loaded) && t->nudge)
       AP_TRY(nudge_tensor(t, tensor, err));
   }
   return AP_OK;
 }
 
-static ap_status take_step(const trial *t, const command *c, int64_t step, ap_error *err,
-                           double *out_loss) {
+/* A signal that comes during a save must not cost another step and another save. */
+static ap_status save_and_listen(trial *t, const command *c, ap_error *err) {
+  bool is_due =
+      t->steps_taken == c->steps ||
+      (c->checkpoint_every && ap_session_steps_done(t->session) % c->checkpoint_every == 0);
+  if (c->checkpoint && is_due)
+    AP_TRY(ap_session_save(t->session, c->checkpoint, err));
+  AP_TRY(ap_session_agree(t->session, signals_received(), err, &t->signal));
+  if (c->checkpoint && !is_due && t->signal)
+    AP_TRY(ap_session_save(t->session, c->checkpoint, err));
+  return AP_OK;
+}
+
+static ap_status take_step(trial *t, const command *c, const inputs *in, progress *shown,
+                           ap_error *err) {
+  if (t->steps_taken > 0)
+    AP_TRY(feed_step(t, in, t->steps_taken, err));
   /* So the timeout holds for a step of the reference, and not for all of them. */
   if (t->waiting)
     AP_TRY(launch_follow(t->waiting, &(int64_t){TRIAL_GOES_ON}, err));
-  if (c->trace && step == c->steps && !t->is_reference)
+  if (c->trace && t->steps_taken + 1 == c->steps && !t->is_reference)
     AP_TRY(ap_session_start_trace(t->session, err));
-  double factor = lr_schedule_factor(&c->lr_schedule, step - 1, c->steps);
-  return ap_session_step(t->session, factor * ap_plan_learning_rate(t->plan), err, out_loss);
+  int64_t done = ap_session_steps_done(t->session);
+  double loss, factor = lr_schedule_factor(&c->lr_schedule, done, shown->last);
+  AP_TRY(ap_session_step(t->session, factor * ap_plan_learning_rate(t->plan), err, &loss));
+  t->steps_taken++;
+  if (t->shows_progress)
+    progress_show(shown, done + 1, loss, ap_session_skipped(t->session));
+  return t->is_reference ? AP_OK : save_and_listen(t, c, err);
 }
 
-ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err) {
+ap_status trial_open(trial *t, const command *c, ap_error *err) {
   ap_session_config config = {
       .seed = c->seed, .timeout_seconds = c->timeout_seconds, .ignores_launcher = t->is_reference};
   AP_TRY(ap_session_open(t->plan, &config, err, &t->session));
-  AP_TRY(launch_compare_flags(t->session, c, err));
-  ap_status status = feed_step(t, in, 0, err);
-  progress shown = progress_start(command_log(c), c->steps);
-  for (int64_t step = 1; status == AP_OK && step <= c->steps; step++) {
-    double loss;
-    status = take_step(t, c, step, err, &loss);
-    if (status == AP_OK && t->shows_progress)
-      progress_show(&shown, step, loss, ap_session_skipped(t->session));
-    if (status == AP_OK && step < c->steps)
-      status = feed_step(t, in, step, err);
-  }
+  return launch_compare_flags(t->session, c, err);
+}
+
+ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_error *err) {
+  AP_TRY(feed_step(t, in, 0, err));
+  if (!t->is_reference)
+    signals_defer();
+  int64_t before = ap_session_steps_done(t->session);
+  progress shown =
+      progress_start(command_log(c), before, before + ap_min(c->steps, INT64_MAX - before));
+  ap_status status = AP_OK;
+  while (status == AP_OK && t->steps_taken < c->steps && !t->signal)
+    status = take_step(t, c, in, &shown, err);
   progress_clear(&shown);
   return status;
+}
+
+ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err) {
+  AP_TRY(trial_open(t, c, err));
+  if (in->checkpoint)
+    AP_TRY(ap_checkpoint_reload(in->checkpoint, t->session, err));
+  return trial_take_steps(t, c, in, err);
 }

@@ -11,12 +11,20 @@ typedef struct trial {
   uint64_t nudge;     /* if not 0, the seed of small changes to the last bits of the float inputs */
   ap_dtype precision; /* whose last bits those are */
   ap_session *waiting; /* of a reference: the run whose other processes wait for it */
-  ap_session *session; /* set by trial_run(); the caller closes it, even on failure */
+  ap_session *session; /* set by trial_open(); the caller closes it, even on failure */
+  int64_t steps_taken;
+  int64_t signal; /* one that asked some process to stop, or 0 */
 } trial;
 
 /* What rank 0 tells the processes that wait for its check, besides tensors to fetch. */
 enum { TRIAL_GOES_ON = -1, TRIAL_IS_OVER = -2 };
 
+AP_NODISCARD ap_status trial_open(trial *t, const command *c, ap_error *err);
+/* Unless it is a reference, it saves as the command says, and takes no further step once a signal
+ * has come. */
+AP_NODISCARD ap_status trial_take_steps(trial *t, const command *c, const inputs *in,
+                                        ap_error *err);
+/* Both, from the inputs' checkpoint if they have one. */
 AP_NODISCARD ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err);
 
 #endif

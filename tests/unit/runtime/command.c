@@ -57,7 +57,7 @@ START_TEST(wrong_command_lines_say_why) {
       {"run a --lr-schedule warmup=2,min=0.5", "cosine with min"},
       {"run a --lr-schedule warmup=5,cosine=5", "more steps for cosine"},
       {"run a --mesh dp", "--mesh"},
-      {"run a --resume d", "--resume is not supported yet"},
+      {"run a --checkpoint-every 5", "--checkpoint-every needs --checkpoint DIR"},
   };
   ap_error err;
   command c = {0};

@@ -1,0 +1,89 @@
+/* Whether a checkpoint belongs to a plan: the same parameters, and state for the same optimizer.
+ * Layouts do not matter. */
+#include <string.h>
+
+#include "base/map.h"
+#include "runtime/checkpoint/checkpoint.h"
+#include "runtime/plan/query.h"
+
+const char *ap_plan_optimizer(const ap_plan *plan) {
+  const char *optimizer = ap_plan_setting(plan, "optimizer");
+  return optimizer ? optimizer : "none";
+}
+
+static bool updates_nothing(const ap_plan *plan) {
+  for (int64_t i = 0; i < plan->num_bindings; i++)
+    if (plan->bindings[i].role == AP_BINDING_STATE)
+      return false;
+  return strcmp(ap_plan_optimizer(plan), "none") == 0;
+}
+
+static bool counts_skips(const char *name) { return strcmp(name, AP_SKIPPED_STEPS_NAME) == 0; }
+
+static const char *noun_of(ap_binding_role role) {
+  return role == AP_BINDING_PARAM ? "parameter" : "optimizer state";
+}
+
+typedef struct entry {
+  const ap_saved_tensor *saved;
+  bool is_taken;
+} entry;
+
+static ap_status refuse_missing(const ap_checkpoint_index *index, const ap_binding *binding,
+                                ap_error *err) {
+  ap_error_set(err, "the checkpoint has no %s '%.200s'", noun_of(binding->role), binding->name);
+  ap_nearest nearest = {.wanted = binding->name};
+  for (int64_t i = 0; binding->role == AP_BINDING_PARAM && i < index->num_tensors; i++)
+    if (index->tensors[i].role == AP_BINDING_PARAM)
+      ap_nearest_offer(&nearest, index->tensors[i].name);
+  ap_nearest_suggest(&nearest, err);
+  return AP_INVALID;
+}
+
+static ap_status match_role(const ap_checkpoint_index *index, const ap_map *entries,
+                            const ap_plan *plan, ap_binding_role role, ap_error *err,
+                            const ap_saved_tensor **saved) {
+  for (int64_t i = 0; i < plan->num_tensors; i++) {
+    const ap_binding *binding = ap_tensor_binding(plan, i);
+    entry *e = ap_map_find(entries, binding->name, strlen(binding->name));
+    if (binding->role != role || (!e && role == AP_BINDING_STATE && counts_skips(binding->name)))
+      continue;
+    if (!e || e->saved->role != role)
+      return refuse_missing(index, binding, err);
+    const ap_type *has = &e->saved->type, *needs = ap_tensor_type(plan, i);
+    if (has->dtype != needs->dtype || !ap_type_same_shape(has, needs))
+      return ap_fail(err, AP_INVALID, "'%.200s' is %s in the checkpoint, but %s in the program",
+                     binding->name, ap_shape_phrase(has).text, ap_shape_phrase(needs).text);
+    saved[i] = e->saved;
+    e->is_taken = true;
+  }
+  for (int64_t i = 0; i < index->num_tensors; i++) {
+    const char *name = index->tensors[i].name;
+    const entry *e = ap_map_find(entries, name, strlen(name));
+    if (e->saved->role == role && !e->is_taken && !counts_skips(name))
+      return ap_fail(err, AP_INVALID, "the checkpoint has the %s '%.200s', which this run lacks",
+                     noun_of(role), name);
+  }
+  return AP_OK;
+}
+
+ap_status ap_checkpoint_match(const ap_checkpoint_index *index, const ap_plan *plan,
+                              ap_arena *arena, ap_error *err, const ap_saved_tensor ***out_saved) {
+  ap_map entries = {0};
+  for (int64_t i = 0; i < index->num_tensors; i++) {
+    const char *name = index->tensors[i].name;
+    entry *e = ap_map_insert(&entries, arena, name, strlen(name), sizeof *e, NULL);
+    if (!e)
+      return ap_out_of_memory(err);
+    e->saved = &index->tensors[i];
+  }
+  AP_TRY_NEW(arena, *out_saved, plan->num_tensors, err);
+  AP_TRY(match_role(index, &entries, plan, AP_BINDING_PARAM, err, *out_saved));
+  if (updates_nothing(plan))
+    return AP_OK;
+  if (strcmp(index->optimizer, ap_plan_optimizer(plan)) != 0)
+    return ap_fail(err, AP_INVALID,
+                   "the checkpoint was saved with the optimizer %.20s, and cannot continue with %s",
+                   index->optimizer, ap_plan_optimizer(plan));
+  return match_role(index, &entries, plan, AP_BINDING_STATE, err, *out_saved);
+}

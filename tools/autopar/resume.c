@@ -1,0 +1,123 @@
+/* The library restores the state. What only the command knows, its flags and its place in the input
+ * file, travels in the checkpoint's notes. */
+#include "tools/autopar/resume.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "runtime/checkpoint/folder.h"
+#include "runtime/plan/query.h"
+
+static const char batches_note[] = "run.batches", first_step_note[] = "run.batches-from-step";
+
+static bool is_same_folder(const char *one, const char *other) {
+  struct stat a, b;
+  return one && other && stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
+         a.st_ino == b.st_ino;
+}
+
+static ap_status check_resumed(const command *c, const ap_plan *plan, ap_arena *arena,
+                               ap_error *err) {
+  ap_checkpoint_index index;
+  const ap_saved_tensor **saved;
+  AP_TRY(ap_folder_read_index(c->resume, arena, err, &index));
+  ap_status status = ap_checkpoint_match(&index, plan, arena, err, &saved);
+  if (status == AP_OK && strcmp(index.optimizer, ap_plan_optimizer(plan)) != 0 &&
+      is_same_folder(c->resume, c->checkpoint))
+    status = ap_fail(err, AP_INVALID,
+                     "saving here without --optimizer %.20s would lose the optimizer's state",
+                     index.optimizer);
+  if (status != AP_OK)
+    ap_error_prefix(err, "%s", c->resume);
+  return status;
+}
+
+ap_status resume_check(const command *c, const ap_plan *plan, ap_error *err) {
+  ap_arena arena = {0};
+  ap_status status = c->resume ? check_resumed(c, plan, &arena, err) : AP_OK;
+  ap_checkpoint_index other;
+  ap_error ignored;
+  if (status == AP_OK && c->checkpoint && !c->is_follower &&
+      !is_same_folder(c->resume, c->checkpoint) &&
+      ap_folder_read_index(c->checkpoint, &arena, &ignored, &other) == AP_OK)
+    fprintf(stderr,
+            "note: %s holds a checkpoint of step %" PRId64
+            ", which this run does not resume and will replace\n",
+            c->checkpoint, other.steps_done);
+  ap_arena_release(&arena);
+  return status;
+}
+
+/* A flag may change on purpose, so one that was forgotten gets a note and no refusal. An empty
+ * `value` stands for a flag that is not given. */
+static ap_status record_flag(const command *c, ap_session *session, const char *flag,
+                             const char *value, ap_error *err) {
+  char name[64];
+  snprintf(name, sizeof name, "run.%s", flag);
+  const char *saved = ap_session_note(session, name);
+  if (saved && strcmp(saved, value) != 0 && !c->is_follower)
+    fprintf(stderr, "note: the checkpoint was saved %s --%s%s%.80s, and this run has %s\n",
+            *saved ? "with" : "without", flag, *saved ? " " : "", saved, *value ? value : "none");
+  return ap_session_set_note(session, name, value, err);
+}
+
+static ap_status record_flags(const command *c, const ap_plan *plan, ap_session *session,
+                              ap_error *err) {
+  static const char *const flags[] = {"betas",        "eps",       "momentum",
+                                      "weight-decay", "clip-norm", "amp"};
+  for (int i = 0; i < AP_COUNT(flags); i++) {
+    const char *value = ap_plan_setting(plan, flags[i]);
+    AP_TRY(record_flag(c, session, flags[i], value ? value : "", err));
+  }
+  char rate[32];
+  snprintf(rate, sizeof rate, "%.9g", plan->learning_rate);
+  AP_TRY(record_flag(c, session, "lr", rate, err));
+  return record_flag(c, session, "lr-schedule", lr_schedule_phrase(&c->lr_schedule).text, err);
+}
+
+/* A file is known by its first batch, so it may have been renamed or have grown. */
+static ap_status find_next_batch(const command *c, const ap_plan *plan, ap_session *session,
+                                 inputs *in, ap_error *err) {
+  uint64_t fingerprint;
+  AP_TRY(inputs_fingerprint(in, plan, err, &fingerprint));
+  char batches[32], first_step[32];
+  snprintf(batches, sizeof batches, "%016" PRIx64, fingerprint);
+  const char *saved = ap_session_note(session, batches_note);
+  const char *since = ap_session_note(session, first_step_note);
+  int64_t done = ap_session_steps_done(session);
+  if (fingerprint && saved && since && strcmp(saved, batches) == 0)
+    return inputs_seek(in, c, plan, done - ap_min(ap_max(strtoll(since, NULL, 10), 0), done), err);
+  if (fingerprint && done > 0 && !c->is_follower)
+    fprintf(stderr, "note: the checkpoint's run did not read %s, so its first batch is next\n",
+            c->input);
+  snprintf(first_step, sizeof first_step, "%" PRId64, done);
+  AP_TRY(ap_session_set_note(session, batches_note, fingerprint ? batches : NULL, err));
+  return ap_session_set_note(session, first_step_note, fingerprint ? first_step : NULL, err);
+}
+
+static ap_status load(const command *c, ap_session *session, inputs *in, ap_error *err) {
+  bool is_needed_again = c->check && !c->is_follower;
+  AP_TRY(ap_checkpoint_load(session, c->resume, is_needed_again, err, &in->checkpoint));
+  int64_t seed = ap_checkpoint_index_of(in->checkpoint)->seed;
+  if (c->seed != 0 && c->seed != seed && !c->is_follower)
+    fprintf(stderr, "note: the checkpoint's seed, %" PRId64 ", takes the place of --seed\n", seed);
+  if (!is_needed_again) {
+    ap_checkpoint_close(in->checkpoint);
+    in->checkpoint = NULL;
+  }
+  return AP_OK;
+}
+
+ap_status resume_start(const command *c, const ap_plan *plan, ap_session *session, inputs *in,
+                       ap_error *err) {
+  if (!c->resume && !c->checkpoint)
+    return AP_OK;
+  if (c->resume)
+    AP_TRY(load(c, session, in, err));
+  if (strcmp(ap_plan_optimizer(plan), "none") != 0)
+    AP_TRY(record_flags(c, plan, session, err));
+  AP_TRY(find_next_batch(c, plan, session, in, err));
+  return c->checkpoint ? ap_checkpoint_rehearse(session, c->checkpoint, err) : AP_OK;
+}

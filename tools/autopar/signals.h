@@ -1,0 +1,13 @@
+/* Signals that ask a run to stop after its step: SIGINT, SIGTERM, and SIGUSR1, which launchers pass
+ * on without killing. */
+#ifndef AP_TOOLS_AUTOPAR_SIGNALS_H
+#define AP_TOOLS_AUTOPAR_SIGNALS_H
+
+/* From here on they are only noted, except that a second Ctrl-C ends the process. */
+void signals_defer(void);
+/* They do again what they did before. */
+void signals_restore(void);
+/* The first that came, or 0. */
+int signals_received(void);
+
+#endif
