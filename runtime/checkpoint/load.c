@@ -87,17 +87,18 @@ static ap_status check_shards(ap_session *session, ap_executor *executor, void *
 }
 
 static ap_status find_piece(ap_checkpoint *c, const ap_saved_tensor *saved, int64_t piece,
-                            ap_error *err, ap_region *out_piece) {
+                            ap_error *err, ap_stored_tensor *out_piece) {
   const open_shard *shard = &c->shards[saved->shards[piece]];
   ap_stored_tensor stored;
   AP_TRY(open_once(c, saved->shards[piece], err));
   AP_TRY(ap_tensor_file_find(shard->file, saved->name, err, &stored));
-  *out_piece = (ap_region){(char *)stored.data, ap_saved_piece_box(saved, piece)};
+  *out_piece = stored;
+  ap_box box = ap_saved_piece_box(saved, piece);
   bool fits = stored.rank == saved->type.rank &&
               strcmp(stored.dtype, ap_stored_dtype_name(saved->type.dtype)) == 0 &&
               (uintptr_t)stored.data % (uintptr_t)ap_dtype_bytes(saved->type.dtype) == 0;
   for (int dim = 0; fits && dim < stored.rank; dim++)
-    fits = stored.shape[dim] == out_piece->box.dims[dim].extent;
+    fits = stored.shape[dim] == box.dims[dim].extent;
   if (!fits)
     return ap_fail(err, AP_INVALID,
                    "%s: the checkpoint is damaged: '%.200s' is not what the index says",
@@ -136,14 +137,18 @@ static ap_status gather_block(ap_checkpoint *c, const ap_saved_tensor *saved, ap
     ap_box box = ap_saved_piece_box(saved, first);
     shared = ap_box_intersect(&box, &block->box);
     for (int64_t i = 0; i < addends.extent; i++) {
-      ap_region piece;
-      AP_TRY(find_piece(c, saved, first + addends.offset + i, err, &piece));
+      int64_t number = first + addends.offset + i;
+      ap_stored_tensor stored;
+      AP_TRY(find_piece(c, saved, number, err, &stored));
       if (!block->data)
         continue;
+      ap_region piece = {(char *)stored.data, box};
       ap_copy copy = ap_copy_between(saved->type.dtype, &shared, &piece, block);
       copy.reduces = i > 0;
       copy.reduction = saved->type.layout.reduction;
       ap_host_copy(&copy);
+      ap_tensor_file_release(c->shards[saved->shards[number]].file, &stored, 0,
+                             ap_box_elements(&box));
     }
   } while (move_past(&shared, &block->box));
   return AP_OK;
@@ -191,7 +196,7 @@ static ap_status check_skips(ap_checkpoint *c, const ap_plan *plan, ap_error *er
   if (!skips || ap_type_elements(&skips->type) != 1 ||
       strcmp(ap_plan_optimizer(plan), "adamw") != 0)
     return AP_OK;
-  ap_region piece;
+  ap_stored_tensor piece;
   AP_TRY(find_piece(c, skips, 0, err, &piece));
   double count = ap_element_get(skips->type.dtype, piece.data, 0);
   if (count != 0)
@@ -230,7 +235,7 @@ static ap_status restore(ap_checkpoint *c, ap_session *session, ap_error *err) {
   ap_session_clear_notes(session);
   for (int64_t i = 0; i < c->index.num_notes; i++)
     AP_TRY(ap_session_add_note(session, c->index.notes[i], err));
-  return AP_OK;
+  return ap_session_write_bound(session, err);
 }
 
 static ap_status match(ap_checkpoint *c, const ap_plan *plan, ap_error *err) {

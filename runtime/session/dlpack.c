@@ -180,7 +180,8 @@ ap_status ap_session_read_bound(ap_session *session, ap_error *err) {
 
 ap_status ap_session_write_bound(ap_session *session, ap_error *err) {
   for (int64_t i = 0; session->lent && i < session->plan->num_tensors; i++)
-    if (session->lent[i].is_bound && step_writes(session->plan, i))
+    if (session->lent[i].is_bound && step_writes(session->plan, i) &&
+        (session->steps.count > 0 || is_kept(session->plan, i)))
       AP_TRY(transfer(session, i, &session->lent[i], false, err));
   return AP_OK;
 }
