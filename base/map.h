@@ -6,7 +6,7 @@
 
 /* Starts as {0}. Values never move. A struct that serves as a key must have no padding. */
 typedef struct ap_map {
-  struct ap_map_entry **slots;
+  struct ap_map_slot *slots;
   int64_t count, capacity;
 } ap_map;
 
