@@ -98,9 +98,9 @@ static int read_value(walker *w, ap_value *value, const ap_index *at) {
   return w->group ? load(w, value, at) : note_load(w, value, at);
 }
 
-static int read_operand(void *context, MlirValue handle, const ap_index *at) {
+static int read_operand(void *context, const ap_op *op, int operand, const ap_index *at) {
   walker *w = context;
-  return read_value(w, ap_value_of(w->schedule, handle), at);
+  return read_value(w, ap_operand_value(w->schedule, op, operand), at);
 }
 
 static void start_walker(walker *w, ap_schedule *schedule, ap_arena *scratch, int num_row_dims) {

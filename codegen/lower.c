@@ -26,6 +26,7 @@ typedef struct emitter {
   ap_map buffers; /* by place and type */
   ap_map bodies;  /* by what a job does: the number of the first job to do it */
   int64_t num_jobs;
+  MlirOperation *calls; /* by action: the latest op that does it */
 } emitter;
 
 static MlirAttribute number(const emitter *e, int64_t value) {
@@ -47,36 +48,32 @@ static MlirAttribute symbol(const emitter *e, const char *name) {
   return mlirFlatSymbolRefAttrGet(e->context, ap_ref(name));
 }
 
-static MlirOperationState start_op(const emitter *e, const char *name, MlirLocation location,
-                                   const field *fields) {
-  MlirOperationState state = mlirOperationStateGet(ap_ref(name), location);
-  MlirNamedAttribute attributes[MAX_FIELDS];
-  int count = 0;
-  for (; fields->name; fields++)
-    if (fields->value.ptr)
-      attributes[count++] = ap_named(e->context, fields->name, fields->value);
-  mlirOperationStateAddAttributes(&state, count, attributes);
-  return state;
-}
-
 #define FIELDS(...) ((field[]){__VA_ARGS__, {0}})
 
-static MlirOperation insert(MlirOperationState state, MlirBlock block, MlirOperation before) {
+static MlirOperationState start_op(const char *name, MlirLocation location) {
+  return mlirOperationStateGet(ap_ref(name), location);
+}
+
+/* Fields that are given in the state pass through a dictionary, which the context keeps for good.
+ */
+static MlirOperation create(MlirOperationState state, const field *fields) {
   MlirOperation op = mlirOperationCreate(&state);
-  mlirBlockInsertOwnedOperationBefore(block, before, op);
+  for (; fields->name; fields++)
+    if (fields->value.ptr)
+      mlirOperationSetInherentAttributeByName(op, ap_ref(fields->name), fields->value);
   return op;
 }
 
-static MlirOperation insert_with_body(MlirOperationState state, MlirBlock block,
-                                      MlirOperation before) {
+static MlirOperation create_with_body(MlirOperationState state, const field *fields) {
   MlirRegion region = mlirRegionCreate();
   mlirRegionAppendOwnedBlock(region, mlirBlockCreate(0, NULL, NULL));
   mlirOperationStateAddOwnedRegions(&state, 1, &region);
-  return insert(state, block, before);
+  return create(state, fields);
 }
 
-static void insert_at_top(const emitter *e, MlirOperationState state) {
-  insert(state, ap_body_of(e->schedule->program->module), e->schedule->function);
+static void insert_at_top(const emitter *e, MlirOperation op) {
+  mlirBlockInsertOwnedOperationBefore(ap_body_of(e->schedule->program->module),
+                                      e->schedule->function, op);
 }
 
 /* The dot keeps it apart from the names that users give their meshes. */
@@ -101,8 +98,8 @@ static ap_status emit_binding(const emitter *e, const ap_bound *bound) {
   AP_TRY(type_attr(e, bound->value->type, &type));
   insert_at_top(
       e,
-      start_op(
-          e, "plan.binding", bound->location,
+      create(
+          start_op("plan.binding", bound->location),
           FIELDS({"role", word(e, ap_binding_role_names[binding->role])},
                  {"name", word(e, binding->name)}, {"type", type},
                  {"batch", flag(e, binding->is_batch)},
@@ -115,13 +112,13 @@ static ap_status emit_binding(const emitter *e, const ap_bound *bound) {
 static void emit_kernel(const emitter *e, int64_t index) {
   const ap_kernel *kernel = &e->schedule->kernels.items[index];
   insert_at_top(
-      e, start_op(e, "plan.kernel", e->location,
-                  FIELDS({"sym_name", word(e, kernel_name(index).text)},
-                         {"source", word(e, kernel->source)}, {"work", number(e, kernel->work)},
-                         {"worker_bytes", unless_zero(e, kernel->worker_bytes)},
-                         {"blocks", unless_zero(e, kernel->blocks)},
-                         {"threads", unless_zero(e, kernel->threads)},
-                         {"shared_bytes", unless_zero(e, kernel->shared_bytes)})));
+      e, create(start_op("plan.kernel", e->location),
+                FIELDS({"sym_name", word(e, kernel_name(index).text)},
+                       {"source", word(e, kernel->source)}, {"work", number(e, kernel->work)},
+                       {"worker_bytes", unless_zero(e, kernel->worker_bytes)},
+                       {"blocks", unless_zero(e, kernel->blocks)},
+                       {"threads", unless_zero(e, kernel->threads)},
+                       {"shared_bytes", unless_zero(e, kernel->shared_bytes)})));
 }
 
 /* The far side of a collective has no bytes. */
@@ -143,13 +140,15 @@ static ap_status emit_buffer(emitter *e, ap_range place, const ap_type *type, in
     MlirAttribute holds = mlirAttributeGetNull();
     if (type)
       AP_TRY(type_attr(e, type, &holds));
-    MlirOperationState state = start_op(
-        e, "plan.buffer", e->location,
+    MlirOperationState state = start_op("plan.buffer", e->location);
+    mlirOperationStateAddResults(&state, 1, &e->buffer_type);
+    MlirOperation op = create(
+        state,
         FIELDS({"offset", number(e, place.offset)}, {"bytes", number(e, place.extent)},
                {"holds", holds},
                {"binding", binding != AP_NONE ? number(e, binding) : mlirAttributeGetNull()}));
-    mlirOperationStateAddResults(&state, 1, &e->buffer_type);
-    *known = mlirOperationGetResult(insert(state, e->program, e->first_job), 0);
+    mlirBlockInsertOwnedOperationBefore(e->program, e->first_job, op);
+    *known = mlirOperationGetResult(op, 0);
   }
   *out_buffer = *known;
   return AP_OK;
@@ -166,14 +165,9 @@ static MlirAttribute cuts_attr(const emitter *e, const ap_action *action) {
                           : mlirAttributeGetNull();
 }
 
-static ap_status emit_call(emitter *e, MlirBlock job, const ap_moment *moment) {
+static MlirOperation create_call(const emitter *e, const ap_moment *moment, MlirValue *buffers) {
   const ap_action *action = moment->action;
   bool on_gpu = e->schedule->target == AP_TARGET_CUDA;
-  MlirValue buffers[AP_MAX_KERNEL_BUFFERS];
-  for (int i = 0; i < action->num_uses; i++)
-    AP_TRY(emit_buffer(e, place_of(ap_span_at(e->timeline, moment, i)), action->uses[i].type,
-                       AP_NONE, &buffers[i]));
-
   int32_t sizes[] = {action->num_read, action->num_uses - action->num_read};
   field fields[MAX_FIELDS] = {{"stream", word(e, ap_stream_names[moment->stream])},
                               {"operandSegmentSizes", mlirDenseI32ArrayGet(e->context, 2, sizes)}};
@@ -193,19 +187,34 @@ static ap_status emit_call(emitter *e, MlirBlock job, const ap_moment *moment) {
                                              action->step.group)};
     fields[3] = (field){"joins_next", flag(e, action->rest_of_bucket > 0)};
   }
-  MlirOperationState state =
-      start_op(e, name.text, mlirOperationGetLocation(action->origin), fields);
+  MlirOperationState state = start_op(name.text, mlirOperationGetLocation(action->origin));
   mlirOperationStateAddOperands(&state, action->num_uses, buffers);
-  insert(state, job, (MlirOperation){0});
+  return create(state, fields);
+}
+
+/* Micro-batches repeat an action in other buffers, and a copy is much quicker than a new op. */
+static ap_status emit_call(emitter *e, MlirBlock job, const ap_moment *moment) {
+  const ap_action *action = moment->action;
+  MlirValue buffers[AP_MAX_KERNEL_BUFFERS];
+  for (int i = 0; i < action->num_uses; i++)
+    AP_TRY(emit_buffer(e, place_of(ap_span_at(e->timeline, moment, i)), action->uses[i].type,
+                       AP_NONE, &buffers[i]));
+  MlirOperation *call = &e->calls[action - e->schedule->actions.items];
+  if (call->ptr) {
+    *call = mlirOperationClone(*call);
+    mlirOperationSetOperands(*call, action->num_uses, buffers);
+  } else {
+    *call = create_call(e, moment, buffers);
+  }
+  mlirBlockAppendOwnedOperation(job, *call);
   return AP_OK;
 }
 
 static void emit_event(const emitter *e, MlirBlock job, const char *name, int64_t event,
                        ap_stream stream) {
-  insert(
-      start_op(e, name, e->location,
-               FIELDS({"event", number(e, event)}, {"stream", word(e, ap_stream_names[stream])})),
-      job, (MlirOperation){0});
+  mlirBlockAppendOwnedOperation(job, create(start_op(name, e->location),
+                                            FIELDS({"event", number(e, event)},
+                                                   {"stream", word(e, ap_stream_names[stream])})));
 }
 
 static ap_status emit_moment(emitter *e, MlirBlock job, const ap_moment *moment) {
@@ -252,13 +261,13 @@ static ap_status emit_job(emitter *e, const ap_timeline_job *job) {
   static const char *const kinds[AP_NUM_ROLES] = {"P", "F", "B", "W", "O"};
   int64_t equal;
   AP_TRY(find_equal_job(e, job, &equal));
-  MlirOperation op = insert_with_body(
-      start_op(e, "plan.job", e->location,
-               FIELDS({"kind", word(e, job->is_transfer ? "T" : kinds[job->job->key.role])},
-                      {"micro_batch", number(e, job->job->micro_batch)},
-                      {"chunk", number(e, job->job->key.chunk)},
-                      {"repeats", equal != AP_NONE ? number(e, equal) : mlirAttributeGetNull()})),
-      e->program, (MlirOperation){0});
+  MlirOperation op = create_with_body(
+      start_op("plan.job", e->location),
+      FIELDS({"kind", word(e, job->is_transfer ? "T" : kinds[job->job->key.role])},
+             {"micro_batch", number(e, job->job->micro_batch)},
+             {"chunk", number(e, job->job->key.chunk)},
+             {"repeats", equal != AP_NONE ? number(e, equal) : mlirAttributeGetNull()}));
+  mlirBlockAppendOwnedOperation(e->program, op);
   e->first_job = e->first_job.ptr ? e->first_job : op;
   e->num_jobs++;
   for (int64_t i = job->first; equal == AP_NONE && i < job->first + job->count; i++)
@@ -277,11 +286,12 @@ static ap_status emit_program(emitter *e, const ap_timeline *timeline) {
   e->buffers = e->bodies = (ap_map){0};
   e->num_jobs = 0;
   e->first_job = (MlirOperation){0};
-  e->program = ap_body_of(
-      insert_with_body(start_op(e, "plan.program", e->location,
-                                FIELDS({"meshes", mlirArrayAttrGet(e->context, count, meshes)},
-                                       {"arena_bytes", number(e, timeline->arena_bytes)})),
-                       ap_body_of(s->program->module), s->function));
+  MlirOperation program =
+      create_with_body(start_op("plan.program", e->location),
+                       FIELDS({"meshes", mlirArrayAttrGet(e->context, count, meshes)},
+                              {"arena_bytes", number(e, timeline->arena_bytes)}));
+  insert_at_top(e, program);
+  e->program = ap_body_of(program);
   for (int64_t i = 0; i < s->bindings.count; i++) {
     const ap_value *value = s->bindings.items[i].value;
     MlirValue buffer;
@@ -324,10 +334,11 @@ ap_status ap_lower_to_plan(ap_program *program, MlirOperation function, ap_targe
                .context = program->context,
                .location = mlirOperationGetLocation(function),
                .buffer_type = mlirTypeParseGet(program->context, ap_ref("!plan.buffer"))};
-  insert_at_top(&e, start_op(&e, "plan.header", e.location,
-                             FIELDS({"target", word(&e, ap_target_names[target])},
-                                    {"learning_rate", ap_get(function, "ap.learning_rate")},
-                                    {"tf32", flag(&e, allow_tf32)})));
+  AP_TRY_NEW(s.arena, e.calls, s.actions.count, s.err);
+  insert_at_top(&e, create(start_op("plan.header", e.location),
+                           FIELDS({"target", word(&e, ap_target_names[target])},
+                                  {"learning_rate", ap_get(function, "ap.learning_rate")},
+                                  {"tf32", flag(&e, allow_tf32)})));
   for (int64_t i = 0; i < s.bindings.count; i++)
     AP_TRY(emit_binding(&e, &s.bindings.items[i]));
   for (int64_t i = 0; i < s.kernels.count; i++)

@@ -131,6 +131,7 @@ typedef struct ap_schedule {
   ap_map values;
   int64_t num_ops, num_storages;
   ap_op *ops;
+  ap_value ***tensors; /* by op and tensor */
   AP_VEC(ap_bound) bindings;
   AP_VEC(ap_group *) groups;
   AP_VEC(ap_action) actions;
@@ -145,13 +146,14 @@ static inline ap_value *ap_value_of(const ap_schedule *schedule, MlirValue handl
   return ap_map_find(&schedule->values, &handle, sizeof handle);
 }
 
+/* `op` is one of the schedule's `ops`. */
 static inline ap_value *ap_operand_value(const ap_schedule *schedule, const ap_op *op,
                                          int operand) {
-  return ap_value_of(schedule, mlirOperationGetOperand(op->handle, operand));
+  return schedule->tensors[op - schedule->ops][operand];
 }
 
 static inline ap_value *ap_result_value(const ap_schedule *schedule, const ap_op *op, int result) {
-  return ap_value_of(schedule, mlirOperationGetResult(op->handle, result));
+  return schedule->tensors[op - schedule->ops][op->num_operands + result];
 }
 
 static inline bool ap_in_one_bucket(MlirOperation a, MlirOperation b) {

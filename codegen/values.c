@@ -31,15 +31,28 @@ ap_status ap_add_storage(ap_schedule *schedule, int64_t bytes, const ap_mesh *me
   return AP_OK;
 }
 
-static ap_status add_value(ap_schedule *s, MlirValue handle, const ap_op *op) {
+/* NULL if memory ran out. */
+static ap_value *add_value(ap_schedule *s, MlirValue handle, const ap_type *type, const ap_op *op) {
   ap_value *value =
       ap_map_insert(&s->values, s->arena, &handle, sizeof handle, sizeof *value, NULL);
-  if (!value)
-    return ap_out_of_memory(s->err);
-  value->handle = handle;
-  value->op = op;
-  value->is_stored = value->in_memory = !op;
-  return ap_value_type(s->program, handle, &value->type);
+  if (value)
+    *value =
+        (ap_value){.handle = handle, .type = type, .op = op, .is_stored = !op, .in_memory = !op};
+  return value;
+}
+
+static ap_status add_op(ap_schedule *s, MlirOperation handle, int64_t index) {
+  const ap_op *op = &s->ops[index];
+  AP_TRY(ap_read_op(s->program, handle, &s->ops[index]));
+  AP_TRY_NEW(s->arena, s->tensors[index], op->num_operands + op->num_results, s->err);
+  for (int i = 0; i < op->num_operands + op->num_results; i++) {
+    MlirValue value = ap_tensor_value(op, i);
+    s->tensors[index][i] =
+        i < op->num_operands ? ap_value_of(s, value) : add_value(s, value, op->tensors[i], op);
+    if (!s->tensors[index][i])
+      return ap_out_of_memory(s->err);
+  }
+  return AP_OK;
 }
 
 static ap_status read_function(ap_schedule *s) {
@@ -48,13 +61,15 @@ static ap_status read_function(ap_schedule *s) {
   AP_TRY(ap_list_operations(body, s->arena, s->err, &handles));
   s->num_ops = handles.count - 1;
   AP_TRY_NEW(s->arena, s->ops, s->num_ops, s->err);
-  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++)
-    AP_TRY(add_value(s, mlirBlockGetArgument(body, i), NULL));
-  for (int64_t i = 0; i < s->num_ops; i++) {
-    AP_TRY(ap_read_op(s->program, handles.items[i], &s->ops[i]));
-    for (int j = 0; j < s->ops[i].num_results; j++)
-      AP_TRY(add_value(s, mlirOperationGetResult(handles.items[i], j), &s->ops[i]));
+  AP_TRY_NEW(s->arena, s->tensors, s->num_ops, s->err);
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
+    const ap_type *type;
+    AP_TRY(ap_value_type(s->program, mlirBlockGetArgument(body, i), &type));
+    if (!add_value(s, mlirBlockGetArgument(body, i), type, NULL))
+      return ap_out_of_memory(s->err);
   }
+  for (int64_t i = 0; i < s->num_ops; i++)
+    AP_TRY(add_op(s, handles.items[i], i));
   return AP_OK;
 }
 

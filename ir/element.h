@@ -30,7 +30,7 @@ struct ap_element {
   int64_t first_column, end_column; /* bound the columns of this pass */
   int64_t split_column;             /* set where a test would be constant in two shorter passes */
 
-  int (*read)(void *context, MlirValue value, const ap_index *at);
+  int (*read)(void *context, const ap_op *op, int operand, const ap_index *at);
   void *context;
 };
 
@@ -57,7 +57,7 @@ ap_phrase ap_real_literal(double number);
 
 static inline int ap_element_read(ap_element *element, const ap_op *op, int operand,
                                   const ap_index *at) {
-  return element->read(element->context, mlirOperationGetOperand(op->handle, operand), at);
+  return element->read(element->context, op, operand, at);
 }
 
 /* Reads the element of an operand that broadcasts to the result's element `at`. */
