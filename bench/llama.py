@@ -15,11 +15,13 @@ ADAMW_FLAGS = (
     f"--optimizer adamw --lr {LR} --betas {BETAS[0]},{BETAS[1]} --eps {EPS}"
     f" --weight-decay {WEIGHT_DECAY}"
 )
-DP = "--mesh dp={ranks} --shard input_ids=dp,_ --shard labels=dp,_"
-TP = (
-    "--mesh tp={ranks} --shard *_proj.weight=tp,_ --shard *.o_proj.weight=_,tp"
-    " --shard *.down_proj.weight=_,tp --shard *embed_tokens.weight=tp,_ --shard lm_head.weight=tp,_"
+DP_SHARDS = "--shard input_ids=dp,_ --shard labels=dp,_"
+TP_SHARDS = (
+    "--shard *_proj.weight=tp,_ --shard *.o_proj.weight=_,tp --shard *.down_proj.weight=_,tp"
+    " --shard *embed_tokens.weight=tp,_ --shard lm_head.weight=tp,_"
 )
+DP = "--mesh dp={ranks} " + DP_SHARDS
+TP = "--mesh tp={ranks} " + TP_SHARDS
 STRATEGIES = {
     "one": "",
     "dp": DP,
