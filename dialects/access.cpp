@@ -18,3 +18,9 @@ void ap_bridge_types(MlirOperation handle, intptr_t room, MlirType *out_types,
   for (unsigned i = 0; i < op->getNumResults(); i++)
     *out_types++ = wrap(op->getResult(i).getType());
 }
+
+MlirOperation ap_bridge_last_op(MlirBlock block) {
+  return wrap(unwrap(block)->empty() ? nullptr : &unwrap(block)->back());
+}
+
+MlirOperation ap_bridge_previous_op(MlirOperation op) { return wrap(unwrap(op)->getPrevNode()); }

@@ -16,6 +16,10 @@ MlirAttribute ap_bridge_attributes(MlirOperation op);
 void ap_bridge_types(MlirOperation op, intptr_t room, MlirType *out_types,
                      intptr_t *out_num_operands, intptr_t *out_num_results);
 
+/* For walking a block backwards. Each gives null if there is no such op. */
+MlirOperation ap_bridge_last_op(MlirBlock block);
+MlirOperation ap_bridge_previous_op(MlirOperation op);
+
 #ifdef __cplusplus
 }
 #endif

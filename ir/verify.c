@@ -174,13 +174,23 @@ static ap_status check_layouts(ap_program *program, const ap_op *op, ap_progress
                                                       : AP_OK;
 }
 
+/* The attributes of an op that has passed the checks on them alone. */
+typedef struct checked_attributes {
+  const ap_op_def *def;
+  MlirAttribute all, placement;
+} checked_attributes;
+
+/* Attributes name their layer, so they repeat only nearby, and a table that forgets stays in the
+ * processor's cache. */
+enum { RECENT_ATTRIBUTES = 127 };
+
 /* What the ops of one function must agree on. */
 typedef struct scope {
   ap_progress progress;
   bool has_first;
   ap_origin first;
-  ap_map dictionaries; /* of attributes: the placement that each records, once it is checked */
-  ap_map sound;        /* signatures, each with a recorded placement */
+  checked_attributes *recent;
+  ap_map sound; /* signatures, each with a recorded placement */
 } scope;
 
 static ap_status check_origin(scope *s, MlirOperation op, ap_error *err) {
@@ -201,19 +211,19 @@ static ap_status check_origin(scope *s, MlirOperation op, ap_error *err) {
  * MLIR has not called ap_verify_op(). */
 static ap_status check_op(ap_program *program, const ap_op *op, scope *s, bool alone) {
   ap_error *err = &program->error;
-  bool added;
-  const void *attributes[] = {op->def, ap_bridge_attributes(op->handle).ptr};
-  MlirAttribute *placement = ap_map_insert(&s->dictionaries, &program->arena, attributes,
-                                           sizeof attributes, sizeof *placement, &added);
-  if (!placement)
-    return ap_out_of_memory(err);
-  if (added) {
-    *placement = ap_get(op->handle, AP_COMPUTES_IN);
+  if (!s->recent)
+    AP_TRY_NEW(&program->arena, s->recent, RECENT_ATTRIBUTES, err);
+  MlirAttribute all = ap_bridge_attributes(op->handle);
+  checked_attributes *checked =
+      &s->recent[((uintptr_t)all.ptr ^ (uintptr_t)op->def) % RECENT_ATTRIBUTES];
+  if (checked->def != op->def || checked->all.ptr != all.ptr) {
     AP_TRY(alone ? check_attr_names(op->def, op->handle, err) : AP_OK);
     AP_TRY(check_origin(s, op->handle, err));
+    *checked = (checked_attributes){op->def, all, ap_get(op->handle, AP_COMPUTES_IN)};
   }
 
-  const void *signature[] = {op->tensors, placement->ptr};
+  bool added;
+  const void *signature[] = {op->tensors, checked->placement.ptr};
   if (!ap_map_insert(&s->sound, &program->arena, signature, sizeof signature, 0, &added))
     return ap_out_of_memory(err);
   if (alone && (added || op->num_results == 0))

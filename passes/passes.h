@@ -49,7 +49,6 @@ AP_NODISCARD ap_status ap_restore_result_layouts(ap_program *program, MlirOperat
 AP_NODISCARD ap_status ap_sum_shared_gradients(ap_program *program, MlirOperation function);
 
 /* Erases unused ops, in nested regions too: all that have a row, or only reshards. */
-AP_NODISCARD ap_status ap_erase_unused(ap_program *program, MlirOperation parent,
-                                       bool only_reshards);
+void ap_erase_unused(ap_program *program, MlirOperation parent, bool only_reshards);
 
 #endif

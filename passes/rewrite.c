@@ -1,6 +1,7 @@
 #include <stdio.h>
 
 #include "base/checked.h"
+#include "dialects/access.h"
 #include "ir/rule.h"
 #include "passes/passes.h"
 
@@ -125,17 +126,14 @@ static bool is_unused(MlirOperation op) {
   return mlirOperationGetNumResults(op) > 0;
 }
 
-ap_status ap_erase_unused(ap_program *program, MlirOperation parent, bool only_reshards) {
-  AP_FOR_EACH_BLOCK (block, parent) {
-    ap_operations ops;
-    AP_TRY(ap_list_operations(block, &program->arena, &program->error, &ops));
-    for (int64_t i = ops.count - 1; i >= 0; i--) {
-      const ap_op_def *def = ap_row_of(program, ops.items[i]);
+void ap_erase_unused(ap_program *program, MlirOperation parent, bool only_reshards) {
+  AP_FOR_EACH_BLOCK (block, parent)
+    for (MlirOperation op = ap_bridge_last_op(block), previous; op.ptr; op = previous) {
+      const ap_op_def *def = ap_row_of(program, op);
+      previous = ap_bridge_previous_op(op);
       if (!def)
-        AP_TRY(ap_erase_unused(program, ops.items[i], only_reshards));
-      else if ((!only_reshards || def->form == AP_FORM_RESHARD) && is_unused(ops.items[i]))
-        mlirOperationDestroy(ops.items[i]);
+        ap_erase_unused(program, op, only_reshards);
+      else if ((!only_reshards || def->form == AP_FORM_RESHARD) && is_unused(op))
+        mlirOperationDestroy(op);
     }
-  }
-  return AP_OK;
 }

@@ -73,7 +73,8 @@ static ap_status check_gather(ap_program *program, const ap_op *op, findings *fo
 }
 
 ap_status ap_lint(ap_program *program, MlirOperation function, const ap_options *options) {
-  AP_TRY(ap_partition(program, function, options));
+  if (ap_function_progress(function) != AP_PARTITIONED)
+    AP_TRY(ap_partition(program, function, options));
   findings found = {0};
   AP_FOR_EACH_OP (handle, ap_body_of(function)) {
     const ap_op_def *def = ap_row_of(program, handle);

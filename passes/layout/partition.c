@@ -3,7 +3,8 @@
 
 ap_status ap_partition(ap_program *program, MlirOperation function, const ap_options *options) {
   AP_TRY(ap_propagate(program, function, options));
-  AP_TRY(ap_apply_placements(program, function));
+  if (ap_function_progress(function) != AP_PARTITIONED)
+    AP_TRY(ap_apply_placements(program, function));
 
   /* An expansion may hold ops that expand in turn, so the walk steps back to the last op it kept.
    */
@@ -27,5 +28,6 @@ ap_status ap_partition(ap_program *program, MlirOperation function, const ap_opt
       kept = handle;
   }
   ap_function_set_progress(function, AP_PARTITIONED);
-  return ap_erase_unused(program, function, false);
+  ap_erase_unused(program, function, false);
+  return AP_OK;
 }

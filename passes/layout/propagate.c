@@ -265,7 +265,7 @@ ap_status ap_propagate(ap_program *program, MlirOperation function, const ap_opt
   if (program->meshes.count == 0)
     AP_TRY(ap_program_add_mesh(program, "one", &(ap_mesh){0}));
   ap_number_random_ops(program, function);
-  AP_TRY(ap_erase_unused(program, function, false));
+  ap_erase_unused(program, function, false);
 
   ap_graph graph;
   AP_TRY(ap_graph_build(program, function, &graph));

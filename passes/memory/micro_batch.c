@@ -303,6 +303,6 @@ ap_status ap_micro_batch(ap_program *program, MlirOperation function, const ap_o
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));
   for (int64_t i = 0; i < ops.count; i++)
     AP_TRY(visit(&c, ops.items[i]));
-  AP_TRY(ap_erase_unused(program, function, false));
+  ap_erase_unused(program, function, false);
   return give_roles(program, function);
 }

@@ -162,7 +162,7 @@ ap_status ap_recompute(ap_program *program, MlirOperation function, const ap_opt
   recomputing r = {.program = program, .options = &options->values};
   ap_operations ops;
   AP_TRY(ap_autodiff(program, function, options));
-  AP_TRY(ap_erase_unused(program, function, false));
+  ap_erase_unused(program, function, false);
   AP_TRY_NEW(&program->arena, r.matched, r.options->recompute.count, &program->error);
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));
   for (int64_t i = 0; i < ops.count; i++)

@@ -144,7 +144,7 @@ ap_status ap_zero(ap_program *program, MlirOperation function, const ap_options 
                    "--zero comes too late: the function has its optimizer");
   AP_TRY(ap_propagate(program, function, options));
   AP_TRY(ap_apply_placements(program, function));
-  AP_TRY(ap_erase_unused(program, function, false));
+  ap_erase_unused(program, function, false);
   AP_TRY(axis ? ap_require_axis(program, "zero-axis", axis)
               : default_axis(program, function, &axis));
   ap_stamp_roles(program, function);
@@ -154,6 +154,6 @@ ap_status ap_zero(ap_program *program, MlirOperation function, const ap_options 
       AP_TRY(split_entry(&zero, op));
   if (options->values.zero == 3)
     AP_TRY(ap_zero_split_params(&zero));
-  AP_TRY(ap_erase_unused(program, function, false));
+  ap_erase_unused(program, function, false);
   return ap_restore_result_layouts(program, function);
 }

@@ -269,7 +269,7 @@ static ap_status rewrite(staging *s) {
         mlirOperationDestroy(op);
         break;
       }
-  AP_TRY(ap_erase_unused(program, s->function, false));
+  ap_erase_unused(program, s->function, false);
   ap_stamp_roles(program, s->function);
   return ap_function_retype(program, s->function, &s->copies, NULL);
 }
@@ -311,7 +311,7 @@ ap_status ap_cut_stages(ap_program *program, MlirOperation function, const ap_op
 
   bool *is_model;
   ap_number_random_ops(program, function);
-  AP_TRY(ap_erase_unused(program, function, false));
+  ap_erase_unused(program, function, false);
   AP_TRY(ap_graph_build(program, function, &s.graph));
   AP_TRY_NEW(&program->arena, is_model, s.graph.num_ops, &program->error);
   AP_TRY_NEW(&program->arena, s.chunks, s.graph.num_ops, &program->error);

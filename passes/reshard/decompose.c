@@ -124,7 +124,7 @@ ap_status ap_decompose_reshard(ap_program *program, MlirOperation function,
   ap_operations reshards = {0};
   ap_map families = {0};
   family **family_of;
-  AP_TRY(ap_erase_unused(program, function, true));
+  ap_erase_unused(program, function, true);
   AP_TRY(ap_list_reshards(program, function, &reshards));
   AP_TRY_NEW(&program->arena, family_of, reshards.count, &program->error);
   for (int64_t i = 0; i < reshards.count; i++) {
@@ -148,5 +148,6 @@ ap_status ap_decompose_reshard(ap_program *program, MlirOperation function,
                   mlirOperationGetOperand(f->first, 0));
     AP_TRY(decompose(program, f, reshards.items[i]));
   }
-  return ap_erase_unused(program, function, true);
+  ap_erase_unused(program, function, true);
+  return AP_OK;
 }

@@ -77,7 +77,8 @@ static ap_status fold_round(ap_program *program, MlirOperation function, bool me
     if (same.ptr)
       mlirValueReplaceAllUsesOfWith(mlirOperationGetResult(reshard, 0), same);
   }
-  return ap_erase_unused(program, function, true);
+  ap_erase_unused(program, function, true);
+  return AP_OK;
 }
 
 ap_status ap_fold_reshard(ap_program *program, MlirOperation function, const ap_options *options) {
