@@ -1,4 +1,4 @@
-#!/usr/bin/env python3
+#!/usr/bin/python3
 """Measures autopar beside PyTorch, JAX and Open MPI, and prints each target as met or missed.
 
 It installs the peers under the build folder, unless --peer-python names a Python that has them.
