@@ -8,6 +8,7 @@ runtime_sources = files(
   'device/cpu.c',
   'device/cpu_blas.c',
   'device/cpu_kernels.c',
+  'device/cpu_small_gemm.c',
   'device/kernel_cache.c',
   'device/strided.c',
   'executor/call.c',

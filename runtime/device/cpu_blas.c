@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "runtime/device/cpu_small_gemm.h"
 #include "runtime/host/elements.h"
 
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 }; /* from the CBLAS standard */
@@ -120,6 +121,8 @@ static ap_gemm part_of(const ap_gemm *g, int64_t member, ap_range m, ap_range n,
 }
 
 static void multiply_f32(const ap_blas *blas, const ap_gemm *g) {
+  if (ap_small_gemm(g))
+    return;
   blas->sgemm(ROW_MAJOR, g->transpose_a ? TRANSPOSED : AS_IS, g->transpose_b ? TRANSPOSED : AS_IS,
               (int)g->m, (int)g->n, (int)g->k, 1, g->a, (int)g->a_row_stride, g->b,
               (int)g->b_row_stride, g->accumulate ? 1 : 0, g->result, (int)g->result_row_stride);
