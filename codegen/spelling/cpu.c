@@ -62,12 +62,12 @@ static ap_status loops(const ap_loops *kernel, ap_arena *arena, ap_error *err, a
   return ap_spell_loops(&idiom, kernel, arena, err, out);
 }
 
-/* What ap_lay_bench() in text/cpu_attention.inc lays out. */
+/* What ap_lay_bench() in text/cpu_attention.inc lays out, with the widest vectors. */
 static int64_t bench_bytes(ap_writer *w, const ap_attention *a) {
-  int64_t strips = 7 + (a->backward ? 2 * ap_ceil_div(a->keys, AP_ATTENTION_TILE) : 0);
-  int64_t columns =
-      ap_plus(w, INT64_C(4) * AP_ATTENTION_TILE, ap_times(w, strips, ap_round_up(a->depth, 16)));
-  return ap_times(w, columns, AP_ATTENTION_TILE * sizeof(float));
+  const int64_t queries = 32, keys = AP_ATTENTION_TILE;
+  int64_t rows = ap_plus(w, 5 * queries + 2 * keys, a->backward ? ap_times(w, 2, a->keys) : 0);
+  int64_t floats = ap_plus(w, 4 * keys * queries, ap_times(w, rows, ap_round_up(a->depth, 16)));
+  return ap_times(w, floats, sizeof(float));
 }
 
 static ap_status attention(const ap_attention *a, ap_arena *arena, ap_error *err,

@@ -1,6 +1,7 @@
 /* Products and transposes of small float matrices, in the widest vectors that the machine has.
  * AP_BLOCK vectors of each of AP_ROWS rows fill three quarters of its registers. */
 #define AP_ROWS 6
+#define AP_LOW_ROWS 4
 #if !defined(__GNUC__)
 #define AP_WIDTH 1
 #define AP_BLOCK 4
@@ -50,7 +51,7 @@ AP_INLINE ap_vector ap_scale_add(float a, ap_vector b, ap_vector c) {
 }
 
 /* result[rows, columns] (+)= a[rows, terms] b[terms, columns]. `b` and `result` are dense, with
- * `columns` a multiple of 16. */
+ * `columns` a multiple of AP_WIDTH. */
 typedef struct ap_product {
   float *result;
   const float *a;
@@ -60,50 +61,57 @@ typedef struct ap_product {
   int accumulate;
 } ap_product;
 
-AP_INLINE void ap_multiply_block(ap_product p, ap_i64 row, ap_i64 column, int vectors) {
+AP_INLINE void ap_multiply_block(const ap_product *p, ap_i64 row, int rows, ap_i64 column,
+                                 int vectors) {
   ap_vector sums[AP_ROWS][AP_BLOCK], zero = {0};
   const float *a[AP_ROWS];
-  AP_UNROLL for (int i = 0; i < AP_ROWS; i++) {
-    a[i] = p.a + ap_min_i64(row + i, p.rows - 1) * p.a_row_stride;
+  AP_UNROLL for (int i = 0; i < rows; i++) {
+    a[i] = p->a + ap_min_i64(row + i, p->rows - 1) * p->a_row_stride;
     AP_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = zero;
   }
-  for (ap_i64 term = 0; term < p.terms; term++) {
-    const ap_vector *b = (const ap_vector *)(p.b + term * p.columns + column);
-    AP_UNROLL for (int i = 0; i < AP_ROWS; i++) {
-      float factor = a[i][term * p.a_term_stride];
+  for (ap_i64 term = 0; term < p->terms; term++) {
+    const ap_vector *b = (const ap_vector *)(p->b + term * p->columns + column);
+    AP_UNROLL for (int i = 0; i < rows; i++) {
+      float factor = a[i][term * p->a_term_stride];
       AP_UNROLL for (int j = 0; j < vectors; j++) {
         sums[i][j] = ap_scale_add(factor, b[j], sums[i][j]);
       }
     }
   }
-  AP_UNROLL for (int i = 0; i < AP_ROWS; i++) {
-    if (row + i >= p.rows)
+  AP_UNROLL for (int i = 0; i < rows; i++) {
+    if (row + i >= p->rows)
       return;
-    ap_vector *result = (ap_vector *)(p.result + (row + i) * p.columns + column);
+    ap_vector *result = (ap_vector *)(p->result + (row + i) * p->columns + column);
     AP_UNROLL for (int j = 0; j < vectors; j++) {
-      if (p.accumulate)
+      if (p->accumulate)
         sums[i][j] += result[j];
       result[j] = sums[i][j];
     }
   }
 }
 
-AP_SHARED_CODE void ap_multiply(ap_product p) {
-  ap_i64 column = 0;
-  for (; column + AP_BLOCK * AP_WIDTH <= p.columns; column += AP_BLOCK * AP_WIDTH)
-    for (ap_i64 row = 0; row < p.rows; row += AP_ROWS)
-      ap_multiply_block(p, row, column, AP_BLOCK);
-#if AP_WIDTH == 16
-  for (; column + 2 * AP_WIDTH <= p.columns; column += 2 * AP_WIDTH)
-    for (ap_i64 row = 0; row < p.rows; row += AP_ROWS)
-      ap_multiply_block(p, row, column, 2);
-  for (; column < p.columns; column += AP_WIDTH)
-    for (ap_i64 row = 0; row < p.rows; row += AP_ROWS)
-      ap_multiply_block(p, row, column, 1);
-#endif
+/* Up to two lower blocks come last, so that an even number of rows wastes no work. Returns the
+ * first column that is left. */
+AP_INLINE ap_i64 ap_multiply_columns(const ap_product *p, ap_i64 column, int vectors) {
+  for (; column + vectors * AP_WIDTH <= p->columns; column += vectors * AP_WIDTH) {
+    ap_i64 row = 0;
+    for (; p->rows - row > AP_LOW_ROWS && p->rows - row != 2 * AP_LOW_ROWS; row += AP_ROWS)
+      ap_multiply_block(p, row, AP_ROWS, column, vectors);
+    for (; row < p->rows; row += AP_LOW_ROWS)
+      ap_multiply_block(p, row, AP_LOW_ROWS, column, vectors);
+  }
+  return column;
 }
 
-/* Of a dense matrix whose sizes are multiples of 16. Interleaving the two halves of a square
+AP_SHARED_CODE void ap_multiply(ap_product p) {
+  ap_i64 column = ap_multiply_columns(&p, 0, AP_BLOCK);
+#if AP_BLOCK > 2
+  column = ap_multiply_columns(&p, column, 2);
+#endif
+  ap_multiply_columns(&p, column, 1);
+}
+
+/* Of a dense matrix whose sizes are multiples of AP_WIDTH. Interleaving the two halves of a square
  * block, once for each bit of its size, transposes it. */
 AP_SHARED_CODE void ap_transpose(float *to, const float *from, ap_i64 rows, ap_i64 columns) {
   for (ap_i64 row = 0; row < rows; row += AP_WIDTH) {
@@ -138,10 +146,18 @@ typedef struct ap_window {
   ap_i64 first, rows, columns, row_stride;
 } ap_window;
 
-/* Fills `to`, AP_TILE rows of `width`, with the window times `scale`, and zeros around it. */
-AP_SHARED_CODE void ap_read_tile(float *to, ap_i64 width, ap_window from, float scale) {
-  if (from.rows < AP_TILE || from.columns < width)
-    ap_clear(to, AP_TILE * width);
+/* Rows with no gap between them, here or in a tile of `width`, are copied faster as one. */
+AP_INLINE void ap_join_rows(ap_window *window, ap_i64 width) {
+  if (window->columns == width && window->row_stride == width)
+    window->columns *= window->rows, window->rows = 1;
+}
+
+/* Fills `to`, `height` rows of `width`, with the window times `scale`, and zeros around it. */
+AP_SHARED_CODE void ap_read_tile(float *to, ap_i64 height, ap_i64 width, ap_window from,
+                                 float scale) {
+  if (from.rows < height || from.columns < width)
+    ap_clear(to, height * width);
+  ap_join_rows(&from, width);
   for (ap_i64 row = 0; row < from.rows; row++, to += width, from.first += from.row_stride) {
     if (from.is_bf16)
       AP_FOR_LANES(i, 0, from.columns) to[i] = ap_get(1, from.tensor, from.first + i) * scale;
@@ -151,6 +167,7 @@ AP_SHARED_CODE void ap_read_tile(float *to, ap_i64 width, ap_window from, float 
 }
 
 AP_SHARED_CODE void ap_write_rows(ap_window to, const float *from, ap_i64 width, float scale) {
+  ap_join_rows(&to, width);
   for (ap_i64 row = 0; row < to.rows; row++, from += width, to.first += to.row_stride) {
     if (to.is_bf16)
       AP_FOR_LANES(i, 0, to.columns) ap_put(1, to.tensor, to.first + i, from[i] * scale);

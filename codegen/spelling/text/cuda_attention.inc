@@ -167,7 +167,7 @@ template <typename T, int CHUNKS> AP_INLINE void ap_attend(const ap_attention *a
     ap_patch sums[CHUNKS] = {}, scores;
     float top[4], total[4] = {};
     AP_FOR_4(i) top[i] = -AP_INFINITY;
-    for (ap_i64 key = 0; key < ap_visible_keys(a, at.row); key += AP_TILE) {
+    for (ap_i64 key = 0; key < ap_visible_keys(a, at.row, AP_TILE); key += AP_TILE) {
       ap_score<T, false>(a, tiles, at.plane, at.row, key, scores);
       AP_FOR_4(i) {
         const float before = top[i];
@@ -219,7 +219,7 @@ AP_INLINE void ap_find_facts(const ap_attention *a, ap_tile *tiles, ap_share at,
   if (!ap_fold<ap_i64, 256, ap_max_i64>(is_coarse))
     return;
   float total[4] = {};
-  for (ap_i64 key = 0; key < ap_visible_keys(a, at.row); key += AP_TILE) {
+  for (ap_i64 key = 0; key < ap_visible_keys(a, at.row, AP_TILE); key += AP_TILE) {
     ap_patch scores;
     ap_score<T, false>(a, tiles, at.plane, at.row, key, scores);
     AP_FOR_4(i) AP_FOR_4(j) total[i] += ap_weight(scores[i][j] - facts[i].shift);
@@ -233,7 +233,7 @@ AP_INLINE void ap_attend_dq(const ap_attention *a, ap_query_facts *all_facts) {
   AP_FOR_ITEMS(ap_i64, item, a->batch * a->heads * ap_shares<CHUNKS>(a, a->queries), 256) {
     const ap_share at = ap_share_of<CHUNKS>(a, a->queries, item);
     const ap_rows dout = ap_rows_of(a->dout, at.plane, a->queries, at.row);
-    const ap_i64 kv_plane = ap_kv_plane(a, at.plane), visible = ap_visible_keys(a, at.row);
+    const ap_i64 kv_plane = ap_kv_plane(a, at.plane), visible = ap_visible_keys(a, at.row, AP_TILE);
     const bool writes_dscores = a->has_dscores && at.column == 0;
     ap_query_facts facts[4];
     ap_find_facts<T>(a, tiles, at, facts);
@@ -275,7 +275,7 @@ AP_INLINE void ap_attend_dkv(const ap_attention *a, const ap_query_facts *all_fa
     ap_patch dk[CHUNKS] = {}, dv[CHUNKS] = {};
     for (ap_i64 plane = ap_reader_plane(a, at.plane, 0); plane < end; plane++) {
       for (ap_i64 query = 0; query < a->queries; query += AP_TILE) {
-        if (ap_visible_keys(a, query) <= at.row)
+        if (ap_visible_keys(a, query, AP_TILE) <= at.row)
           continue;
         const ap_rows q = ap_rows_of(a->q, plane, a->queries, query);
         const ap_rows dout = ap_rows_of(a->dout, plane, a->queries, query);

@@ -169,7 +169,7 @@ AP_INLINE void ap_put(int is_bf16, void *tensor, ap_i64 at, float value) {
     ((float *)tensor)[at] = value;
 }
 
-/* Attention works on square tiles of the scores. */
+/* Attention works on tiles of the scores, of this many keys. On a GPU they are square. */
 #define AP_TILE 64
 
 typedef struct ap_attention {
@@ -202,9 +202,9 @@ AP_INLINE ap_i64 ap_mask_at(const ap_attention *a, ap_i64 plane, ap_i64 query, a
 
 AP_INLINE ap_i64 ap_tiles(ap_i64 count) { return (count + AP_TILE - 1) / AP_TILE; }
 
-/* How many keys the tile of queries that starts at `query` can see. */
-AP_INLINE ap_i64 ap_visible_keys(const ap_attention *a, ap_i64 query) {
-  ap_i64 end = a->first_query + ap_min_i64(query + AP_TILE, a->queries);
+/* How many keys the `count` queries from `query` on can see. */
+AP_INLINE ap_i64 ap_visible_keys(const ap_attention *a, ap_i64 query, ap_i64 count) {
+  ap_i64 end = a->first_query + ap_min_i64(query + count, a->queries);
   return a->causal ? ap_min_i64(end, a->keys) : a->keys;
 }
 
