@@ -14,7 +14,8 @@
 #include "runtime/host/team.h"
 
 enum {
-  TINY_WORK = 4096, /* optimizing such a kernel takes longer than all the time it could save */
+  SMALL_WORK = 4096, /* optimizing a plan of such kernels takes longer than all it could save */
+  TINY_WORK = 256,   /* in any other plan, a larger kernel would show if it ran 20 times slower */
   OPTIMIZED_LIBRARY_BYTES = 12 << 10,
   PLAIN_LIBRARY_BYTES = 64 << 10,
 };
@@ -40,12 +41,20 @@ typedef struct build {
   ap_error *err;
 } build;
 
+static int64_t most_plain_work(const ap_plan *plan) {
+  for (int64_t i = 0; i < plan->num_kernels; i++)
+    if (plan->kernels[i].work > SMALL_WORK)
+      return TINY_WORK;
+  return SMALL_WORK;
+}
+
 static ap_status group_kernels(ap_cpu_kernels *kernels, const ap_plan *plan, bool optimize,
                                ap_error *err) {
   library *open = NULL;
+  int64_t plain_work = most_plain_work(plan);
   for (int64_t i = 0; i < plan->num_kernels; i++) {
     const ap_kernel *kernel = &plan->kernels[i];
-    if ((kernel->work > TINY_WORK) != optimize)
+    if ((kernel->work > plain_work) != optimize)
       continue;
     if (!open || open->kernel_bytes > (optimize ? OPTIMIZED_LIBRARY_BYTES : PLAIN_LIBRARY_BYTES)) {
       AP_TRY_NEW(&kernels->arena, open, 1, err);

@@ -3,14 +3,17 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <math.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "runtime/host/machine.h"
 
-/* A few times what it takes to sleep and be woken. */
-static const double spin_seconds = 100e-6;
+/* A thread that is woken arrives late, so its peer would sleep at their next meeting, and so on.
+ * Watching for well over that delay breaks the chain. For most of it the thread offers its core,
+ * since the one that it waits for may be queued there. */
+static const double spin_seconds = 50e-6, watch_seconds = 1e-3;
 static const double longest_sleep_seconds = 3600;
 
 void ap_bell_ring(ap_bell *bell) {
@@ -26,13 +29,16 @@ static void relax(void) {
 }
 
 bool ap_bell_wait(ap_bell *bell, uint32_t peeked, bool spin, double deadline) {
-  double spin_end = spin ? ap_seconds_now() + spin_seconds : 0;
+  double start = spin ? ap_seconds_now() : -INFINITY;
   while (ap_bell_peek(bell) == peeked) {
     double now = ap_seconds_now();
     if (now >= deadline)
       return false;
-    if (now < spin_end) {
-      relax();
+    if (now < start + watch_seconds) {
+      if (now < start + spin_seconds)
+        relax();
+      else
+        sched_yield();
       continue;
     }
     double seconds = fmin(deadline - now, longest_sleep_seconds);

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "runtime/host/machine.h"
 #include "runtime/plan/query.h"
 
 static const double default_timeout_seconds = 600;
@@ -148,7 +149,8 @@ static ap_status start(ap_session *session, ap_error *err) {
                                       .groupings = &session->groupings,
                                       .rank = session->first_rank + i};
   }
-  AP_TRY(ap_team_start(session->num_ranks, false, err, &session->team));
+  bool spin = plan->target == AP_TARGET_CPU && session->num_ranks <= ap_machine_cores();
+  AP_TRY(ap_team_start(session->num_ranks, spin, err, &session->team));
   AP_TRY(ap_session_each_rank(session, open_device, NULL, err));
   return ap_session_each_rank(session, connect_rank, NULL, err);
 }
