@@ -21,7 +21,7 @@ enum {
 #define AVX2_INLINE AVX2 __attribute__((always_inline)) inline
 #define UNROLL _Pragma("GCC unroll 6")
 
-/* result[rows, columns] (+)= a[rows, terms] panel[terms, COLUMNS] */
+/* result[rows, columns] (+)= a[rows, terms] panel[terms, columns] */
 typedef struct strip {
   const float *a, *panel;
   float *result;
@@ -29,21 +29,6 @@ typedef struct strip {
   int64_t rows, terms, columns;
   bool accumulate;
 } strip;
-
-AVX2_INLINE static void store_row(const strip *s, float *row, __m256 low, __m256 high) {
-  if (s->columns == COLUMNS) {
-    _mm256_storeu_ps(row, s->accumulate ? _mm256_add_ps(low, _mm256_loadu_ps(row)) : low);
-    row += LANES;
-    _mm256_storeu_ps(row, s->accumulate ? _mm256_add_ps(high, _mm256_loadu_ps(row)) : high);
-    return;
-  }
-  float sums[COLUMNS];
-  _mm256_storeu_ps(sums, low);
-  _mm256_storeu_ps(sums + LANES, high);
-#pragma omp simd
-  for (int64_t i = 0; i < s->columns; i++)
-    row[i] = s->accumulate ? sums[i] + row[i] : sums[i];
-}
 
 AVX2_INLINE static void multiply_block(const strip *s, int64_t first, int rows) {
   __m256 low[ROWS], high[ROWS];
@@ -59,8 +44,17 @@ AVX2_INLINE static void multiply_block(const strip *s, int64_t first, int rows) 
       high[i] = _mm256_fmadd_ps(factor, b_high, high[i]);
     }
   }
-  UNROLL for (int i = 0; i < rows; i++)
-      store_row(s, s->result + (first + i) * s->result_row_stride, low[i], high[i]);
+  float *result = s->result + first * s->result_row_stride;
+  if (s->accumulate) {
+    UNROLL for (int i = 0; i < rows; i++) {
+      low[i] = _mm256_add_ps(low[i], _mm256_loadu_ps(result + i * s->result_row_stride));
+      high[i] = _mm256_add_ps(high[i], _mm256_loadu_ps(result + i * s->result_row_stride + LANES));
+    }
+  }
+  UNROLL for (int i = 0; i < rows; i++) {
+    _mm256_storeu_ps(result + i * s->result_row_stride, low[i]);
+    _mm256_storeu_ps(result + i * s->result_row_stride + LANES, high[i]);
+  }
 }
 
 AVX2_INLINE static void multiply_blocks(strip s) {
@@ -80,6 +74,26 @@ AVX2 __attribute__((noinline)) static void multiply_strip(strip s) {
   } else {
     s.a_row_stride = 1;
     multiply_blocks(s);
+  }
+}
+
+/* One of fewer than COLUMNS columns goes through a tile that has them all. */
+AVX2 static void multiply_narrow_strip(const strip *s) {
+  enum { TILE_ROWS = 8 * ROWS };
+  float tile[TILE_ROWS * COLUMNS] = {0};
+  strip part = *s;
+  part.result = tile;
+  part.result_row_stride = COLUMNS;
+  size_t bytes = (size_t)s->columns * sizeof *tile;
+  for (int64_t first = 0; first < s->rows; first += TILE_ROWS) {
+    float *result = s->result + first * s->result_row_stride;
+    part.a = s->a + first * s->a_row_stride;
+    part.rows = ap_min(TILE_ROWS, s->rows - first);
+    for (int64_t i = 0; s->accumulate && i < part.rows; i++)
+      memcpy(tile + i * COLUMNS, result + i * s->result_row_stride, bytes);
+    multiply_strip(part);
+    for (int64_t i = 0; i < part.rows; i++)
+      memcpy(result + i * s->result_row_stride, tile + i * COLUMNS, bytes);
   }
 }
 
@@ -131,7 +145,10 @@ AVX2 static void multiply(const ap_gemm *g) {
       s.result = (float *)g->result + column;
       s.columns = ap_min(COLUMNS, g->n - column);
       fill_panel(panel, g, &s, term, column);
-      multiply_strip(s);
+      if (s.columns == COLUMNS)
+        multiply_strip(s);
+      else
+        multiply_narrow_strip(&s);
     }
   }
 }
