@@ -1,6 +1,6 @@
 # Target NAME is NAME.c, with its seeds and past findings in corpus/NAME. Any compiler builds the
 # test that replays them; scripts/fuzz builds the fuzzer itself, with clang.
-foreach name : ['flags', 'plan', 'safetensors']
+foreach name : ['checkpoint_index', 'flags', 'plan', 'safetensors']
   test(
     'replay-' + name,
     executable('replay-' + name, name + '.c', 'replay.c', dependencies: command_parts),

@@ -16,7 +16,9 @@ foreach name : ['buckets', 'collectives', 'matmul']
   runtime_tests += {name: executable(name, name + '.c', dependencies: sketch)}
 endforeach
 
-foreach name : ['command', 'explain', 'files', 'plan_check', 'plan_file', 'session', 'stages']
+foreach name : [
+  'checkpoint', 'command', 'explain', 'files', 'plan_check', 'plan_file', 'session', 'stages',
+]
   runtime_tests += {
     name: executable(
       name,
