@@ -12,6 +12,8 @@
 #define AP_INDEX_DRAFT_NAME "autopar-index.draft"
 ap_phrase ap_shard_draft_name(int64_t rank);
 
+#define AP_SHARING_ADVICE "all ranks must share the folder"
+
 typedef struct ap_path {
   char text[PATH_MAX + sizeof(ap_phrase)]; /* so that one cut short is too long to open */
 } ap_path;

@@ -279,8 +279,7 @@ static ap_status compare_indexes(ap_checkpoint *c, ap_session *session, ap_error
   for (int64_t rank = 1; rank < session->plan->world_size; rank++)
     if (checksums[rank] != checksums[0])
       return ap_fail(err, AP_INVALID,
-                     "%s: ranks 0 and %" PRId64
-                     " find different checkpoints; all ranks must share the folder",
+                     "%s: ranks 0 and %" PRId64 " find different checkpoints; " AP_SHARING_ADVICE,
                      c->folder, rank);
   return AP_OK;
 }

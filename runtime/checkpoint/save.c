@@ -185,6 +185,10 @@ static ap_status write_shard_with(shard_writer *w, save *s, ap_error *err) {
   ap_phrase draft = ap_shard_draft_name(rank);
   ap_path path = ap_path_in(s->folder, draft.text);
   AP_TRY(make_header(w, err));
+  if (access(s->folder, F_OK) != 0)
+    return ap_fail(err, AP_IO,
+                   "%s: cannot find the folder that rank 0 made (%s); " AP_SHARING_ADVICE,
+                   s->folder, strerror(errno));
   AP_TRY(ap_file_create(path.text, err, &w->file));
   append(w, w->header.data, w->header.length);
   ap_status status = s->is_rehearsal ? AP_OK : append_blocks(w, err);
@@ -225,7 +229,7 @@ static ap_status find_shards(const save *s, ap_error *err) {
     if (shard->bytes > 0 && stat(ap_path_in(s->folder, name.text).text, &info) != 0)
       return ap_fail(err, AP_IO,
                      "%s: rank 0 cannot find the file that rank %" PRId64
-                     " wrote (%s); all ranks must share the folder",
+                     " wrote (%s); " AP_SHARING_ADVICE,
                      s->folder, rank, strerror(errno));
   }
   return AP_OK;

@@ -2,7 +2,6 @@
 
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -37,14 +36,15 @@ static void note_signal(int number, siginfo_t *info, void *context) {
   int none = 0;
   if (!atomic_compare_exchange_strong(&received, &none, number))
     return;
-  /* The same Ctrl-C ends a `tee` that reads our lines, and that must not cost the checkpoint. */
-  signal(SIGPIPE, SIG_IGN);
   static const char line[] = "\nstopping after this step; a second Ctrl-C stops at once\n";
   if (number == SIGINT && isatty(STDERR_FILENO))
     (void)!write(STDERR_FILENO, line, sizeof line - 1);
 }
 
-void signals_defer(void) {
+void signals_defer(bool has_checkpoint) {
+  /* A Ctrl-C also ends a `tee` that reads our lines, and that must not cost the checkpoint. */
+  if (has_checkpoint)
+    signal(SIGPIPE, SIG_IGN);
   struct sigaction action = {.sa_sigaction = note_signal, .sa_flags = SA_SIGINFO | SA_RESTART};
   for (int i = 0; i < AP_COUNT(deferred); i++) {
     sigaction(deferred[i], NULL, &earlier[i]);

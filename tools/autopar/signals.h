@@ -3,8 +3,10 @@
 #ifndef AP_TOOLS_AUTOPAR_SIGNALS_H
 #define AP_TOOLS_AUTOPAR_SIGNALS_H
 
+#include <stdbool.h>
+
 /* From here on they are only noted, except that a second Ctrl-C ends the process. */
-void signals_defer(void);
+void signals_defer(bool has_checkpoint);
 /* They do again what they did before. */
 void signals_restore(void);
 /* The first that came, or 0. */

@@ -91,7 +91,7 @@ ap_status trial_open(trial *t, const command *c, ap_error *err) {
 ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_error *err) {
   AP_TRY(feed_step(t, in, 0, err));
   if (!t->is_reference)
-    signals_defer();
+    signals_defer(c->checkpoint != NULL);
   int64_t before = ap_session_steps_done(t->session);
   progress shown =
       progress_start(command_log(c), before, before + ap_min(c->steps, INT64_MAX - before));

@@ -45,8 +45,8 @@ static bool hold_the_same(holder a, holder b) {
 /* 5 rows on 4 ranks leave one of them empty. */
 START_TEST(any_layout_loads_from_any_other) {
   static const char *const layouts[][2] = {
-      {"x1", "5 7"},          {"x4 y2", "5x 7y"},    {"x3 y2", "5 7yx"},   {"x2 y3", "5y 7"},
-      {"x3 y2", "5y 7 +x"},   {"x3", "5 7 >x"},      {"x2 y2", "5 7x <y"}, {"x2", "5 7 +x"}};
+      {"x1", "5 7"},        {"x4 y2", "5x 7y"}, {"x3 y2", "5 7yx"},   {"x2 y3", "5y 7"},
+      {"x3 y2", "5y 7 +x"}, {"x3", "5 7 >x"},   {"x2 y2", "5 7x <y"}, {"x2", "5 7 +x"}};
   ap_dtype dtype = (ap_dtype)_i;
   ap_error err;
   for (int from = 0; from < AP_COUNT(layouts); from++) {
@@ -205,7 +205,8 @@ START_TEST(an_index_is_held_to_its_format) {
   for (int i = 0; i < AP_COUNT(rows); i++) {
     const char *at = strstr(right, rows[i][0]);
     ap_text text = {0};
-    ap_text_printf(&text, "%.*s%s%s", (int)(at - right), right, rows[i][1], at + strlen(rows[i][0]));
+    ap_text_printf(&text, "%.*s%s%s", (int)(at - right), right, rows[i][1],
+                   at + strlen(rows[i][0]));
     ap_checkpoint_index_seal(&text);
     ap_error err;
     ap_arena arena = {0};

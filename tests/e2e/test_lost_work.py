@@ -1,0 +1,235 @@
+"""Kills, signals and full disks cost no finished work."""
+
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from checkpoints import INDEX, contents_of, index_of, strays_in, tensors_of
+from harness import BINARY, EXTRA_FLAGS, PATIENCE_SECONDS, assert_same_bits, load
+from models import tied_model
+
+FOREVER = "--steps=1000000000"
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
+needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+
+
+@pytest.fixture
+def plan(autopar):
+    strategy = ["--mesh=dp=2", "--shard=a[01]=dp", "--zero=1", "--optimizer=adamw", "--lr=0.01"]
+    autopar.succeed("compile", autopar.write(str(tied_model(32))), *strategy, "-o", "a.plan")
+    return autopar.folder / "a.plan"
+
+
+@contextmanager
+def started(autopar, *words, launcher=(), **options):
+    """`autopar run` in the background."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    # Open MPI never frees what it starts with.
+    settings = {"ASAN_OPTIONS": "detect_leaks=0"} if launcher else {}
+    with subprocess.Popen(
+        [*launcher, BINARY, "run", *words, *EXTRA_FLAGS],
+        cwd=autopar.folder,
+        env=os.environ | settings | {"AUTOPAR_CC": autopar.compiler},
+        **options,
+    ) as process:
+        try:
+            yield process
+        finally:
+            for pid in children_of(process):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            process.kill()
+
+
+def children_of(process) -> list[int]:
+    with suppress(OSError):
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
+        return sorted(map(int, children.split()))
+    return []
+
+
+def finish(process) -> tuple[int, str]:
+    _, messages = process.communicate(timeout=PATIENCE_SECONDS)
+    return process.returncode, messages
+
+
+def wait_until(process, condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def wait_for_a_step(process):
+    assert process.stdout.readline().startswith("step"), process.stderr.read()
+
+
+def assert_continues(autopar, plan):
+    """Two more steps from `c` must end as a run that was never stopped. Returns the step of `c`."""
+    step = index_of(autopar.folder / "c")["step"]
+    resumed = autopar.run(plan, "--resume=c", "--steps=2")
+    whole = autopar.run(plan, f"--steps={step + 2}")
+    assert resumed.losses == whole.losses[step:]
+    assert_same_bits(resumed.tensors, whole.tensors)
+    return step
+
+
+def test_a_save_killed_at_20_random_moments(autopar, plan):
+    """The process is frozen at random times, and killed once it is caught inside a save."""
+    folder, moments, losses = autopar.folder / "c", random.Random(0), {}
+    flags = [plan, "--resume=c", "--checkpoint=c"]
+
+    def is_caught_saving(process):
+        time.sleep(moments.uniform(0, 0.005))
+        process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        if strays_in(folder):
+            return True
+        process.send_signal(signal.SIGCONT)
+        return False
+
+    autopar.succeed("run", plan, "--checkpoint=c")
+    for _ in range(20):
+        with started(autopar, *flags, "--checkpoint-every=1", FOREVER) as process:
+            wait_for_a_step(process)
+            wait_until(process, lambda process=process: is_caught_saving(process))
+            process.kill()
+            assert finish(process)[0] == -signal.SIGKILL
+        report = json.loads(autopar.succeed("run", *flags, "--json")[0])
+        losses[report["steps_before"]] = report["steps"][0]["loss"]
+        assert not strays_in(folder)
+    whole = autopar.run(plan, f"--steps={max(losses) + 1}", "--checkpoint=whole")
+    assert len(losses) == 20
+    assert losses == {step: whole.losses[step] for step in losses}
+    assert_same_bits(tensors_of(folder), tensors_of(autopar.folder / "whole"))
+
+
+@pytest.mark.parametrize("flag", ["--checkpoint=c", "--output=out", "--report=out", "--trace=out"])
+def test_a_write_that_fails_midway_leaves_what_was_there(autopar, plan, flag):
+    autopar.succeed("run", plan, "--checkpoint=c")
+    autopar.write("old", "out")
+    before, names = contents_of(autopar.folder / "c"), {*autopar.folder.iterdir()}
+    limit = ["prlimit", "--fsize=5000"]
+    with started(autopar, plan, "--resume=c", "--steps=200", flag, launcher=limit) as process:
+        wait_for_a_step(process)
+        status, message = finish(process)
+    assert status == 1 and message.endswith("cannot write it: File too large\n")
+    assert contents_of(autopar.folder / "c") == before
+    assert (autopar.folder / "out").read_text() == "old" and {*autopar.folder.iterdir()} == names
+
+
+def test_a_full_disk_is_found_early_and_costs_no_checkpoint(autopar, plan):
+    """The disk is a tmpfs that only this test's shell can see, with room for one checkpoint."""
+    (autopar.folder / "disk").mkdir()
+    shell = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
+    mount = "mount -t tmpfs -o size=64k tmpfs disk"
+    if subprocess.run([*shell, mount], cwd=autopar.folder, check=False).returncode:
+        pytest.skip("this user cannot mount a tmpfs")
+    script = f'{mount} && "$@" >/dev/null && ! "$@" --resume=disk/c && cp -r disk/c .'
+    with started(autopar, plan, "--checkpoint=disk/c", launcher=[*shell, script, "sh"]) as process:
+        assert process.stdout.read() == ""
+        status, message = finish(process)
+    assert status == 0 and "disk/c: no space for a checkpoint" in message
+    assert assert_continues(autopar, plan) == 1
+
+
+def test_periodic_saves_count_from_the_first_step_of_all(autopar, plan):
+    autopar.succeed("run", plan, "--checkpoint=c", "--steps=3")
+    flags = ["--resume=c", "--checkpoint=c", "--checkpoint-every=10", FOREVER]
+    with started(autopar, plan, *flags) as process:
+        wait_until(process, lambda: index_of(autopar.folder / "c")["step"] > 3)
+    assert assert_continues(autopar, plan) % 10 == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_finishes_the_step_and_saves(autopar, plan, number):
+    autopar.write("old", "out")
+    flags = ["--checkpoint=c", "--output=out", "--report=report", FOREVER]
+    with started(autopar, plan, *flags) as process:
+        wait_for_a_step(process)
+        process.send_signal(number)
+        status, message = finish(process)
+    step = assert_continues(autopar, plan)
+    assert status == 128 + number
+    assert f"after step {step}; continue with --resume c --steps {10**9 - step}" in message
+    assert len(json.loads((autopar.folder / "report").read_text())["steps"]) == step
+    assert (autopar.folder / "out").read_text() == "old"
+
+
+def test_a_second_ctrl_c_ends_a_run_that_cannot_finish(autopar, plan):
+    """The report goes to a pipe that no one opens."""
+    os.mkfifo(autopar.folder / "pipe")
+    with started(autopar, plan, "--checkpoint=c", "--report=pipe", FOREVER) as process:
+        wait_for_a_step(process)
+        process.send_signal(signal.SIGINT)
+        wait_until(process, (autopar.folder / "c" / INDEX).exists)
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert finish(process)[0] == -signal.SIGINT
+
+
+def test_a_reader_that_leaves_costs_no_checkpoint(autopar, plan):
+    """As `tee` does at a Ctrl-C, and perhaps before the run hears of it."""
+    with started(autopar, plan, "--checkpoint=c", "--steps=300") as process:
+        process.stdout.close()
+        process.wait(PATIENCE_SECONDS)
+    assert index_of(autopar.folder / "c")["step"] == 300
+
+
+def test_a_file_on_standard_output_is_appended_and_alone(autopar, plan):
+    log = autopar.write("earlier\n", "log")
+    for flag in ("--report", "--output"):
+        with log.open("a") as stream:
+            with started(autopar, plan, flag, "/dev/stdout", stdout=stream) as process:
+                assert finish(process)[0] == 0
+    earlier, report, tensors = log.read_bytes().split(b"\n", 2)
+    assert earlier == b"earlier" and len(json.loads(report)["steps"]) == 1
+    assert_same_bits(load(autopar.write(tensors, "tensors")), autopar.run(plan).tensors)
+
+
+@needs_mpirun
+def test_processes_and_threads_write_and_read_the_same_files(autopar, plan):
+    autopar.succeed("run", plan, "--checkpoint=c", "--steps=2")
+    autopar.succeed("run", plan, "--checkpoint=threads", "--resume=c")
+    with started(autopar, plan, "--checkpoint=c", "--resume=c", launcher=MPIRUN) as process:
+        assert finish(process) == (0, "")
+    assert contents_of(autopar.folder / "c") == contents_of(autopar.folder / "threads")
+
+
+@needs_mpirun
+def test_a_signal_to_one_process_stops_all_at_one_step(autopar, plan):
+    with started(autopar, plan, "--checkpoint=c", FOREVER, launcher=MPIRUN) as process:
+        wait_for_a_step(process)
+        os.kill(children_of(process)[-1], signal.SIGTERM)
+        status, message = finish(process)
+    assert status == 128 + signal.SIGTERM
+    assert re.findall(r"saved after step (\d+)", message) == [str(assert_continues(autopar, plan))]
+
+
+@needs_mpirun
+def test_a_run_whose_rank_is_killed_resumes(autopar, plan):
+    flags = ["--checkpoint=c", "--checkpoint-every=50", FOREVER]
+    with started(autopar, plan, *flags, launcher=MPIRUN) as process:
+        wait_until(process, (autopar.folder / "c" / INDEX).exists)
+        os.kill(children_of(process)[-1], signal.SIGKILL)
+        assert finish(process)[0] != 0
+    assert assert_continues(autopar, plan) % 50 == 0
+
+
+@needs_mpirun
+def test_a_folder_that_the_ranks_do_not_share_is_found_early(autopar, plan):
+    apart = 'mkdir "$OMPI_COMM_WORLD_RANK" && cd "$OMPI_COMM_WORLD_RANK" && exec "$@"'
+    launcher = [*MPIRUN, "sh", "-c", apart, "sh"]
+    with started(autopar, plan, "--checkpoint=c", launcher=launcher) as process:
+        assert process.stdout.read().count("loss") == 0
+        status, message = finish(process)
+    assert status == 1 and message.count("all ranks must share the folder") == 1
