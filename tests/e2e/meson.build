@@ -9,8 +9,8 @@ e2e_settings = {
 }
 
 foreach topic : [
-  'dropout', 'explain', 'files', 'gradients', 'llama', 'memory', 'optimizers', 'pipeline',
-  'pitfalls', 'property', 'refusals',
+  'checkpoints', 'dropout', 'explain', 'files', 'gradients', 'llama', 'lost_work', 'memory',
+  'optimizers', 'pipeline', 'pitfalls', 'property', 'refusals',
 ]
   test(
     topic,

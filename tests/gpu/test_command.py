@@ -117,6 +117,16 @@ def test_a_failure_is_one_message_and_no_file(settings, words):
     assert not list(Path().iterdir())
 
 
+def test_a_checkpoint_passes_between_threads_processes_and_targets():
+    whole = saved(call(AUTOPAR, "run", *TRAIN, *SAVE, "--steps=3"))
+    step = [*TRAIN, *SAVE, "--steps=1", "--checkpoint=c"]
+    saved(call(AUTOPAR, "run", *step))
+    saved(*srun(4, *step, "--resume=c", AUTOPAR_RENDEZVOUS="meeting"))
+    on_cpu = saved(call(AUTOPAR, "run", *TRAIN, *SAVE, "--target=cpu", "--resume=c", "--steps=1"))
+    assert on_cpu[2] == pytest.approx(whole[2][2:], rel=1e-5)
+    assert saved(call(AUTOPAR, "run", *step, "--resume=c"))[0] == whole[0]
+
+
 @needs_mpirun
 def test_mpirun_gives_the_bits_of_threads_and_prints_once():
     run = mpirun(4, *TRAIN, *SAVE, "--check")

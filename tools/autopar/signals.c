@@ -2,12 +2,14 @@
 
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "base/error.h"
 
-static const int deferred[] = {SIGINT, SIGTERM, SIGUSR1};
+static const int deferred[] = {SIGINT, SIGTERM, SIGHUP, SIGUSR1};
 /* timeout(1) sends its signal to the process and then to its group, which is one request. */
 enum { ECHO_MILLISECONDS = 50 };
 
@@ -48,13 +50,25 @@ void signals_defer(bool has_checkpoint) {
   struct sigaction action = {.sa_sigaction = note_signal, .sa_flags = SA_SIGINFO | SA_RESTART};
   for (int i = 0; i < AP_COUNT(deferred); i++) {
     sigaction(deferred[i], NULL, &earlier[i]);
-    sigaction(deferred[i], &action, NULL);
+    bool is_under_nohup = deferred[i] == SIGHUP && earlier[i].sa_handler == SIG_IGN;
+    if (!is_under_nohup)
+      sigaction(deferred[i], &action, NULL);
   }
 }
 
 void signals_restore(void) {
   for (int i = 0; i < AP_COUNT(deferred); i++)
     sigaction(deferred[i], &earlier[i], NULL);
+}
+
+bool signals_warn_if_too_slow(double seconds) {
+  if (seconds < 0.5 || !getenv("OMPI_COMM_WORLD_RANK") ||
+      getenv("OMPI_MCA_odls_base_sigkill_timeout"))
+    return false;
+  fputs("note: after a Ctrl-C, mpirun allows 1 s for a step and a save; to stop this run, send "
+        "mpirun SIGUSR1\n",
+        stderr);
+  return true;
 }
 
 int signals_received(void) { return received; }

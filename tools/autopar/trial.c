@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "runtime/host/elements.h"
+#include "runtime/host/machine.h"
 #include "runtime/plan/query.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/outputs.h"
@@ -72,13 +73,20 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
     AP_TRY(launch_follow(t->waiting, &(int64_t){TRIAL_GOES_ON}, err));
   if (c->trace && t->steps_taken + 1 == c->steps && !t->is_reference)
     AP_TRY(ap_session_start_trace(t->session, err));
+  double start = ap_seconds_now();
   int64_t done = ap_session_steps_done(t->session);
   double loss, factor = lr_schedule_factor(&c->lr_schedule, done, shown->last);
   AP_TRY(ap_session_step(t->session, factor * ap_plan_learning_rate(t->plan), err, &loss));
   t->steps_taken++;
   if (t->shows_progress)
     progress_show(shown, done + 1, loss, ap_session_skipped(t->session));
-  return t->is_reference ? AP_OK : save_and_listen(t, c, err);
+  if (t->is_reference)
+    return AP_OK;
+  AP_TRY(save_and_listen(t, c, err));
+  if (c->checkpoint && t->shows_progress && !t->has_warned && !t->signal &&
+      t->steps_taken < c->steps)
+    t->has_warned = signals_warn_if_too_slow(ap_seconds_now() - start);
+  return AP_OK;
 }
 
 ap_status trial_open(trial *t, const command *c, ap_error *err) {

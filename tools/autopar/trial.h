@@ -12,6 +12,7 @@ typedef struct trial {
   ap_dtype precision; /* whose last bits those are */
   ap_session *waiting; /* of a reference: the run whose other processes wait for it */
   ap_session *session; /* set by trial_open(); the caller closes it, even on failure */
+  bool has_warned;     /* that it is too slow to stop for its launcher */
   int64_t steps_taken;
   int64_t signal; /* one that asked some process to stop, or 0 */
 } trial;

@@ -141,6 +141,24 @@ START_TEST(wrong_headers_are_refused_by_name) {
 }
 END_TEST
 
+START_TEST(a_writer_keeps_links_and_permissions) {
+  ap_error err;
+  const char *path = test_path("file"), *link = test_path("link");
+  ck_assert_int_eq(symlink("file", link), 0);
+  ASSERT_OK(ap_file_write(link, "old", 3, &err));
+  expect_contents(path, "old");
+  ck_assert_int_eq(chmod(path, 0660), 0);
+  umask(077);
+  ASSERT_OK(ap_file_write(link, "new", 3, &err));
+  struct stat info;
+  ck_assert(lstat(path, &info) == 0 && (info.st_mode & 0777) == 0660);
+  expect_contents(path, "new");
+  ck_assert_int_eq(symlink("loop", test_path("loop")), 0);
+  ASSERT_REFUSED(ap_file_write(test_path("loop"), "", 0, &err), "symbolic links");
+  ASSERT_REFUSED(ap_file_write("/dev/full", "full", 4, &err), "No space");
+}
+END_TEST
+
 START_TEST(a_written_header_reads_back) {
   ap_tensor_entry entries[] = {{"a \"模型\"", AP_I64, 2, (int64_t[]){1, 2}},
                                {"b", AP_BF16, 0, NULL}};
@@ -215,6 +233,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, reading_has_a_limit);
   tcase_add_test(tests, other_dtypes_are_converted);
   tcase_add_test(tests, wrong_headers_are_refused_by_name);
+  tcase_add_test(tests, a_writer_keeps_links_and_permissions);
   tcase_add_test(tests, a_written_header_reads_back);
   tcase_add_test(tests, a_damaged_cache_entry_is_a_miss);
   tcase_add_test(tests, the_cache_is_never_a_folder_that_others_can_write);
