@@ -14,6 +14,7 @@ typedef struct finding {
 typedef struct findings {
   ap_map by_text;
   AP_VEC(finding *) list;
+  ap_map asked; /* by value and type: whether a reshard that was asked for gives it that type */
 } findings;
 
 static ap_status note(ap_program *program, findings *found, MlirOperation op, const char *text) {
@@ -51,18 +52,34 @@ static bool was_asked_for(MlirOperation reshard) {
   return cause.length < strlen("operand") || memcmp(cause.data, "operand", strlen("operand")) != 0;
 }
 
+static bool is_asked_for_as(MlirValue value, MlirType type) {
+  AP_FOR_EACH_USE (use, value) {
+    MlirOperation user = mlirOpOperandGetOwner(use);
+    if (ap_is(user, "ap.reshard") && was_asked_for(user) &&
+        mlirTypeEqual(mlirValueGetType(mlirOperationGetResult(user, 0)), type))
+      return true;
+  }
+  return false;
+}
+
 static ap_status check_gather(ap_program *program, const ap_op *op, findings *found) {
   const ap_type *from = op->tensors[0], *to = op->tensors[1];
   if (was_asked_for(op->handle) || ap_type_block_elements(to) < ap_type_elements(to) ||
       ap_type_block_elements(from) == ap_type_elements(from) || to->layout.pending)
     return AP_OK;
-  MlirType whole = mlirValueGetType(mlirOperationGetResult(op->handle, 0));
-  AP_FOR_EACH_USE (use, mlirOperationGetOperand(op->handle, 0)) {
-    MlirOperation twin = mlirOpOperandGetOwner(use);
-    if (ap_is(twin, "ap.reshard") && was_asked_for(twin) &&
-        mlirTypeEqual(mlirValueGetType(mlirOperationGetResult(twin, 0)), whole))
-      return AP_OK;
-  }
+  struct {
+    MlirValue value;
+    MlirType type;
+  } key = {ap_tensor_value(op, 0), mlirValueGetType(ap_tensor_value(op, 1))};
+  bool added;
+  bool *asked =
+      ap_map_insert(&found->asked, &program->arena, &key, sizeof key, sizeof *asked, &added);
+  if (!asked)
+    return ap_out_of_memory(&program->error);
+  if (added)
+    *asked = is_asked_for_as(key.value, key.type);
+  if (*asked)
+    return AP_OK;
   MlirStringRef cause = ap_location_cause(mlirOperationGetLocation(op->handle));
   return note(program, found, op->handle,
               ap_arena_printf(&program->arena,

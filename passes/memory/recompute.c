@@ -13,6 +13,7 @@ typedef struct segment {
 typedef struct member {
   segment *segment;
   bool is_needed;
+  bool keeps[AP_MAX_RESULTS];
   MlirOperation copy;
 } member;
 
@@ -112,10 +113,20 @@ static bool is_kept(const recomputing *r, MlirValue value, const segment *own) {
   return false;
 }
 
+/* Once for each value, since one that every layer reads has as many uses. */
+static void find_kept(const recomputing *r, const segment *own) {
+  for (int64_t i = 0; i < own->ops.count; i++) {
+    MlirOperation op = own->ops.items[i];
+    member *entry = ap_map_find(&r->members, &op, sizeof op);
+    for (intptr_t j = 0; j < mlirOperationGetNumResults(op); j++)
+      entry->keeps[j] = is_kept(r, mlirOperationGetResult(op, j), own);
+  }
+}
+
 /* NULL if the value is kept. */
 static member *to_recompute(const recomputing *r, MlirValue value) {
   member *maker = member_making(r, value);
-  return maker && !is_kept(r, value, maker->segment) ? maker : NULL;
+  return maker && !maker->keeps[mlirOpResultGetResultNumber(value)] ? maker : NULL;
 }
 
 static void use_copies(const recomputing *r, MlirOperation user) {
@@ -172,6 +183,8 @@ ap_status ap_recompute(ap_program *program, MlirOperation function, const ap_opt
       return ap_fail(&program->error, AP_INVALID, "--recompute '%s' matches no ap.scope",
                      r.options->recompute.items[i]);
 
+  for (int64_t i = 0; i < r.list.count; i++)
+    find_kept(&r, r.list.items[i]);
   for (int64_t i = 0; i < ops.count; i++)
     if (ap_role_of(ops.items[i]) == AP_ROLE_BACKWARD)
       need_operands(&r, ops.items[i]);
