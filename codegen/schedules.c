@@ -42,13 +42,10 @@ static void one_forward_one_backward(ap_stage_jobs *jobs) { alternate(jobs, warm
 /* ZB-H1: later stages put off more weight gradients, which fill the end of the step. */
 static void zero_bubble(ap_stage_jobs *jobs) { alternate(jobs, warm_up(jobs), jobs->stage); }
 
+#define ROW(name, splits_backward, list) {(name), (splits_backward), (list)},
+
 const ap_job_schedule *ap_find_job_schedule(MlirStringRef name) {
-  static const ap_job_schedule schedules[] = {
-      {"fthenb", false, forwards_then_backwards},
-      {"1f1b", false, one_forward_one_backward},
-      {"vpp", false, one_forward_one_backward},
-      {"zb", true, zero_bubble},
-  };
+  static const ap_job_schedule schedules[] = {AP_SCHEDULES(ROW)};
   for (int i = 0; i < AP_COUNT(schedules); i++)
     if (ap_ref_is(name, schedules[i].name))
       return &schedules[i];

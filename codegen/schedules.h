@@ -3,6 +3,7 @@
 #ifndef AP_CODEGEN_SCHEDULES_H
 #define AP_CODEGEN_SCHEDULES_H
 
+#include "codegen/schedule_list.h"
 #include "ir/origin.h"
 
 typedef struct ap_stage_job {

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "codegen/schedule_list.h"
+
 typedef struct parser {
   ap_arena *arena;
   ap_option_values *values;
@@ -98,8 +100,11 @@ static ap_status parse_amp(parser *p, char *text) {
   return parse_word(p, text, words, AP_COUNT(words), &index);
 }
 
+#define SCHEDULE_WORD(name, ...) (name),
+#define SCHEDULE_CHOICE(name, ...) "|" name
+
 static ap_status parse_schedule(parser *p, char *text) {
-  static const char *const words[] = {"fthenb", "1f1b", "vpp", "zb"};
+  static const char *const words[] = {AP_SCHEDULES(SCHEDULE_WORD)};
   int index;
   p->values->schedule = text;
   return parse_word(p, text, words, AP_COUNT(words), &index);
@@ -284,7 +289,8 @@ static const option_row rows[] = {
      parse_pipeline_axis,
      SPREADS_WORK},
     {{"chunks", "V", "the parts of the model on each stage (1)"}, parse_chunks, SPREADS_WORK},
-    {{"schedule", "fthenb|1f1b|vpp|zb", "the order of pipeline jobs (1f1b)"},
+    {{"schedule", &AP_SCHEDULES(SCHEDULE_CHOICE)[1],
+      "the order of pipeline jobs (" AP_DEFAULT_SCHEDULE ")"},
      parse_schedule,
      SPREADS_WORK},
     {{"amp", "bf16", "bf16 products and activations; f32 weights, statistics and updates"},
