@@ -3,10 +3,13 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/unicode.h"
+
 void ap_error_set_list(ap_error *err, const char *format, va_list arguments) {
   static const char ellipsis[] = "...";
   if (vsnprintf(err->message, sizeof err->message, format, arguments) >= (int)sizeof err->message)
     memcpy(err->message + sizeof err->message - sizeof ellipsis, ellipsis, sizeof ellipsis);
+  ap_make_printable(err->message, strlen(err->message), "\n");
 }
 
 void ap_error_set(ap_error *err, const char *format, ...) {

@@ -21,6 +21,7 @@
 #define ap_fail(err, status, ...) (ap_error_set((err), __VA_ARGS__), (status))
 #define ap_out_of_memory(err) ap_fail((err), AP_NO_MEMORY, "out of memory")
 
+/* A message is always UTF-8, with no control character but line feeds. */
 AP_PRINTF(2, 3) void ap_error_set(ap_error *err, const char *format, ...);
 AP_PRINTF(2, 0) void ap_error_set_list(ap_error *err, const char *format, va_list arguments);
 

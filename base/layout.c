@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/unicode.h"
 
 _Static_assert(sizeof(ap_layout) == sizeof(void *) + (AP_MAX_DIMS + 2) * sizeof(uint32_t),
                "a layout is compared as bytes");
@@ -184,6 +185,13 @@ static ap_phrase finish_phrase(ap_text *text) {
   ap_phrase phrase;
   snprintf(phrase.text, sizeof phrase.text, "%s", text->failed ? "?" : text->data);
   ap_text_release(text);
+  return phrase;
+}
+
+ap_phrase ap_name_phrase(const char *name) {
+  ap_phrase phrase;
+  snprintf(phrase.text, sizeof phrase.text, "%s", name);
+  ap_make_printable(phrase.text, strlen(phrase.text), "");
   return phrase;
 }
 

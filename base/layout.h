@@ -93,6 +93,8 @@ void ap_axes_print(ap_text *text, const ap_mesh *mesh, ap_axes axes);
 typedef struct ap_phrase {
   char text[256];
 } ap_phrase;
+/* The start of a name, safe to print. */
+ap_phrase ap_name_phrase(const char *name);
 ap_phrase ap_shape_phrase(const ap_type *type);
 ap_phrase ap_layout_phrase(const ap_type *type);
 

@@ -1,6 +1,9 @@
 base_lib = static_library(
   'autopar-base',
-  files('arena.c', 'error.c', 'hash.c', 'layout.c', 'map.c', 'mesh.c', 'reshard_step.c', 'text.c'),
+  files(
+    'arena.c', 'error.c', 'hash.c', 'layout.c', 'map.c', 'mesh.c', 'nearest.c', 'reshard_step.c',
+    'text.c', 'unicode.c',
+  ),
   include_directories: includes,
   dependencies: xxhash.partial_dependency(compile_args: true),
 )

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/checked.h"
-
 static bool reserve(ap_text *text, size_t more) {
   if (text->failed)
     return false;
@@ -60,39 +58,4 @@ char *ap_text_finish(ap_text *text, ap_arena *arena) {
   char *copy = text->failed ? NULL : ap_arena_string(arena, text->data, text->length);
   ap_text_release(text);
   return copy;
-}
-
-enum { LONGEST_COMPARED_NAME = 255 };
-
-static size_t edit_distance(const char *a, const char *b, size_t b_length) {
-  int64_t row[LONGEST_COMPARED_NAME + 1];
-  for (size_t j = 0; j <= b_length; j++)
-    row[j] = (int64_t)j;
-  for (; *a; a++) {
-    int64_t diagonal = row[0]++;
-    for (size_t j = 1; j <= b_length; j++) {
-      int64_t best = ap_min(diagonal + (*a != b[j - 1]), ap_min(row[j], row[j - 1]) + 1);
-      diagonal = row[j];
-      row[j] = best;
-    }
-  }
-  return (size_t)row[b_length];
-}
-
-void ap_nearest_offer(ap_nearest *nearest, const char *name) {
-  size_t length = strlen(nearest->wanted);
-  if (length > LONGEST_COMPARED_NAME || strlen(name) > LONGEST_COMPARED_NAME)
-    return;
-  size_t distance = edit_distance(name, nearest->wanted, length);
-  if (distance <= 1 + length / 3 && (!nearest->best || distance < nearest->distance)) {
-    nearest->best = name;
-    nearest->distance = distance;
-  }
-}
-
-void ap_nearest_suggest(const ap_nearest *nearest, ap_error *err) {
-  if (!nearest->best)
-    return;
-  ap_error cause = *err;
-  ap_error_set(err, "%s; did you mean '%s'?", cause.message, nearest->best);
 }

@@ -25,6 +25,7 @@ char *ap_text_finish(ap_text *text, ap_arena *arena);
 /* Finds the known name nearest to a misspelt one. Starts as {.wanted = name}. */
 typedef struct ap_nearest {
   const char *wanted;
+  bool is_glob;     /* `wanted` may have * and ? */
   const char *best; /* NULL until a name is near enough to suggest */
   size_t distance;
 } ap_nearest;

@@ -35,11 +35,15 @@ static ap_status parse_word(parser *p, const char *text, const char *const *word
       ap_text_puts(p->canonical, text);
       return AP_OK;
     }
+  ap_nearest nearest = {.wanted = text};
   ap_error_set(p->err, "expected %s", words[0]);
   for (int i = 1; i < num_words; i++) {
     ap_error so_far = *p->err;
     ap_error_set(p->err, "%s%s%s", so_far.message, i + 1 < num_words ? ", " : " or ", words[i]);
   }
+  for (int i = 0; i < num_words; i++)
+    ap_nearest_offer(&nearest, words[i]);
+  ap_nearest_suggest(&nearest, p->err);
   return AP_BAD_OPTION;
 }
 
@@ -353,6 +357,19 @@ const char *ap_options_get(const ap_options *options, const char *name) {
   return row < 0 ? NULL : options->canonical[row];
 }
 
+const char *ap_option_default(const char *name, const char *optimizer) {
+  static const ap_setting defaults[] = {
+      {"betas", "0.9,0.999"}, {"eps", "1e-08"},       {"momentum", "0"},
+      {"zero", "0"},          {"micro-batches", "1"}, {"chunks", "1"},
+      {"schedule", "1f1b"},   {"tf32", "false"},      {"keep-gathered", "false"}};
+  if (strcmp(name, "weight-decay") == 0)
+    return optimizer && strcmp(optimizer, "adamw") == 0 ? "0.01" : "0";
+  for (int i = 0; i < AP_COUNT(defaults); i++)
+    if (strcmp(defaults[i].name, name) == 0)
+      return defaults[i].value;
+  return NULL;
+}
+
 /* A host program's locale must not change what "0.9" means. */
 static ap_status parse_in_c_locale(const option_row *row, parser *p, char *text) {
   locale_t c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
@@ -369,7 +386,7 @@ static ap_status refuse_unknown(const char *name, ap_error *err) {
   ap_nearest nearest = {.wanted = name};
   for (int i = 0; i < AP_COUNT(rows); i++)
     ap_nearest_offer(&nearest, rows[i].info.name);
-  ap_error_set(err, "there is no option '%s'", name);
+  ap_error_set(err, "there is no option '%.200s'", name);
   ap_nearest_suggest(&nearest, err);
   return AP_BAD_OPTION;
 }

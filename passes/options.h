@@ -51,6 +51,10 @@ struct ap_options {
 /* As ap_option_info_at(), with the options that only a pass takes. */
 const ap_option_info *ap_any_option_at(int index);
 
+/* The canonical value that means the same as leaving the option out, or NULL if none does.
+ * `optimizer` is that option's value, or NULL. */
+const char *ap_option_default(const char *name, const char *optimizer);
+
 /* Whether the option decides where work happens, rather than what is computed. */
 bool ap_option_spreads_work(const char *name);
 

@@ -148,7 +148,7 @@ static ap_status shard_argument(ap_program *program, MlirOperation function, int
 
 static ap_status refuse_unmatched(ap_program *program, MlirOperation function,
                                   const ap_shard_rule *rule) {
-  ap_nearest nearest = {.wanted = rule->glob};
+  ap_nearest nearest = {.wanted = rule->glob, .is_glob = true};
   for (intptr_t i = 0; i < mlirBlockGetNumArguments(ap_body_of(function)); i++) {
     const char *name = ap_function_name(program, function, AP_ARGUMENTS, i);
     if (name)

@@ -169,6 +169,25 @@ static ap_status copy_segment(recomputing *r, const segment *own) {
   return b.status;
 }
 
+static ap_status refuse_unmatched(ap_program *program, const ap_operations *ops, const char *glob) {
+  ap_nearest nearest = {.wanted = glob, .is_glob = true};
+  ap_map seen = {0};
+  for (int64_t i = 0; i < ops->count; i++) {
+    MlirStringRef scope = ap_string_of(ap_get(ops->items[i], "ap.scope"));
+    for (size_t end = 1; end <= scope.length; end++) {
+      bool is_new = false;
+      if (end == scope.length || scope.data[end] == '.')
+        ap_map_insert(&seen, &program->arena, scope.data, end, 0, &is_new);
+      const char *prefix = is_new ? ap_arena_string(&program->arena, scope.data, end) : NULL;
+      if (prefix)
+        ap_nearest_offer(&nearest, prefix);
+    }
+  }
+  ap_error_set(&program->error, "--recompute '%.200s' matches no ap.scope", glob);
+  ap_nearest_suggest(&nearest, &program->error);
+  return AP_INVALID;
+}
+
 ap_status ap_recompute(ap_program *program, MlirOperation function, const ap_options *options) {
   recomputing r = {.program = program, .options = &options->values};
   ap_operations ops;
@@ -180,8 +199,7 @@ ap_status ap_recompute(ap_program *program, MlirOperation function, const ap_opt
     AP_TRY(sort_into_segment(&r, ops.items[i]));
   for (int64_t i = 0; i < r.options->recompute.count; i++)
     if (!r.matched[i])
-      return ap_fail(&program->error, AP_INVALID, "--recompute '%s' matches no ap.scope",
-                     r.options->recompute.items[i]);
+      return refuse_unmatched(program, &ops, r.options->recompute.items[i]);
 
   for (int64_t i = 0; i < r.list.count; i++)
     find_kept(&r, r.list.items[i]);

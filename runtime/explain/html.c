@@ -1,7 +1,7 @@
 /* A survey as one page, with no script and nothing to fetch. */
-#include <ctype.h>
 #include <string.h>
 
+#include "base/unicode.h"
 #include "runtime/explain/charts.h"
 #include "runtime/io/file.h"
 
@@ -35,11 +35,14 @@ static const char style[] =
     ".note{color:var(--faint);white-space:normal}\n";
 
 static void put_escaped(ap_text *page, const char *text) {
+  size_t start = page->length;
   for (; *text; text++)
     if (strchr("<>&\"'", *text))
       ap_text_printf(page, "&#%d;", *text);
     else
-      ap_text_append(page, iscntrl((unsigned char)*text) ? "?" : text, 1);
+      ap_text_append(page, text, 1);
+  if (page->length > start)
+    ap_make_printable(page->data + start, page->length - start, "");
 }
 
 static void put_element(ap_text *page, const char *tag, const char *attributes, const char *text) {

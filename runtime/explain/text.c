@@ -1,16 +1,22 @@
 /* A survey as text for a terminal. */
-#include <ctype.h>
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/unicode.h"
 #include "runtime/explain/survey.h"
 
 enum { LINE_WIDTH = 100, INDENT = 2, GAP = 2 };
 
 /* Names come from the program, and must not steer the terminal. */
 static void put(FILE *stream, const char *text, size_t length) {
-  for (size_t i = 0; i < length; i++)
-    fputc(iscntrl((unsigned char)text[i]) ? '?' : text[i], stream);
+  for (size_t i = 0, taken; i < length; i += taken + !taken) {
+    uint32_t code;
+    taken = ap_utf8_next(text + i, length - i, &code);
+    if (taken > 0 && ap_is_printable(code))
+      fwrite(text + i, 1, taken, stream);
+    else
+      fputc('?', stream);
+  }
 }
 
 /* Breaks lines at spaces. All but the first start `hang` columns further in. */

@@ -67,6 +67,11 @@ static int index_in(const char *const *names, int count, const char *name) {
 
 static const char *dashes(const char *name) { return name[0] && !name[1] ? "-" : "--"; }
 
+/* Spaces may follow a number, as they may precede it. */
+static bool took_all(const char *value, const char *end) {
+  return end != value && !end[strspn(end, " \t\r\n")];
+}
+
 static ap_status store(command *c, const flag *f, const char *value, ap_error *err) {
   void *field = (char *)c + f->offset;
   char *end = NULL;
@@ -83,18 +88,20 @@ static ap_status store(command *c, const flag *f, const char *value, ap_error *e
     break;
   case INTEGER:
     *(int64_t *)field = strtoll(value, &end, 10);
-    if (end == value || *end || errno || *(int64_t *)field < f->least)
+    if (!took_all(value, end) || errno || *(int64_t *)field < f->least)
       expected = f->least < 0 ? "a whole number"
                  : f->least   ? "a whole number, 1 or more"
                               : "a whole number, 0 or more";
     break;
   case SECONDS:
     *(double *)field = strtod(value, &end);
-    expected = end == value || *end || !(*(double *)field > 0) ? "a number above 0" : NULL;
+    expected = !took_all(value, end) || !(*(double *)field > 0) ? "a number above 0" : NULL;
     break;
   case LR_SCHEDULE:
-    expected = lr_schedule_parse(value, field);
-    break;
+    if (lr_schedule_parse(value, err, field) == AP_OK)
+      break;
+    ap_error_prefix(err, "--%s '%.200s'", f->info.name, value);
+    return AP_BAD_OPTION;
   }
   if (expected)
     return ap_fail(err, AP_BAD_OPTION, "%s%s '%.200s': expected %s", dashes(f->info.name),

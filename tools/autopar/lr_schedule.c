@@ -9,10 +9,15 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/text.h"
+
+static void skip_spaces(char **rest) { *rest += strspn(*rest, " \t\r\n"); }
 
 static bool take_word(char **rest, const char *word) {
+  skip_spaces(rest);
   bool found = strncmp(*rest, word, strlen(word)) == 0;
   *rest += found ? strlen(word) : 0;
+  skip_spaces(rest);
   return found;
 }
 
@@ -30,33 +35,49 @@ static bool take_part(char **rest, double *out_part) {
 }
 
 static bool take_item(char **rest, lr_schedule *s) {
-  if (take_word(rest, "warmup="))
-    return take_count(rest, &s->warmup_steps);
-  if (take_word(rest, "min="))
-    return take_part(rest, &s->floor);
+  if (take_word(rest, "warmup"))
+    return take_word(rest, "=") && take_count(rest, &s->warmup_steps);
+  if (take_word(rest, "min"))
+    return take_word(rest, "=") && take_part(rest, &s->floor);
   s->decays = take_word(rest, "cosine");
   return s->decays &&
          (!take_word(rest, "=") || (take_count(rest, &s->total_steps) && s->total_steps > 0));
 }
 
-const char *lr_schedule_parse(const char *text, lr_schedule *out_schedule) {
+static ap_status refuse_item(const char *item, ap_error *err) {
+  static const char *const words[] = {"constant", "warmup", "cosine", "min"};
+  char word[64];
+  snprintf(word, sizeof word, "%.*s", (int)strcspn(item, "=, "), item);
+  ap_nearest nearest = {.wanted = word};
+  for (int i = 0; i < AP_COUNT(words); i++)
+    ap_nearest_offer(&nearest, words[i]);
+  ap_error_set(err, "expected constant, or any of warmup=STEPS, cosine[=STEPS] and min=PART (0 to "
+                    "1) joined by commas");
+  if (nearest.best && strcmp(nearest.best, word) != 0)
+    ap_nearest_suggest(&nearest, err);
+  return AP_BAD_OPTION;
+}
+
+ap_status lr_schedule_parse(const char *text, ap_error *err, lr_schedule *out_schedule) {
   lr_schedule *s = out_schedule;
   *s = (lr_schedule){0};
-  if (strcmp(text, "constant") == 0)
-    return NULL;
   char *rest = (char *)text;
-  bool understood;
-  do
-    understood = take_item(&rest, s);
-  while (understood && take_word(&rest, ","));
-  if (!understood || *rest)
-    return "constant, or any of warmup=STEPS, cosine[=STEPS] and min=PART (0 to 1) joined by "
-           "commas";
+  if (take_word(&rest, "constant"))
+    return *rest ? refuse_item(text, err) : AP_OK;
+  const char *item;
+  do {
+    item = rest;
+    if (!take_item(&rest, s))
+      return refuse_item(item, err);
+  } while (take_word(&rest, ","));
+  if (*rest)
+    return refuse_item(item, err);
   if (s->floor > 0 && !s->decays)
-    return "cosine with min, which is where the decay ends";
+    return ap_fail(err, AP_BAD_OPTION, "expected cosine with min, which is where the decay ends");
   if (s->total_steps > 0 && s->total_steps <= s->warmup_steps)
-    return "more steps for cosine than for warmup, since it counts those too";
-  return NULL;
+    return ap_fail(err, AP_BAD_OPTION,
+                   "expected more steps for cosine than for warmup, since it counts those too");
+  return AP_OK;
 }
 
 ap_phrase lr_schedule_phrase(const lr_schedule *s) {

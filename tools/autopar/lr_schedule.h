@@ -15,8 +15,8 @@ typedef struct lr_schedule {
   double floor;        /* the part at which the decay ends */
 } lr_schedule;
 
-/* NULL, or else what was expected instead of `text`. */
-const char *lr_schedule_parse(const char *text, lr_schedule *out_schedule);
+AP_NODISCARD ap_status lr_schedule_parse(const char *text, ap_error *err,
+                                         lr_schedule *out_schedule);
 
 /* One spelling for each schedule; empty for a constant one. */
 ap_phrase lr_schedule_phrase(const lr_schedule *schedule);

@@ -92,7 +92,7 @@ static void summarize(FILE *stream, const char *name, const ap_type *type, const
   enum { MOST_LISTED = 8 };
   int64_t count = ap_type_elements(type);
   double sum = 0, least = NAN, most = NAN;
-  fprintf(stream, "%s: %s", name, ap_shape_phrase(type).text);
+  fprintf(stream, "%s: %s", ap_name_phrase(name).text, ap_shape_phrase(type).text);
   for (int64_t i = 0; i < count; i++) {
     double value = ap_element_get(type->dtype, data, i);
     if (count <= MOST_LISTED)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "autopar/compiler.h"
+#include "passes/options.h"
 #include "runtime/host/machine.h"
 #include "runtime/io/file.h"
 #include "runtime/plan/format.h"
@@ -15,14 +16,25 @@ static bool is_plan(const char *name, const ap_text *bytes) {
          (extension && strcmp(extension, ".plan") == 0);
 }
 
-/* NULL if the plan was compiled without it. */
-static const char *setting_of(const ap_plan *plan, const ap_option_info *option) {
-  const char *value = ap_plan_setting(plan, option->name);
-  if (value)
-    return value;
-  if (strcmp(option->name, "target") == 0)
+/* The axis that ZeRO takes if none is named. */
+static const char *batch_axis(const ap_plan *plan) {
+  for (int64_t i = 0; i < plan->num_bindings; i++) {
+    const ap_layout *layout = &plan->types[plan->bindings[i].type].layout;
+    if (plan->bindings[i].is_batch && ap_axes_count(layout->dims[0]) == 1)
+      return layout->mesh->axis_names[ap_axes_at(layout->dims[0], 0)];
+  }
+  return plan->num_meshes > 0 && plan->meshes->num_axes == 1 ? plan->meshes->axis_names[0] : NULL;
+}
+
+/* The value that the plan stands for, whether or not it was given. May be NULL. */
+static const char *value_in(const ap_plan *plan, const char *name) {
+  if (ap_plan_setting(plan, name))
+    return ap_plan_setting(plan, name);
+  if (strcmp(name, "target") == 0)
     return plan->target == AP_TARGET_CUDA ? "cuda" : "cpu";
-  return option->value_name ? NULL : "false";
+  if (strcmp(name, "zero-axis") == 0)
+    return batch_axis(plan);
+  return ap_option_default(name, ap_plan_setting(plan, "optimizer"));
 }
 
 /* The learning rate is an input of a step. Every other option is part of the plan. */
@@ -30,7 +42,7 @@ static ap_status apply_options(const command *c, source *s, ap_error *err) {
   const ap_option_info *option;
   for (int i = 0; (option = ap_option_info_at(i)); i++) {
     const char *given = ap_options_get(c->options, option->name);
-    const char *compiled = setting_of(s->plan, option);
+    const char *compiled = value_in(s->plan, option->name);
     if (given && strcmp(option->name, "lr") == 0)
       s->plan->learning_rate = strtod(given, NULL);
     else if (given && (!compiled || strcmp(given, compiled) != 0))
