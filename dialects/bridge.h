@@ -63,14 +63,15 @@ bool ap_bridge_manages(MlirPassManager manager, MlirContext context);
 /* The C API emits only errors. */
 void ap_bridge_warn(MlirLocation location, const char *message);
 
-/* Looks at a file before the parser does. Gives text that the caller frees, or NULL and an error.
- */
-typedef char *(*ap_source_filter)(const void *bytes, size_t size, const char *name, ap_error *err,
-                                  size_t *out_size);
+typedef struct ap_opt_hooks {
+  /* Gives the text or bytecode of the file, which the caller frees, or NULL and an error. */
+  char *(*load)(const char *path, const char *name, ap_error *err, size_t *out_size);
+  /* The name to suggest after an error with this message, or NULL. */
+  const char *(*suggest)(MlirContext context, const char *message);
+} ap_opt_hooks;
 
 /* MLIR's opt driver, with the stock flags and general passes. Returns the exit status. */
-int ap_bridge_opt_main(int argc, char **argv, MlirDialectRegistry registry,
-                       ap_source_filter filter);
+int ap_bridge_opt_main(int argc, char **argv, MlirDialectRegistry registry, ap_opt_hooks hooks);
 
 #ifdef __cplusplus
 }

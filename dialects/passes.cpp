@@ -13,6 +13,10 @@
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/ToolOutputFile.h"
 
+extern "C" {
+#include "base/text.h"
+}
+
 using namespace mlir;
 
 namespace {
@@ -27,6 +31,26 @@ template <typename Option> struct DeclaredOptions {
       declared.back().setCallback(
           [this, info](const std::string &value) { given.emplace_back(info->name, value); });
     }
+  }
+
+  // MLIR ends a value at any space, and offers nothing for a name that it does not know.
+  template <typename Parse, typename Fail>
+  LogicalResult read(StringRef text, Parse parse, Fail fail) {
+    std::string joined, problem;
+    for (char c : text)
+      if (c != ' ' || joined.empty() || joined.back() != ',')
+        joined += c;
+    llvm::raw_string_ostream problems(problem);
+    if (succeeded(parse(joined, problems)))
+      return success();
+    std::string name = StringRef(problem).trim().rsplit("no such option ").second.str();
+    ap_nearest nearest = {name.c_str(), false, nullptr, 0};
+    for (Option &option : declared)
+      ap_nearest_offer(&nearest, option.ArgStr.data());
+    ap_error err;
+    ap_error_set(&err, "there is no option '%s'", name.c_str());
+    ap_nearest_suggest(&nearest, &err);
+    return fail(name.empty() ? problem.c_str() : err.message);
   }
 
   // NULL if a value is wrong.
@@ -59,6 +83,19 @@ struct RowPass : OperationPass<ModuleOp> {
         option.addOccurrence(0, name, value);
   }
 
+  LogicalResult initializeOptions(StringRef text,
+                                  function_ref<LogicalResult(const Twine &)> fail) override {
+    return options.read(
+        text,
+        [&](StringRef all, raw_ostream &problems) {
+          return Pass::initializeOptions(all, [&](const Twine &problem) {
+            problems << problem;
+            return failure();
+          });
+        },
+        fail);
+  }
+
   std::unique_ptr<Pass> clonePass() const override {
     auto copy = std::make_unique<RowPass>(def);
     copy->options.given = options.given;
@@ -89,6 +126,27 @@ struct PipelineOptions : detail::PassOptions {
   explicit PipelineOptions(const ap_pass_def *def) : options(*this, def) {}
   DeclaredOptions<Option<std::string>> options;
 };
+
+// The driver makes its own contexts. A handler that is added as the dialect loads runs before the
+// driver's, and passes the diagnostic on.
+struct Suggestions : DialectExtensionBase {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(Suggestions)
+  explicit Suggestions(ap_opt_hooks given) : DialectExtensionBase({"ap"}), hooks(given) {}
+
+  void apply(MLIRContext *context, MutableArrayRef<Dialect *>) const override {
+    context->getDiagEngine().registerHandler([context, suggest = hooks.suggest](Diagnostic &said) {
+      if (const char *name = suggest(wrap(context), said.str().c_str()))
+        said << "; did you mean '" << name << "'?";
+      return failure();
+    });
+  }
+
+  std::unique_ptr<DialectExtensionBase> clone() const override {
+    return std::make_unique<Suggestions>(hooks);
+  }
+
+  ap_opt_hooks hooks;
+};
 } // namespace
 
 void ap_bridge_register_pass(const ap_pass_def *def) {
@@ -98,7 +156,12 @@ void ap_bridge_register_pass(const ap_pass_def *def) {
       def->name, def->summary,
       [def](OpPassManager &manager, StringRef text, auto fail) {
         PipelineOptions given(def);
-        if (failed(given.parseFromString(text)))
+        if (failed(given.options.read(
+                text,
+                [&](StringRef all, raw_ostream &problems) {
+                  return given.parseFromString(all, problems);
+                },
+                fail)))
           return failure();
         ap_error err;
         Options parsed = given.options.parse(&err);
@@ -131,8 +194,9 @@ void ap_bridge_warn(MlirLocation location, const char *message) {
   emitWarning(unwrap(location), message);
 }
 
-int ap_bridge_opt_main(int argc, char **argv, MlirDialectRegistry handle, ap_source_filter filter) {
+int ap_bridge_opt_main(int argc, char **argv, MlirDialectRegistry handle, ap_opt_hooks hooks) {
   DialectRegistry &registry = *unwrap(handle);
+  registry.addExtension(TypeID::get<Suggestions>(), std::make_unique<Suggestions>(hooks));
   registerTransformsPasses();
   auto [inputName, outputName] = registerAndParseCLIOptions(argc, argv, "autopar-opt", registry);
   MlirOptMainConfig config = MlirOptMainConfig::createFromCLOptions();
@@ -144,15 +208,11 @@ int ap_bridge_opt_main(int argc, char **argv, MlirDialectRegistry handle, ap_sou
     llvm::errs() << message << "\n";
     return EXIT_FAILURE;
   };
-  std::string problem;
-  auto input = openInputFile(inputName, &problem);
-  if (!input)
-    return fail(problem);
-  std::string name = input->getBufferIdentifier().str();
+  std::string problem, name = inputName == "-" ? "<stdin>" : inputName;
   ap_error err;
   size_t size = 0;
   std::unique_ptr<char, decltype(&free)> source(
-      filter(input->getBufferStart(), input->getBufferSize(), name.c_str(), &err, &size), free);
+      hooks.load(inputName.c_str(), name.c_str(), &err, &size), free);
   if (!source)
     return fail(err.message);
   auto output = openOutputFile(outputName, &problem);

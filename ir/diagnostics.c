@@ -1,5 +1,7 @@
 #include "ir/diagnostics.h"
 
+#include "ir/marks.h"
+
 /* Keeps the first error, since the later ones tend to follow from it. */
 static MlirLogicalResult hear(MlirDiagnostic diagnostic, void *user_data) {
   ap_listener *listener = user_data;
@@ -15,6 +17,8 @@ static MlirLogicalResult hear(MlirDiagnostic diagnostic, void *user_data) {
   mlirDiagnosticPrint(diagnostic, ap_append_ref, &text);
   if (is_error && !text.failed) {
     listener->status = ap_fail(listener->err, AP_INVALID, "%s", text.data);
+    ap_nearest_suggest(&(ap_nearest){.best = ap_nearest_op(listener->context, text.data)},
+                       listener->err);
   } else {
     const char *warning = is_error ? NULL : ap_text_finish(&text, listener->arena);
     if (!warning || !AP_PUSH(listener->arena, &listener->warnings, warning))

@@ -15,6 +15,9 @@ enum {
   AP_MAX_SAVED = 3,
 };
 
+/* A constant's elements become text in its kernel. Larger tables belong in arguments. */
+enum { AP_MAX_CONSTANT_ELEMENTS = 1 << 20 };
+
 typedef enum ap_attr_kind {
   AP_ATTR_FLAG,
   AP_ATTR_INT,

@@ -5,7 +5,7 @@ compiler_lib = static_library(
   'autopar-passes',
   files(
     'rewrite.c', 'table.c',
-    'driver/compile.c', 'driver/module.c', 'driver/source.c',
+    'driver/compile.c', 'driver/module.c', 'driver/source.c', 'driver/text_limits.c',
     'layout/annotate.c', 'layout/graph.c', 'layout/lint.c', 'layout/partition.c',
     'layout/propagate.c', 'layout/strip.c',
     'memory/amp.c', 'memory/micro_batch.c', 'memory/micro_batch_states.c', 'memory/recompute.c',

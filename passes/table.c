@@ -4,6 +4,7 @@
 #include "autopar/embed.h"
 #include "codegen/lower.h"
 #include "dialects/bridge.h"
+#include "ir/marks.h"
 #include "ir/verify.h"
 #include "passes/passes.h"
 
@@ -48,6 +49,8 @@ static ap_status run_on_function(const pass_row *row, ap_program *program, MlirO
     return ap_fail(&program->error, AP_INVALID,
                    "the function has control flow, which autopar cannot run: a training step must "
                    "be one block that ends in a return");
+  if (ap_function_progress(function) == AP_WRITTEN)
+    AP_TRY(ap_check_marks(program, function));
   return row->run(program, function, options);
 }
 

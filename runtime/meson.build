@@ -32,6 +32,8 @@ runtime_sources = files(
   'host/machine.c',
   'host/team.c',
   'io/file.c',
+  'io/file_kind.c',
+  'io/reader.c',
   'io/safetensors.c',
   'plan/check.c',
   'plan/check_buckets.c',

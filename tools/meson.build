@@ -21,10 +21,15 @@ command_parts = declare_dependency(
 
 autopar = executable(
   'autopar',
-  files('autopar/main.c', 'autopar/run.c', 'autopar/source.c'),
+  files('autopar/main.c', 'autopar/run.c', 'autopar/source.c', 'bytecode_trial.c'),
   c_args: '-DAP_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [command_parts, compiler],
   install: true,
 )
 
-autopar_opt = executable('autopar-opt', 'autopar-opt.c', dependencies: compiler, install: true)
+autopar_opt = executable(
+  'autopar-opt',
+  files('autopar-opt.c', 'bytecode_trial.c'),
+  dependencies: compiler,
+  install: true,
+)

@@ -2,19 +2,17 @@
  * whole tensor, so every layout gives the same values. */
 #include "ir/ops/rows.h"
 
-/* A constant's elements become text in its kernel. Larger tables belong in arguments. */
-enum { MAX_CONSTANT_ELEMENTS = 1 << 20 };
-
 static ap_status constant_shape(const ap_op *op, ap_type *results, ap_error *err) {
   MlirAttribute value = ap_attr_of(op, "value")->raw;
   if (!mlirAttributeIsADenseElements(value))
     return ap_fail(err, AP_INVALID, "needs a value such as dense<1.5> : tensor<f32>");
   ap_type declared = results[0];
   AP_TRY(ap_read_shape(mlirAttributeGetType(value), err, &results[0]));
-  if (!mlirDenseElementsAttrIsSplat(value) && ap_type_elements(&results[0]) > MAX_CONSTANT_ELEMENTS)
+  if (!mlirDenseElementsAttrIsSplat(value) &&
+      ap_type_elements(&results[0]) > AP_MAX_CONSTANT_ELEMENTS)
     return ap_fail(err, AP_INVALID,
                    "is over the limit of %d distinct elements; make it an argument",
-                   MAX_CONSTANT_ELEMENTS);
+                   AP_MAX_CONSTANT_ELEMENTS);
   if (results[0].rank == 0) {
     declared.dtype = results[0].dtype;
     results[0] = declared;

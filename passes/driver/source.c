@@ -5,22 +5,49 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "passes/driver/text_limits.h"
+#include "runtime/io/file_kind.h"
+#include "runtime/io/reader.h"
+#include "runtime/plan/format.h"
 
-enum { MAX_NESTING = 256 };
+enum { MAX_PROGRAM_BYTES = 1 << 28 };
 
-static bool starts_with(const char *bytes, size_t size, const char *prefix) {
-  return size >= strlen(prefix) && memcmp(bytes, prefix, strlen(prefix)) == 0;
+static ap_status check_kind(const char *bytes, size_t size, const char *name, ap_error *err) {
+  const char *kind = ap_file_kind(bytes, size);
+  return kind ? ap_fail(err, AP_INVALID, "%s: expected an MLIR program, but this is %s", name, kind)
+              : AP_OK;
 }
 
-/* By its mark, or by the zero byte that goes with a first character in ASCII. NULL if not UTF-16.
- */
-static const char *utf16_encoding(const char *bytes, size_t size) {
-  if (starts_with(bytes, size, "\xFF\xFE") || (size >= 2 && bytes[0] && !bytes[1]))
-    return "UTF-16LE";
-  if (starts_with(bytes, size, "\xFE\xFF") || (size >= 2 && !bytes[0] && bytes[1]))
-    return "UTF-16BE";
-  return NULL;
+static ap_status read_with(ap_reader *reader, ap_error *err, ap_text *out_bytes) {
+  const ap_text *start = &reader->bytes;
+  AP_TRY(ap_reader_fill(reader, AP_FILE_KIND_BYTES, err));
+  if (ap_plan_recognize(start->data, start->length))
+    return ap_reader_finish(reader, AP_MAX_PLAN_BYTES, err, out_bytes);
+  AP_TRY(check_kind(start->data, start->length, reader->name, err));
+  return ap_reader_finish(reader, MAX_PROGRAM_BYTES, err, out_bytes);
+}
+
+ap_status ap_read_source(const char *path, ap_error *err, ap_text *out_bytes) {
+  ap_reader reader;
+  *out_bytes = (ap_text){0};
+  ap_status status = ap_reader_open(path, err, &reader);
+  if (status == AP_OK)
+    status = read_with(&reader, err, out_bytes);
+  ap_reader_close(&reader);
+  return status;
+}
+
+/* By its mark, or by the zero bytes that go with a first character in ASCII. NULL for UTF-8. */
+static const char *wide_encoding(const char *bytes, size_t size) {
+  if (size < 2)
+    return NULL;
+  bool is_little = memcmp(bytes, "\xFF\xFE", 2) == 0 || (bytes[0] && !bytes[1]);
+  bool is_big = memcmp(bytes, "\xFE\xFF", 2) == 0 || (!bytes[0] && bytes[1]);
+  if (size >= 4 && is_little && !bytes[2] && !bytes[3])
+    return "UTF-32LE";
+  if (size >= 4 && !bytes[0] && !bytes[1] && bytes[3])
+    return "UTF-32BE";
+  return is_little ? "UTF-16LE" : is_big ? "UTF-16BE" : NULL;
 }
 
 static ap_status decode(const char *bytes, size_t size, const char *encoding, ap_error *err,
@@ -42,38 +69,40 @@ static ap_status decode(const char *bytes, size_t size, const char *encoding, ap
                              in - bytes);
 }
 
-/* Strings and comments are skipped. Neither can span a line. */
-static ap_status check_nesting(const char *text, size_t size, const char *name, ap_error *err) {
-  int64_t depth = 0, line = 1;
-  size_t line_start = 0;
-  bool in_string = false, in_comment = false;
-  for (size_t i = 0; i < size; i++) {
-    char c = text[i];
-    if (c == '\n' || c == '\r') {
-      line += c == '\n';
-      line_start = i + 1;
-      in_string = in_comment = false;
-    } else if (in_string) {
-      in_string = c != '"';
-      i += c == '\\' && text[i + 1] != '\n';
-    } else if (!in_comment && c) {
-      in_string = c == '"';
-      in_comment = c == '/' && text[i + 1] == '/';
-      depth += strchr("([{<", c) != NULL;
-      depth -= depth > 0 && strchr(")]}>", c) && !(c == '>' && text[i - 1] == '-');
-    }
-    if (depth > MAX_NESTING)
-      return ap_fail(err, AP_INVALID,
-                     "%s:%" PRId64 ":%zu: brackets nest deeper than the limit of %d", name, line,
-                     i - line_start + 1, MAX_NESTING);
+static void tidy(ap_text *text) {
+  static const char mark[] = "\xEF\xBB\xBF";
+  if (strncmp(text->data, mark, strlen(mark)) == 0) {
+    text->length -= strlen(mark);
+    memmove(text->data, text->data + strlen(mark), text->length + 1);
   }
-  return AP_OK;
+  /* MLIR counts lines by their line feeds. */
+  if (!memchr(text->data, '\n', text->length))
+    for (char *at = text->data; (at = strchr(at, '\r'));)
+      *at = '\n';
+}
+
+static ap_status check_text(ap_text *text, const char *name, ap_error *err) {
+  size_t offset, line_start = 0;
+  ap_status status = ap_check_text_limits(text->data, text->length, err, &offset);
+  if (status == AP_OK)
+    return AP_OK;
+  int64_t line = 1;
+  for (size_t i = 0; i < offset; i++)
+    if (text->data[i] == '\n') {
+      line++;
+      line_start = i + 1;
+    }
+  ap_error_prefix(err, "%s:%" PRId64 ":%zu", name, line, offset - line_start + 1);
+  return status;
 }
 
 static ap_status prepare(const char *bytes, size_t size, const char *name, ap_error *err,
                          ap_text *text) {
-  static const char mark[] = "\xEF\xBB\xBF";
-  const char *encoding = utf16_encoding(bytes, size);
+  AP_TRY(check_kind(bytes, size, name, err));
+  if (size > MAX_PROGRAM_BYTES)
+    return ap_fail(err, AP_INVALID, "%s: the program is over the limit of %d bytes", name,
+                   MAX_PROGRAM_BYTES);
+  const char *encoding = wide_encoding(bytes, size);
   ap_text_append(text, bytes, encoding ? 0 : size);
   ap_status status = encoding ? decode(bytes, size, encoding, err, text) : AP_OK;
   if (status == AP_OK && text->failed)
@@ -82,13 +111,10 @@ static ap_status prepare(const char *bytes, size_t size, const char *name, ap_er
     ap_error_prefix(err, "%s", name);
     return status;
   }
-  if (starts_with(bytes, size, "ML\xEFR"))
+  if (ap_is_bytecode(bytes, size))
     return AP_OK;
-  if (starts_with(text->data, text->length, mark)) {
-    text->length -= strlen(mark);
-    memmove(text->data, text->data + strlen(mark), text->length + 1);
-  }
-  return check_nesting(text->data, text->length, name, err);
+  tidy(text);
+  return check_text(text, name, err);
 }
 
 char *ap_prepare_source(const void *bytes, size_t size, const char *name, ap_error *err,

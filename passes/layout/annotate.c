@@ -1,8 +1,11 @@
 /* Writes --mesh and --shard into the program, and checks what its signature says. */
 #include <fnmatch.h>
 
+#include "base/unicode.h"
 #include "ir/seeds.h"
 #include "passes/passes.h"
+
+enum { MAX_NAME_BYTES = 1 << 16 };
 
 static ap_status check_mark(MlirAttribute mark, const char *name, ap_error *err) {
   if (!mark.ptr || mlirAttributeIsAUnit(mark) || mlirAttributeIsABool(mark))
@@ -17,6 +20,13 @@ static ap_status check_name(ap_program *program, MlirOperation function, ap_side
   MlirStringRef text = ap_string_of(given);
   if (given.ptr && (text.length == 0 || memchr(text.data, 0, text.length)))
     return ap_fail(err, AP_INVALID, "ap.name must be text, and not empty");
+  if (text.length > MAX_NAME_BYTES)
+    return ap_fail(err, AP_INVALID, "ap.name is over the limit of %d bytes", MAX_NAME_BYTES);
+  if (!ap_utf8_is_valid(text.data, text.length))
+    return ap_fail(err, AP_INVALID,
+                   "the name '%.*s' is not in UTF-8, which tensor files and reports need; save the "
+                   "program as UTF-8",
+                   AP_REF_ARGS(text));
   const char *name = ap_function_name(program, function, side, index);
   bool added;
   if (!name || !ap_map_insert(seen, &program->arena, name, strlen(name), 0, &added))
@@ -24,25 +34,6 @@ static ap_status check_name(ap_program *program, MlirOperation function, ap_side
   if (!added && (side == AP_RESULTS || !ap_argument_is(function, index, "ap.copy")))
     return ap_fail(err, AP_INVALID, "two %s are named '%s'",
                    side == AP_RESULTS ? "results" : "arguments", name);
-  return AP_OK;
-}
-
-/* A misspelt ap.param would silently freeze a weight. */
-static ap_status check_mark_names(MlirOperation function, int64_t index, ap_error *err) {
-  static const char *const known[] = {"ap.name", "ap.param", "ap.batch", "ap.state", "ap.copy"};
-  MlirAttribute list = ap_get(function, "arg_attrs");
-  if (!list.ptr)
-    return AP_OK;
-  MlirAttribute marks = mlirArrayAttrGetElement(list, index);
-  for (intptr_t i = 0; i < mlirDictionaryAttrGetNumElements(marks); i++) {
-    MlirStringRef name = mlirIdentifierStr(mlirDictionaryAttrGetElement(marks, i).name);
-    bool fine = name.length < 3 || memcmp(name.data, "ap.", 3) != 0;
-    for (int j = 0; j < AP_COUNT(known); j++)
-      fine |= ap_ref_is(name, known[j]);
-    if (!fine)
-      return ap_fail(err, AP_INVALID, "an argument takes ap.name, ap.param and ap.batch, not %.*s",
-                     AP_REF_ARGS(name));
-  }
   return AP_OK;
 }
 
@@ -54,7 +45,6 @@ static ap_status check_argument(ap_program *program, MlirOperation function, int
   MlirAttribute batch = ap_function_get(function, AP_ARGUMENTS, index, "ap.batch");
   AP_TRY(ap_value_type(program, mlirBlockGetArgument(ap_body_of(function), index), &type));
   AP_TRY(check_name(program, function, AP_ARGUMENTS, index, names));
-  AP_TRY(check_mark_names(function, index, err));
   AP_TRY(check_mark(param, "ap.param", err));
   AP_TRY(check_mark(batch, "ap.batch", err));
   if (ap_is_set(param) && !ap_dtype_is_float(type->dtype))

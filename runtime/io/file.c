@@ -9,39 +9,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static ap_status read_all(int file, int64_t limit_bytes, ap_error *err, ap_text *text) {
-  struct stat info;
-  bool too_large = fstat(file, &info) == 0 && S_ISREG(info.st_mode) && info.st_size > limit_bytes;
-  while (!too_large) {
-    char chunk[1 << 16];
-    ssize_t got = read(file, chunk, sizeof chunk);
-    if (got < 0 && errno == EINTR)
-      continue;
-    if (got < 0)
-      return ap_fail(err, AP_IO, "cannot read it: %s", strerror(errno));
-    ap_text_append(text, chunk, (size_t)got);
-    if (text->failed)
-      return ap_out_of_memory(err);
-    if (got == 0)
-      return AP_OK;
-    too_large = (int64_t)text->length > limit_bytes;
-  }
-  return ap_fail(err, AP_INVALID, "the file is over the limit of %" PRId64 " bytes", limit_bytes);
-}
+#include "runtime/io/reader.h"
 
 ap_status ap_file_read(const char *path, int64_t limit_bytes, ap_error *err, ap_text *out_text) {
+  ap_reader reader;
   *out_text = (ap_text){0};
-  bool is_stdin = strcmp(path, "-") == 0;
-  int file = is_stdin ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0)
-    return ap_fail(err, AP_IO, "%s: cannot open it: %s", path, strerror(errno));
-  ap_status status = read_all(file, limit_bytes, err, out_text);
-  if (!is_stdin)
-    close(file);
-  if (status != AP_OK) {
-    ap_text_release(out_text);
-    ap_error_prefix(err, "%s", is_stdin ? "standard input" : path);
-  }
+  ap_status status = ap_reader_open(path, err, &reader);
+  if (status == AP_OK)
+    status = ap_reader_finish(&reader, limit_bytes, err, out_text);
+  ap_reader_close(&reader);
   return status;
 }
 

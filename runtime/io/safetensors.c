@@ -1,25 +1,25 @@
 #include "runtime/io/safetensors.h"
 
-#include <fcntl.h>
+#include <float.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/checked.h"
 #include "runtime/host/elements.h"
+#include "runtime/host/machine.h"
+#include "runtime/io/file_kind.h"
+#include "runtime/io/reader.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "tensors are stored as they are in memory");
 
 enum { LENGTH_BYTES = 8, MOST_HEADER_BYTES = 100000000 };
-static const int64_t most_piped_bytes = INT64_C(1) << 36;
 static const char metadata_key[] = "__metadata__";
 
-typedef enum number_kind { SIGNED, UNSIGNED, IEEE_FLOAT, BRAIN_FLOAT } number_kind;
+typedef enum number_kind { SIGNED, UNSIGNED, IEEE_FLOAT, BRAIN_FLOAT, E4M3, E5M2 } number_kind;
 
 typedef struct stored_dtype {
   const char *name;
@@ -32,7 +32,7 @@ static const stored_dtype dtypes[] = {
     {"F32", IEEE_FLOAT, 4}, {"BF16", BRAIN_FLOAT, 2}, {"I64", SIGNED, 8},   {"BOOL", UNSIGNED, 1},
     {"F64", IEEE_FLOAT, 8}, {"F16", IEEE_FLOAT, 2},   {"I32", SIGNED, 4},   {"I16", SIGNED, 2},
     {"I8", SIGNED, 1},      {"U64", UNSIGNED, 8},     {"U32", UNSIGNED, 4}, {"U16", UNSIGNED, 2},
-    {"U8", UNSIGNED, 1}};
+    {"U8", UNSIGNED, 1},    {"F8_E4M3", E4M3, 1},     {"F8_E5M2", E5M2, 1}};
 
 const char *ap_stored_dtype_name(ap_dtype dtype) { return dtypes[dtype].name; }
 
@@ -45,34 +45,12 @@ static const stored_dtype *find_dtype(const char *name) {
 
 struct ap_tensor_file {
   const char *path;
-  void *mapping; /* NULL if the bytes are in `piped` */
-  ap_text piped;
+  void *mapping;    /* NULL if the bytes are the reader's or the caller's */
+  ap_reader reader; /* of what cannot be mapped */
   const char *bytes;
   int64_t size, data_start;
   json_t *header;
 };
-
-static ap_status load_bytes(ap_tensor_file *file, ap_error *err) {
-  struct stat info;
-  bool is_plain = strcmp(file->path, "-") != 0 && stat(file->path, &info) == 0 &&
-                  S_ISREG(info.st_mode) && info.st_size > 0;
-  int descriptor = is_plain ? open(file->path, O_RDONLY | O_CLOEXEC) : -1;
-  if (descriptor >= 0) {
-    void *mapping = fstat(descriptor, &info) == 0
-                        ? mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
-                        : MAP_FAILED;
-    close(descriptor);
-    if (mapping != MAP_FAILED) {
-      file->bytes = file->mapping = mapping;
-      file->size = info.st_size;
-      return AP_OK;
-    }
-  }
-  AP_TRY(ap_file_read(file->path, most_piped_bytes, err, &file->piped));
-  file->bytes = file->piped.data;
-  file->size = (int64_t)file->piped.length;
-  return AP_OK;
-}
 
 /* An entry that no plan could use is still valid: its rank or dtype matter only if it is wanted. */
 static ap_status read_entry(const ap_tensor_file *file, const char *name, json_t *entry,
@@ -107,21 +85,39 @@ static ap_status read_entry(const ap_tensor_file *file, const char *name, json_t
   return AP_OK;
 }
 
-static ap_status read_header(ap_tensor_file *file, ap_error *err) {
+/* Negative if the file does not start with a length that a header can have. */
+static int64_t header_bytes(const ap_tensor_file *file) {
   uint64_t length = UINT64_MAX;
   if (file->size >= LENGTH_BYTES)
     memcpy(&length, file->bytes, LENGTH_BYTES);
-  if (length > MOST_HEADER_BYTES || (int64_t)length > file->size - LENGTH_BYTES)
-    return ap_fail(err, AP_INVALID,
-                   "the file is not in the safetensors format, is cut short, or has a header over "
-                   "the limit of 100 MB");
-  file->data_start = LENGTH_BYTES + (int64_t)length;
+  return length > MOST_HEADER_BYTES ? -1 : (int64_t)length;
+}
+
+static ap_status parse_header(ap_tensor_file *file, ap_error *err) {
+  int64_t length = header_bytes(file);
+  bool has_header = file->size > LENGTH_BYTES && file->bytes[LENGTH_BYTES] == '{';
+  const char *kind = ap_file_kind(file->bytes, (size_t)file->size);
+  if (length < 0 && has_header && !file->bytes[LENGTH_BYTES - 1])
+    return ap_fail(err, AP_INVALID, "the safetensors header is over the limit of 100 MB");
+  if (length <= 0 || (length > file->size - LENGTH_BYTES && !has_header))
+    return ap_fail(err, AP_INVALID, "expected a safetensors file, but this is %s",
+                   kind              ? kind
+                   : file->size == 0 ? "empty"
+                                     : "something else, or cut short");
+  if (length > file->size - LENGTH_BYTES)
+    return ap_fail(err, AP_INVALID, "the file is cut short inside its safetensors header");
+  file->data_start = LENGTH_BYTES + length;
   json_error_t fault;
-  file->header = json_loadb(file->bytes + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, &fault);
+  file->header = json_loadb(file->bytes + LENGTH_BYTES, (size_t)length,
+                            JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &fault);
   if (!json_is_object(file->header))
     return ap_fail(err, AP_INVALID, "the safetensors header is not valid: %s",
                    file->header ? "it is not an object" : fault.text);
   json_object_del(file->header, metadata_key);
+  return AP_OK;
+}
+
+static ap_status check_entries(const ap_tensor_file *file, ap_error *err) {
   const char *name;
   json_t *entry;
   json_object_foreach(file->header, name, entry) {
@@ -131,18 +127,66 @@ static ap_status read_header(ap_tensor_file *file, ap_error *err) {
   return AP_OK;
 }
 
+static ap_status named(const ap_tensor_file *file, ap_status status, ap_error *err) {
+  if (status != AP_OK)
+    ap_error_prefix(err, "%s", file->path);
+  return status;
+}
+
+static ap_status read_up_to(ap_tensor_file *file, int64_t size, ap_error *err) {
+  AP_TRY(ap_reader_fill(&file->reader, size, err));
+  file->bytes = file->reader.bytes.data;
+  file->size = (int64_t)file->reader.bytes.length;
+  return AP_OK;
+}
+
+/* A stream is read only as far as its header says, since it may have no end. */
+static ap_status read_stream(ap_tensor_file *file, ap_error *err) {
+  AP_TRY(read_up_to(file, LENGTH_BYTES, err));
+  int64_t length = header_bytes(file), data_bytes = 0;
+  AP_TRY(read_up_to(file, length > 0 ? LENGTH_BYTES + length : AP_FILE_KIND_BYTES, err));
+  AP_TRY(named(file, parse_header(file, err), err));
+  const char *name;
+  json_t *entry;
+  json_object_foreach(file->header, name, entry) {
+    const json_t *end = json_array_get(json_object_get(entry, "data_offsets"), 1);
+    data_bytes = ap_max(data_bytes, json_integer_value(end));
+  }
+  if (data_bytes > ap_machine_memory_bytes())
+    return ap_fail(err, AP_NO_MEMORY,
+                   "%s: its %" PRId64 " bytes of tensors are over the limit for a stream, which is "
+                   "the available memory; give it as a file",
+                   file->path, data_bytes);
+  return read_up_to(file, file->data_start + data_bytes, err);
+}
+
+static ap_status load(ap_tensor_file *file, ap_error *err) {
+  ap_reader *reader = &file->reader;
+  if (!file->bytes) {
+    AP_TRY(ap_reader_open(file->path, err, reader));
+    file->path = reader->name;
+    void *mapping = reader->file_bytes > 0 ? mmap(NULL, (size_t)reader->file_bytes, PROT_READ,
+                                                  MAP_PRIVATE, reader->descriptor, 0)
+                                           : MAP_FAILED;
+    if (mapping == MAP_FAILED)
+      return read_stream(file, err);
+    file->bytes = file->mapping = mapping;
+    file->size = reader->file_bytes;
+    ap_reader_close(reader);
+  }
+  return named(file, parse_header(file, err), err);
+}
+
 /* `source` has a path, and bytes unless they are still to be loaded. */
 static ap_status open_file(ap_tensor_file source, ap_error *err, ap_tensor_file **out_file) {
   ap_tensor_file *file = *out_file = malloc(sizeof *file);
   if (!file)
     return ap_out_of_memory(err);
   *file = source;
-  ap_status status = file->bytes ? AP_OK : load_bytes(file, err);
-  if (status == AP_OK) {
-    status = read_header(file, err);
-    if (status != AP_OK)
-      ap_error_prefix(err, "%s", file->path);
-  }
+  file->reader.descriptor = -1;
+  ap_status status = load(file, err);
+  if (status == AP_OK)
+    status = named(file, check_entries(file, err), err);
   if (status != AP_OK) {
     ap_tensor_file_close(file);
     *out_file = NULL;
@@ -165,7 +209,7 @@ void ap_tensor_file_close(ap_tensor_file *file) {
     return;
   if (file->mapping)
     munmap(file->mapping, (size_t)file->size);
-  ap_text_release(&file->piped);
+  ap_reader_close(&file->reader);
   json_decref(file->header);
   free(file);
 }
@@ -200,6 +244,16 @@ static double half_to_double(uint64_t bits) {
   return bits >> 15 ? -size : size;
 }
 
+/* It has no infinity, and one NaN of each sign. */
+static double e4m3_to_double(uint64_t bits) {
+  int exponent = (int)(bits >> 3 & 15);
+  double fraction = (double)(bits & 7);
+  double size = (bits & 127) == 127 ? NAN
+                : exponent == 0     ? fraction * 0x1p-9
+                                    : (8 + fraction) * (double)(1 << exponent) * 0x1p-10;
+  return bits >> 7 ? -size : size;
+}
+
 typedef struct number {
   double real;
   int64_t integer;
@@ -221,6 +275,8 @@ static number read_number(const stored_dtype *dtype, const char *data) {
     return (number){(double)integer, integer, true};
   }
   double real = dtype->kind == BRAIN_FLOAT ? ap_bf16_to_float((uint16_t)stored.bits)
+                : dtype->kind == E4M3      ? e4m3_to_double(stored.bits)
+                : dtype->kind == E5M2      ? half_to_double(stored.bits << 8)
                 : dtype->bytes == 2        ? half_to_double(stored.bits)
                 : dtype->bytes == 4        ? stored.f32
                                            : stored.f64;
@@ -233,6 +289,9 @@ ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first
   const stored_dtype *stored = find_dtype(tensor->dtype);
   for (int64_t i = 0; i < count; i++) {
     number n = read_number(stored, tensor->data + (first + i) * stored->bytes);
+    if (ap_dtype_is_float(dtype) && isfinite(n.real) && fabs(n.real) > FLT_MAX)
+      return ap_fail(err, AP_INVALID, "element %" PRId64 " of '%.200s' is %g, too large for %s",
+                     first + i, tensor->name, n.real, ap_dtype_name(dtype));
     if (ap_dtype_is_float(dtype))
       ap_element_set(dtype, target, i, n.real);
     else if (n.is_integer && dtype == AP_I64)

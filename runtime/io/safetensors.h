@@ -34,8 +34,8 @@ AP_NODISCARD ap_status ap_tensor_file_find(const ap_tensor_file *file, const cha
 /* As "F32". */
 const char *ap_stored_dtype_name(ap_dtype dtype);
 
-/* Converts `count` elements from number `first` on. Floats are rounded; a value that an integer or
- * an i1 cannot hold exactly is refused. */
+/* Converts `count` elements from number `first` on. Floats are rounded; a value that is finite but
+ * beyond their range, or that an integer or an i1 cannot hold exactly, is refused. */
 AP_NODISCARD ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first,
                                                 int64_t count, ap_dtype dtype, void *target,
                                                 ap_error *err);

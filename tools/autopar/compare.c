@@ -177,7 +177,8 @@ static ap_status conclude(const comparison *c, FILE *log, ap_error *err) {
   worst = find_worst(c, part_of_tolerance);
   int64_t noisy = count_noisy(c);
   fprintf(log, "check against one rank passed for %" PRId64 " tensor%s; at worst, %s\n",
-          c->verdicts.count, c->verdicts.count == 1 ? "" : "s", ap_name_phrase(describe(c, worst).text).text);
+          c->verdicts.count, c->verdicts.count == 1 ? "" : "s",
+          ap_name_phrase(describe(c, worst).text).text);
   if (noisy > 0)
     fprintf(log,
             "note: %" PRId64 " of them missed the tolerance, but one rank moves about as far when "

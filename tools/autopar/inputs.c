@@ -100,8 +100,8 @@ ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inpu
     AP_TRY(ap_tensor_file_find(out_inputs->file, info.name, err, &stored));
     AP_TRY(check_shape(c, &info, &stored, err));
     if (!c->is_follower && needs_converting(&info, &stored) && converted++ < MOST_NOTES)
-      fprintf(stderr, "note: converting '%.200s' from %s to %s\n", ap_name_phrase(info.name).text, stored.dtype,
-              ap_stored_dtype_name(info.dtype));
+      fprintf(stderr, "note: converting '%.200s' from %s to %s\n", ap_name_phrase(info.name).text,
+              stored.dtype, ap_stored_dtype_name(info.dtype));
   }
   if (!c->is_follower && converted > MOST_NOTES)
     fprintf(stderr, "note: converting %" PRId64 " more\n", converted - MOST_NOTES);

@@ -1,0 +1,15 @@
+/* Catches misspelt attributes and ops, which MLIR would pass over or only call unknown. */
+#ifndef AP_IR_MARKS_H
+#define AP_IR_MARKS_H
+
+#include "ir/program.h"
+
+/* The ap.* attributes of a function's arguments, results and ops. A misspelt ap.param would
+ * silently freeze a weight. */
+AP_NODISCARD ap_status ap_check_marks(ap_program *program, MlirOperation function);
+
+/* If `message` is the parser's about an op that it does not know, the nearest known one, which
+ * lives as long as the context. Otherwise NULL. */
+const char *ap_nearest_op(MlirContext context, const char *message);
+
+#endif

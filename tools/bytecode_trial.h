@@ -1,0 +1,12 @@
+/* MLIR's bytecode reader can crash, spin or take all memory on a damaged file, and no look at the
+ * bytes beforehand can tell. So the commands first let a child process read it, within limits. */
+#ifndef AP_TOOLS_BYTECODE_TRIAL_H
+#define AP_TOOLS_BYTECODE_TRIAL_H
+
+#include "base/text.h"
+
+/* Accepts text at once. What MLIR itself refuses is left for the real reading to report. It forks,
+ * so it belongs before the first thread. */
+AP_NODISCARD ap_status try_bytecode(const ap_text *source, const char *name, ap_error *err);
+
+#endif
