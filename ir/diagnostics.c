@@ -17,7 +17,7 @@ static MlirLogicalResult hear(MlirDiagnostic diagnostic, void *user_data) {
   mlirDiagnosticPrint(diagnostic, ap_append_ref, &text);
   if (is_error && !text.failed) {
     listener->status = ap_fail(listener->err, AP_INVALID, "%s", text.data);
-    ap_nearest_suggest(&(ap_nearest){.best = ap_nearest_op(listener->context, text.data)},
+    ap_nearest_suggest(&(ap_nearest){.best = ap_nearest_known(listener->context, text.data)},
                        listener->err);
   } else {
     const char *warning = is_error ? NULL : ap_text_finish(&text, listener->arena);

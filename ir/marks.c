@@ -74,9 +74,11 @@ ap_status ap_check_marks(ap_program *program, MlirOperation function) {
   return AP_OK;
 }
 
-const char *ap_nearest_op(MlirContext context, const char *message) {
+const char *ap_nearest_known(MlirContext context, const char *message) {
   static const char *const leads[] = {"custom op '", "unregistered operation '"};
   static const char *const others[] = {"ap.mesh", "func.func", "func.return", "builtin.module"};
+  if (strstr(message, "unknown attribute `") && strstr(message, "in dialect `ap`"))
+    return "#ap.dist";
   const char *name = NULL;
   for (int i = 0; i < AP_COUNT(leads); i++)
     if (strstr(message, leads[i]))

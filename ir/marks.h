@@ -8,8 +8,8 @@
  * silently freeze a weight. */
 AP_NODISCARD ap_status ap_check_marks(ap_program *program, MlirOperation function);
 
-/* If `message` is the parser's about an op that it does not know, the nearest known one, which
- * lives as long as the context. Otherwise NULL. */
-const char *ap_nearest_op(MlirContext context, const char *message);
+/* If `message` is the parser's about an op or attribute that it does not know, the nearest known
+ * one, which lives as long as the context. Otherwise NULL. */
+const char *ap_nearest_known(MlirContext context, const char *message);
 
 #endif

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "codegen/schedule_list.h"
 
@@ -184,6 +185,9 @@ static ap_status parse_optimizer(parser *p, char *text) {
 static ap_status parse_target(parser *p, char *text) {
   static const char *const words[] = {[AP_TARGET_CPU] = "cpu", [AP_TARGET_CUDA] = "cuda"};
   int index;
+  /* The nearest spelling is the opposite of what is meant. */
+  if (strcasecmp(text, "gpu") == 0)
+    return ap_fail(p->err, AP_BAD_OPTION, "expected cpu or cuda; did you mean 'cuda'?");
   AP_TRY(parse_word(p, text, words, AP_COUNT(words), &index));
   p->values->target = (ap_target)index;
   return AP_OK;

@@ -5,6 +5,7 @@ runtime_sources = files(
   'checkpoint/match.c',
   'checkpoint/save.c',
   'device/c_compiler.c',
+  'device/cache_pruning.c',
   'device/cpu.c',
   'device/cpu_blas.c',
   'device/cpu_kernels.c',

@@ -18,7 +18,7 @@ int main(int argc, char **argv) {
   MlirDialectRegistry registry = mlirDialectRegistryCreate();
   ap_register_dialects(registry);
   ap_register_passes();
-  int status = ap_bridge_opt_main(argc, argv, registry, (ap_opt_hooks){load, ap_nearest_op});
+  int status = ap_bridge_opt_main(argc, argv, registry, (ap_opt_hooks){load, ap_nearest_known});
   mlirDialectRegistryDestroy(registry);
   return status;
 }

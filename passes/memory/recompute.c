@@ -169,14 +169,19 @@ static ap_status copy_segment(recomputing *r, const segment *own) {
   return b.status;
 }
 
+/* A prefix with fewer parts than the glob is not suggested, since it would merge segments. */
 static ap_status refuse_unmatched(ap_program *program, const ap_operations *ops, const char *glob) {
   ap_nearest nearest = {.wanted = glob, .is_glob = true};
   ap_map seen = {0};
+  int64_t glob_dots = 0;
+  for (const char *c = glob; *c; c++)
+    glob_dots += *c == '.';
   for (int64_t i = 0; i < ops->count; i++) {
     MlirStringRef scope = ap_string_of(ap_get(ops->items[i], "ap.scope"));
+    int64_t dots = 0;
     for (size_t end = 1; end <= scope.length; end++) {
       bool is_new = false;
-      if (end == scope.length || scope.data[end] == '.')
+      if (end == scope.length || (scope.data[end] == '.' && ++dots > glob_dots))
         ap_map_insert(&seen, &program->arena, scope.data, end, 0, &is_new);
       const char *prefix = is_new ? ap_arena_string(&program->arena, scope.data, end) : NULL;
       if (prefix)

@@ -117,8 +117,8 @@ static ap_status compile(const ap_nvrtc *nvrtc, const char *source, const char *
 }
 
 /* Fills in the bytes, in `scratch`, of an image that has its architecture. */
-static ap_status find_or_compile(const ap_plan *plan, const ap_kernel_cache *cache,
-                                 ap_arena *scratch, ap_error *err, ap_image *image) {
+static ap_status find_or_compile(const ap_plan *plan, ap_kernel_cache *cache, ap_arena *scratch,
+                                 ap_error *err, ap_image *image) {
   ap_nvrtc nvrtc;
   AP_TRY(ap_nvrtc_load(err, &nvrtc));
   AP_TRY(check_supported(&nvrtc, capability_of(image->arch), scratch, err));

@@ -28,6 +28,7 @@ typedef struct ap_kernel_library {
   int64_t kernel_bytes;
   ap_text source;
   ap_digest key;
+  bool is_built;
   void *handle;
 } library;
 
@@ -35,6 +36,7 @@ typedef struct build {
   ap_path compiler;
   ap_kernel_cache cache;
   AP_VEC(library *) missing;
+  bool waits; /* for a library that another run is building */
   _Atomic int64_t next;
   atomic_bool failed;
   ap_status status; /* of the first failure, as is `err` */
@@ -71,6 +73,13 @@ static ap_status group_kernels(ap_cpu_kernels *kernels, const ap_plan *plan, boo
   return AP_OK;
 }
 
+static bool is_cached(const build *b, library *l) {
+  ap_text cached = {0};
+  l->is_built = l->is_built || ap_kernel_cache_read(&b->cache, l->key, "so", &cached);
+  ap_text_release(&cached);
+  return l->is_built;
+}
+
 static ap_status find_missing(ap_cpu_kernels *kernels, build *b, ap_error *err) {
   ap_text tools = {0};
   ap_c_compiler_describe(&b->compiler, &tools);
@@ -84,27 +93,32 @@ static ap_status find_missing(ap_cpu_kernels *kernels, build *b, ap_error *err) 
     ap_digest parts[] = {
         tools_key, ap_digest_of(l->source.data, l->source.length), {l->optimize, 0}};
     l->key = ap_digest_of(parts, sizeof parts);
-    ap_text cached;
-    if (ap_kernel_cache_read(&b->cache, l->key, "so", &cached))
-      ap_text_release(&cached);
-    else
+    if (!is_cached(b, l))
       AP_TRY_PUSH(&kernels->arena, &b->missing, err, l);
   }
   return AP_OK;
+}
+
+static ap_status build_library(build *b, library *l, ap_error *err) {
+  ap_text code;
+  AP_TRY(ap_c_compiler_build(&b->compiler, &b->cache, &l->source, l->optimize, err, &code));
+  ap_status status = ap_kernel_cache_write(&b->cache, l->key, "so", code.data, code.length, err);
+  ap_text_release(&code);
+  l->is_built = status == AP_OK;
+  return status;
 }
 
 static void build_libraries(void *context, int64_t member, int64_t members) {
   (void)member, (void)members;
   build *b = context;
   for (int64_t i; !b->failed && (i = b->next++) < b->missing.count;) {
-    const library *l = b->missing.items[i];
+    library *l = b->missing.items[i];
+    int claim;
+    if (l->is_built || !ap_kernel_cache_claim(&b->cache, l->key, b->waits, &claim))
+      continue;
     ap_error err;
-    ap_text code;
-    ap_status status =
-        ap_c_compiler_build(&b->compiler, &b->cache, &l->source, l->optimize, &err, &code);
-    if (status == AP_OK)
-      status = ap_kernel_cache_write(&b->cache, l->key, "so", code.data, code.length, &err);
-    ap_text_release(&code);
+    ap_status status = is_cached(b, l) ? AP_OK : build_library(b, l, &err);
+    ap_kernel_cache_unclaim(&b->cache, l->key, claim);
     if (status != AP_OK && !atomic_exchange(&b->failed, true)) {
       b->status = status;
       *b->err = err;
@@ -132,6 +146,9 @@ static ap_status load_through_cache(ap_cpu_kernels *kernels, build *b, int64_t c
     ap_team *team;
     int64_t builders = ap_min(cores, b->missing.count);
     AP_TRY(ap_team_start(builders, false, err, &team));
+    ap_team_run(team, builders, build_libraries, b);
+    b->waits = true;
+    b->next = 0;
     ap_team_run(team, builders, build_libraries, b);
     ap_team_stop(team);
     AP_TRY(b->status);

@@ -2,16 +2,23 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <time.h>
 #include <unistd.h>
 
+#include "base/checked.h"
+#include "runtime/device/cache_pruning.h"
+#include "runtime/host/machine.h"
 #include "runtime/io/file.h"
 
 static const int64_t largest_entry_bytes = INT64_C(1) << 31;
+enum { DEFAULT_MEGABYTES = 1000, LOCK_PATIENCE_SECONDS = 20, LOCK_RETRY_NANOSECONDS = 5000000 };
 
 static const char *variable(const char *name) {
   const char *value = getenv(name);
@@ -33,10 +40,15 @@ static const char *adopt(ap_kernel_cache *cache, const char *parent, const char 
       (int)sizeof cache->folder)
     return "its name is too long";
   make_folders(cache->folder);
+  /* The real path stays this folder if a link changes, and no compiler takes it for a flag. */
+  char real[PATH_MAX];
   struct stat info;
   struct statvfs volume;
-  if (stat(cache->folder, &info) != 0 || !S_ISDIR(info.st_mode))
+  if (!realpath(cache->folder, real) || stat(real, &info) != 0 || !S_ISDIR(info.st_mode))
     return "it is not a folder and cannot be made one";
+  if (strlen(real) >= sizeof cache->folder)
+    return "its name is too long";
+  memcpy(cache->folder, real, strlen(real) + 1);
   if (info.st_uid != geteuid() || info.st_mode & (S_IWGRP | S_IWOTH))
     return "it holds code, so it must be yours and writable by no one else";
   if (access(cache->folder, W_OK | X_OK) != 0)
@@ -46,8 +58,7 @@ static const char *adopt(ap_kernel_cache *cache, const char *parent, const char 
   return NULL;
 }
 
-ap_status ap_kernel_cache_open(ap_error *err, ap_kernel_cache *out_cache) {
-  out_cache->is_temporary = false;
+static ap_status choose_folder(ap_error *err, ap_kernel_cache *out_cache) {
   const char *chosen = variable("AUTOPAR_CACHE_DIR");
   if (chosen) {
     const char *fault = adopt(out_cache, chosen, "");
@@ -68,10 +79,49 @@ ap_status ap_kernel_cache_open(ap_error *err, ap_kernel_cache *out_cache) {
   return AP_OK;
 }
 
+/* False only if another holds the lock. A file system without locks grants them all. */
+static bool take_lock(int descriptor, int kind, double patience_seconds) {
+  double end = ap_seconds_now() + patience_seconds;
+  while (flock(descriptor, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (ap_seconds_now() >= end)
+      return false;
+    nanosleep(&(struct timespec){.tv_nsec = LOCK_RETRY_NANOSECONDS}, NULL);
+  }
+  return true;
+}
+
+static ap_status read_size(ap_error *err, int64_t *out_bytes) {
+  const char *given = variable("AUTOPAR_CACHE_MB");
+  char *end = NULL;
+  int64_t megabytes = given ? strtoll(given, &end, 10) : DEFAULT_MEGABYTES;
+  if ((end && *end) || megabytes < 0 || !ap_checked_mul(megabytes, 1000000, out_bytes))
+    return ap_fail(err, AP_INVALID, "AUTOPAR_CACHE_MB=%.100s: expected a whole number, 0 or more",
+                   given);
+  return AP_OK;
+}
+
+ap_status ap_kernel_cache_open(ap_error *err, ap_kernel_cache *out_cache) {
+  *out_cache = (ap_kernel_cache){.descriptor = -1};
+  AP_TRY(read_size(err, &out_cache->most_bytes));
+  AP_TRY(choose_folder(err, out_cache));
+  out_cache->descriptor = open(out_cache->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (out_cache->descriptor >= 0)
+    take_lock(out_cache->descriptor, LOCK_SH, LOCK_PATIENCE_SECONDS);
+  return AP_OK;
+}
+
 void ap_kernel_cache_close(ap_kernel_cache *cache) {
   if (cache->is_temporary)
     ap_kernel_cache_remove_workspace(cache->folder);
   cache->is_temporary = false;
+  if (cache->descriptor < 0)
+    return;
+  if (cache->has_grown && take_lock(cache->descriptor, LOCK_EX, 0))
+    ap_kernel_cache_prune(cache);
+  /* A child that another thread has just forked shares the descriptor, so closing is not enough. */
+  flock(cache->descriptor, LOCK_UN);
+  close(cache->descriptor);
+  cache->descriptor = -1;
 }
 
 ap_path ap_kernel_cache_path(const ap_kernel_cache *cache, ap_digest key, const char *suffix) {
@@ -92,6 +142,7 @@ bool ap_kernel_cache_read(const ap_kernel_cache *cache, ap_digest key, const cha
     ap_digest checksum = ap_digest_of(out_bytes->data, out_bytes->length);
     if (memcmp(&checksum, out_bytes->data + out_bytes->length, sizeof checksum) == 0) {
       out_bytes->data[out_bytes->length] = '\0';
+      utimensat(AT_FDCWD, path.text, NULL, 0);
       return true;
     }
   }
@@ -99,21 +150,45 @@ bool ap_kernel_cache_read(const ap_kernel_cache *cache, ap_digest key, const cha
   return false;
 }
 
-ap_status ap_kernel_cache_write(const ap_kernel_cache *cache, ap_digest key, const char *suffix,
+ap_status ap_kernel_cache_write(ap_kernel_cache *cache, ap_digest key, const char *suffix,
                                 const void *bytes, size_t size, ap_error *err) {
   ap_path path = ap_kernel_cache_path(cache, key, suffix);
   ap_digest checksum = ap_digest_of(bytes, size);
   ap_file_writer writer;
   AP_TRY(ap_file_begin(path.text, err, &writer));
+  cache->has_grown = true;
   fchmod(fileno(writer.stream), 0600);
   ap_file_append(&writer, bytes, size);
   ap_file_append(&writer, &checksum, sizeof checksum);
   return ap_file_commit(&writer, false, err);
 }
 
+static ap_path claim_path(const ap_kernel_cache *cache, ap_digest key) {
+  ap_path path;
+  snprintf(path.text, sizeof path.text, "%s/.autopar-claim-%016" PRIx64, cache->folder, key.low);
+  return path;
+}
+
+bool ap_kernel_cache_claim(const ap_kernel_cache *cache, ap_digest key, bool waits,
+                           int *out_claim) {
+  *out_claim = open(claim_path(cache, key).text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  if (*out_claim < 0 || take_lock(*out_claim, LOCK_EX, waits ? LOCK_PATIENCE_SECONDS : 0) || waits)
+    return true;
+  close(*out_claim);
+  return false;
+}
+
+void ap_kernel_cache_unclaim(const ap_kernel_cache *cache, ap_digest key, int claim) {
+  if (claim < 0)
+    return;
+  unlink(claim_path(cache, key).text);
+  flock(claim, LOCK_UN);
+  close(claim);
+}
+
 ap_status ap_kernel_cache_make_workspace(const ap_kernel_cache *cache, ap_error *err,
                                          ap_path *out_folder) {
-  snprintf(out_folder->text, sizeof out_folder->text, "%s/build-XXXXXX", cache->folder);
+  snprintf(out_folder->text, sizeof out_folder->text, "%s/.autopar-build-XXXXXX", cache->folder);
   if (!mkdtemp(out_folder->text))
     return ap_fail(err, AP_IO, "%s: cannot make a folder in it: %s", cache->folder,
                    strerror(errno));

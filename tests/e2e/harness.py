@@ -20,6 +20,7 @@ Tensors = dict[str, np.ndarray]
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("AUTOPAR") or ROOT / "build/tools/autopar").resolve()
+OPT = BINARY.with_name("autopar-opt")
 EXTRA_FLAGS = shlex.split(os.environ.get("AUTOPAR_TEST_FLAGS", ""))
 ARCH = os.environ.get("AUTOPAR_TEST_ARCH")
 # The system's compiler takes most of a small run's time.
@@ -128,6 +129,11 @@ class Autopar:
         got, _, err = self.call(*words)
         assert got == status, f"exit status {got}, not {status}: {err.strip()}"
         return err
+
+    def opt(self, *words: object) -> str:
+        """Returns what autopar-opt prints."""
+        command = [str(OPT), *map(str, words)]
+        return subprocess.check_output(command, text=True, timeout=PATIENCE_SECONDS)
 
     def explain(self, program: Path, *flags: object) -> Json:
         return json.loads(self.succeed("explain", program, "--json", *flags)[0])

@@ -1,10 +1,9 @@
 """A program means the same however an editor or a tool saved it."""
 
 import json
-import subprocess
 
 import pytest
-from harness import BINARY, assert_same_bits
+from harness import assert_same_bits
 from models import network
 
 TEXT = "// naïve comment\n" + str(network())
@@ -13,6 +12,11 @@ SAVED = {
     "UTF-16": TEXT.encode("utf-16"),
     "UTF-16, big-endian": ("\ufeff" + TEXT).encode("utf-16-be"),
     "UTF-16 with no mark": TEXT.encode("utf-16-le"),
+    "UTF-32": TEXT.encode("utf-32"),
+    "UTF-32, big-endian": TEXT.encode("utf-32-be"),
+    "pasted from a page": TEXT.replace("  ", "\u00a0\u200b").encode(),
+    "joined files": "// a header\n".encode("utf-8-sig") + TEXT.encode("utf-8-sig"),
+    "CR": TEXT.replace("\n", "\r").encode(),
     "CRLF": TEXT.replace("\n", "\r\n").encode(),
     "UTF-16 and CRLF": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "Latin-1": TEXT.encode("latin-1"),
@@ -34,7 +38,7 @@ def test_text(autopar, form):
 @pytest.mark.parametrize("flag", ["--emit-bytecode", "--mlir-print-op-generic", "--canonicalize"])
 def test_what_autopar_opt_writes(autopar, flag):
     program, written = autopar.write(TEXT), autopar.folder / "written"
-    subprocess.run([BINARY.with_name("autopar-opt"), program, flag, "-o", written], check=True)
+    autopar.opt(program, flag, "-o", written)
     assert_same_bits(outputs(autopar, written), outputs(autopar, program))
 
 
@@ -45,9 +49,23 @@ def test_standard_input(autopar):
     assert json.loads(out)["steps"][0]["loss"] == autopar.run(autopar.write(TEXT), *flags).losses[0]
 
 
+def test_spaces_in_flag_lists(autopar):
+    spaced = (
+        "--betas= 0.8 , 0.9",
+        "--lr-schedule=warmup = 1, cosine ",
+        "--shard=a0 = tp + dp, _",
+    )
+    program, flags = autopar.write(TEXT), ("--optimizer=adamw", "--steps", " 3 ")
+    plain = autopar.run(program, *flags, *(flag.replace(" ", "") for flag in spaced))
+    assert_same_bits(autopar.run(program, *flags, *spaced).tensors, plain.tensors)
+    passes = "--ap-optimizer=optimizer=adamw betas=0.8, 0.9"
+    assert autopar.opt(program, passes) == autopar.opt(program, passes.replace(", ", ","))
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_an_error_keeps_its_line(autopar, encoding):
+def test_an_error_keeps_its_line(autopar, encoding, line_end):
     lines = TEXT.replace("ap.tanh", "ap.tan").splitlines()
     line = 1 + next(index for index, text in enumerate(lines) if "ap.tan" in text)
-    autopar.write("\r\n".join(lines).encode(encoding))
+    autopar.write(line_end.join(lines).encode(encoding))
     assert f"program.mlir:{line}:9:" in autopar.refuse("explain", "program.mlir")

@@ -2,12 +2,13 @@
 
 import os
 import re
+import subprocess
 from random import Random
 
 import numpy as np
 import pytest
 from cases import draw
-from harness import save
+from harness import OPT, assert_same_bits, save
 
 PROGRAM = """\
 ap.mesh @m axes = ["dp", "tp"] shape = [2, 2]
@@ -82,6 +83,88 @@ def test_a_wrong_program_is_located(autopar, old, new, line, cause):
 )
 def test_a_wrong_flag_is_named(autopar, flags, status, cause):
     assert cause in autopar.refuse("run", autopar.write(PROGRAM), *flags.split(), status=status)
+
+
+SCOPED = (
+    PROGRAM.replace("{dim = 1}", '{dim = 1, ap.scope = "model.layers.0.mlp"}')
+    .replace("(tensor<f32>) {", '(tensor<f32> {ap.name = "loss"}) {')
+    .replace('"w"', '"model.layers.0.weight"')
+)
+
+
+def refused_by_opt(*words):
+    done = subprocess.run([OPT, *words], capture_output=True, text=True, check=False)
+    assert done.returncode == 1, done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "meant"),
+    [
+        ("ap.relu", "ap.rleu", "ap.relu"),
+        ("ap.relu", "relu", "ap.relu"),
+        ("ap.relu %x", '"ap.ReLU"(%x)', "ap.relu"),
+        ("ap.mesh", "ap.mseh", "ap.mesh"),
+        ("#ap.dist", "#ap.dits", "#ap.dist"),
+        ("ap.param", "ap.parm", "ap.param"),
+        ("ap.param", "pa.param", "ap.param"),
+        ('ap.name = "loss"', 'ap.nmae = "loss"', "ap.name"),
+        ("ap.scope", "ap.scop", "ap.scope"),
+        ("dim = 1", "dims = 1", "dim"),
+        ('[["dp"], []]', '[["pd"], []]', "dp"),
+        ("<@m,", "<@M,", "m"),
+    ],
+)
+def test_a_misspelt_name_gets_the_nearest(autopar, old, new, meant):
+    program = autopar.write(SCOPED.replace(old, new))
+    wanted = rf"program\.mlir:\d+:\d+: .*; did you mean '{meant}'\?"
+    assert re.search(wanted, autopar.refuse("explain", program))
+    assert re.search(wanted, refused_by_opt(program, "--ap-autodiff"))
+
+
+def test_attributes_of_other_dialects_are_no_misspellings(autopar):
+    marks = 'ap.batch, op.name = "a", tf.param'
+    autopar.succeed("explain", autopar.write(SCOPED.replace("ap.batch", marks)))
+
+
+@pytest.mark.parametrize(
+    ("option", "meant"),
+    [
+        ("optimiser=sgd", "(--)?optimizer"),
+        ("optimizer=AdamW", "adamw"),
+        ("schedule=1F1B", "1f1b"),
+        ("target=gpu", "cuda"),
+        ("sequence-parallel=pt", "tp"),
+        ("shard=*.wieght=_,tp", "model.layers.0.weight"),
+        ("recompute=model.layer.*", "model.layers.0"),
+    ],
+)
+def test_a_misspelt_option_gets_the_nearest(autopar, option, meant):
+    program, wanted = autopar.write(SCOPED), rf"; did you mean '{meant}'\?"
+    for verb in ("run", "compile", "explain"):
+        status, _, message = autopar.call(verb, program, "--optimizer=sgd", f"--{option}", "-o=p")
+        assert status in (1, 2) and re.search(wanted, message), message
+    assert re.search(wanted, refused_by_opt(program, f"--ap-pipeline=optimizer=sgd {option}"))
+
+
+def test_a_plan_larger_than_memory(autopar):
+    program = autopar.write(PROGRAM.replace("<8x", f"<{2**42}x"))
+    assert re.search("needs .* GB of memory", autopar.refuse("run", program))
+    autopar.succeed("explain", program)
+
+
+@pytest.mark.parametrize(("optimizer", "own"), [("sgd", "--weight-decay=0 --momentum=0"), ("adamw", "--weight-decay=0.01 --betas=.9,.999 --eps=1e-8")])
+def test_a_plan_accepts_the_defaults_that_it_was_compiled_with(autopar, optimizer, own):
+    defaults = (
+        f"{own} --micro-batches=1 --chunks=1 --schedule=1f1b --zero-axis=dp --keep-gathered=false"
+    ).split()
+    program, flags = autopar.write(PROGRAM), (f"--optimizer={optimizer}", "--zero=1")
+    plan = autopar.folder / "plan"
+    autopar.succeed("compile", program, *flags, "-o", plan)
+    stored, fresh = (autopar.run(it, *flags, *defaults, "--steps=3") for it in (plan, program))
+    assert_same_bits(stored.tensors, fresh.tensors)
+    for other in ("--weight-decay=0.5", "--micro-batches=2", "--zero-axis=tp", "--zero=0"):
+        assert "contradicts" in autopar.refuse("run", plan, other, status=2)
 
 
 @pytest.mark.parametrize(

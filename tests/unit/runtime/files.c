@@ -1,8 +1,10 @@
 /* Whole files, safetensors and the kernel cache. */
 #include <dirent.h>
+#include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "runtime/device/kernel_cache.h"
@@ -89,7 +91,7 @@ START_TEST(other_dtypes_are_converted) {
   ap_tensor_file *file;
   ASSERT_OK(open_stored("{'half': {'dtype': 'F16', 'shape': [2, 2], 'data_offsets': [24, 32]},"
                         " '__metadata__': {'format': 'pt'},"
-                        " 'odd': {'dtype': 'F8_E4M3', 'shape': [0], 'data_offsets': [0, 0]},"
+                        " 'odd': {'dtype': 'C64', 'shape': [0], 'data_offsets': [0, 0]},"
                         " 'huge': {'dtype': 'U64', 'shape': [], 'data_offsets': [32, 40]},"
                         " 'ints': {'shape': [2], 'dtype': 'I32', 'data_offsets': [16, 24]},"
                         " 'wide': {'dtype': 'F64', 'shape': [2], 'data_offsets': [0, 16]}}",
@@ -111,7 +113,7 @@ START_TEST(other_dtypes_are_converted) {
   ASSERT_REFUSED(convert(file, "wide", 0, 1, AP_I64, integers, &err), "2.5, which is not an i64");
   ASSERT_REFUSED(convert(file, "huge", 0, 1, AP_I64, integers, &err), "not an i64");
   ASSERT_REFUSED(convert(file, "ints", 0, 1, AP_I1, &flag, &err), "not an i1");
-  ASSERT_REFUSED(convert(file, "odd", 0, 0, AP_F32, floats, &err), "F8_E4M3");
+  ASSERT_REFUSED(convert(file, "odd", 0, 0, AP_F32, floats, &err), "C64");
   ASSERT_REFUSED(convert(file, "halv", 0, 0, AP_F32, floats, &err), "did you mean 'half'");
   ap_tensor_file_close(file);
 }
@@ -119,7 +121,7 @@ END_TEST
 
 START_TEST(wrong_headers_are_refused_by_name) {
   static const char *const cases[][2] = {
-      {"", "not valid"},
+      {"{", "not valid"},
       {"[1]", "not an object"},
       {"{'a': 1}", "'a' lacks"},
       {"{'a': {'dtype': 'F32', 'shape': [1], 'data_offsets': [4, 0]}}", "'a' lacks"},
@@ -137,7 +139,7 @@ START_TEST(wrong_headers_are_refused_by_name) {
     ck_assert(!file && strstr(err.message, "in.safetensors: "));
   }
   ASSERT_OK(ap_file_write(test_path("model.pt"), "PK\3\4 a zip archive", 18, &err));
-  ASSERT_REFUSED(ap_tensor_file_open(test_path("model.pt"), &err, &file), "not in the safetensors");
+  ASSERT_REFUSED(ap_tensor_file_open(test_path("model.pt"), &err, &file), "this is a zip archive");
 }
 END_TEST
 
@@ -225,6 +227,57 @@ START_TEST(the_cache_is_never_a_folder_that_others_can_write) {
 }
 END_TEST
 
+static void make_old(const char *path, int days) {
+  struct timespec then = {.tv_sec = time(NULL) - (time_t)days * 24 * 60 * 60};
+  ck_assert_int_eq(utimensat(AT_FDCWD, path, (struct timespec[]){then, then}, 0), 0);
+}
+
+/* 300 kB, last used `days` ago. */
+static void store_entry(ap_kernel_cache *cache, uint64_t number, int days) {
+  static const char code[300000];
+  ap_error err;
+  ap_digest key = {number, 0};
+  ASSERT_OK(ap_kernel_cache_write(cache, key, "so", code, sizeof code, &err));
+  make_old(ap_kernel_cache_path(cache, key, "so").text, days);
+}
+
+static bool has_entry(const ap_kernel_cache *cache, uint64_t number) {
+  return access(ap_kernel_cache_path(cache, (ap_digest){number, 0}, "so").text, F_OK) == 0;
+}
+
+START_TEST(the_cache_drops_what_was_used_longest_ago_once_no_run_has_it_open) {
+  ap_error err;
+  ap_kernel_cache cache, other;
+  ap_text bytes;
+  ap_path abandoned, in_use;
+  setenv("AUTOPAR_CACHE_DIR", test_folder(), 1);
+  setenv("AUTOPAR_CACHE_MB", "1", 1);
+  ASSERT_OK(ap_kernel_cache_open(&err, &cache));
+  ASSERT_OK(ap_kernel_cache_open(&err, &other));
+  for (int i = 0; i < 5; i++)
+    store_entry(&other, i, 10 - i);
+  ap_kernel_cache_close(&other);
+  ck_assert_int_eq(count_entries(test_folder()), 5);
+
+  ck_assert(ap_kernel_cache_read(&cache, (ap_digest){0, 0}, "so", &bytes));
+  ap_text_release(&bytes);
+  store_entry(&cache, 5, 0);
+  ASSERT_OK(ap_kernel_cache_make_workspace(&cache, &err, &abandoned));
+  ASSERT_OK(ap_kernel_cache_make_workspace(&cache, &err, &in_use));
+  ASSERT_OK(ap_file_write(test_path("notes.so"), "mine", 4, &err));
+  make_old(abandoned.text, 2);
+  make_old(test_path("notes.so"), 100);
+  ap_kernel_cache_close(&cache);
+  for (int i = 0; i < 6; i++)
+    ck_assert_int_eq(has_entry(&cache, i), i == 0 || i >= 4);
+  ck_assert(access(abandoned.text, F_OK) != 0 && access(in_use.text, F_OK) == 0);
+  expect_contents(test_path("notes.so"), "mine");
+
+  setenv("AUTOPAR_CACHE_MB", "1 GB", 1);
+  ASSERT_REFUSED(ap_kernel_cache_open(&err, &cache), "AUTOPAR_CACHE_MB=1 GB");
+}
+END_TEST
+
 Suite *test_suite(void) {
   Suite *suite = suite_create("files");
   TCase *tests = tcase_create("files");
@@ -237,6 +290,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, a_written_header_reads_back);
   tcase_add_test(tests, a_damaged_cache_entry_is_a_miss);
   tcase_add_test(tests, the_cache_is_never_a_folder_that_others_can_write);
+  tcase_add_test(tests, the_cache_drops_what_was_used_longest_ago_once_no_run_has_it_open);
   suite_add_tcase(suite, tests);
   return suite;
 }
