@@ -48,9 +48,10 @@ template <typename Option> struct DeclaredOptions {
     for (Option &option : declared)
       ap_nearest_offer(&nearest, option.ArgStr.data());
     ap_error err;
-    ap_error_set(&err, "there is no option '%s'", name.c_str());
-    ap_nearest_suggest(&nearest, &err);
-    return fail(name.empty() ? problem.c_str() : err.message);
+    ap_error_set(&err, "%s", StringRef(problem).trim().str().c_str());
+    if (!name.empty())
+      ap_nearest_suggest(&nearest, &err);
+    return fail(err.message);
   }
 
   // NULL if a value is wrong.

@@ -214,6 +214,8 @@ void ap_tensor_file_close(ap_tensor_file *file) {
   free(file);
 }
 
+const char *ap_tensor_file_name(const ap_tensor_file *file) { return file->path; }
+
 ap_status ap_tensor_file_find(const ap_tensor_file *file, const char *name, ap_error *err,
                               ap_stored_tensor *out_tensor) {
   json_t *entry = json_object_get(file->header, name);

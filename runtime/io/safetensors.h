@@ -27,6 +27,9 @@ AP_NODISCARD ap_status ap_tensor_file_view(const void *bytes, size_t size, const
 /* Accepts NULL. */
 void ap_tensor_file_close(ap_tensor_file *file);
 
+/* As messages call it. */
+const char *ap_tensor_file_name(const ap_tensor_file *file);
+
 /* The message for a missing tensor suggests the nearest name. */
 AP_NODISCARD ap_status ap_tensor_file_find(const ap_tensor_file *file, const char *name,
                                            ap_error *err, ap_stored_tensor *out_tensor);

@@ -153,7 +153,13 @@ def test_a_plan_larger_than_memory(autopar):
     autopar.succeed("explain", program)
 
 
-@pytest.mark.parametrize(("optimizer", "own"), [("sgd", "--weight-decay=0 --momentum=0"), ("adamw", "--weight-decay=0.01 --betas=.9,.999 --eps=1e-8")])
+@pytest.mark.parametrize(
+    ("optimizer", "own"),
+    [
+        ("sgd", "--weight-decay=0 --momentum=0"),
+        ("adamw", "--weight-decay=0.01 --betas=.9,.999 --eps=1e-8"),
+    ],
+)
 def test_a_plan_accepts_the_defaults_that_it_was_compiled_with(autopar, optimizer, own):
     defaults = (
         f"{own} --micro-batches=1 --chunks=1 --schedule=1f1b --zero-axis=dp --keep-gathered=false"

@@ -28,13 +28,13 @@ static ap_phrase shape_phrase(int rank, const int64_t *shape) {
   return phrase;
 }
 
-static ap_status check_shape(const command *c, const ap_tensor_info *info,
+static ap_status check_shape(const inputs *in, const ap_tensor_info *info,
                              const ap_stored_tensor *stored, ap_error *err) {
   int skipped = has_batches(info, stored);
   if (stored->rank - skipped != info->rank ||
       memcmp(stored->shape + skipped, info->shape, (size_t)info->rank * sizeof *info->shape) != 0)
     return ap_fail(err, AP_INVALID, "%s: '%s' has the shape %s, but the program needs %s%s",
-                   c->input, info->name, shape_phrase(stored->rank, stored->shape).text,
+                   in->path, info->name, shape_phrase(stored->rank, stored->shape).text,
                    shape_phrase(info->rank, info->shape).text,
                    info->is_batch ? ", or that after a leading dim of steps" : "");
   return AP_OK;
@@ -87,10 +87,11 @@ ap_status inputs_fingerprint(const inputs *in, const ap_plan *plan, ap_error *er
 
 ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inputs *out_inputs) {
   enum { MOST_NOTES = 4 };
-  *out_inputs = (inputs){.path = c->input, .is_resumed = c->resume != NULL};
+  *out_inputs = (inputs){.is_resumed = c->resume != NULL};
   if (!c->input)
     return AP_OK;
   AP_TRY(ap_tensor_file_open(c->input, err, &out_inputs->file));
+  out_inputs->path = ap_tensor_file_name(out_inputs->file);
   int64_t converted = 0;
   ap_tensor_info info;
   for (int64_t i = 0; ap_plan_tensor(plan, i, &info); i++) {
@@ -98,9 +99,9 @@ ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inpu
       continue;
     ap_stored_tensor stored;
     AP_TRY(ap_tensor_file_find(out_inputs->file, info.name, err, &stored));
-    AP_TRY(check_shape(c, &info, &stored, err));
+    AP_TRY(check_shape(out_inputs, &info, &stored, err));
     if (!c->is_follower && needs_converting(&info, &stored) && converted++ < MOST_NOTES)
-      fprintf(stderr, "note: converting '%.200s' from %s to %s\n", ap_name_phrase(info.name).text,
+      fprintf(stderr, "note: converting '%s' from %s to %s\n", ap_name_phrase(info.name).text,
               stored.dtype, ap_stored_dtype_name(info.dtype));
   }
   if (!c->is_follower && converted > MOST_NOTES)
