@@ -16,6 +16,8 @@
 #include "runtime/plan/query.h"
 #include "runtime/session/session.h"
 
+enum { SLAB_BYTES = 2 << 20 };
+
 typedef struct open_shard {
   char *path;
   ap_tensor_file *file;
@@ -128,50 +130,74 @@ static bool move_past(ap_box *part, const ap_box *whole) {
   return false;
 }
 
-/* Fills `block`, or with no `block->data` only looks for its pieces. */
-static ap_status gather_block(ap_checkpoint *c, const ap_saved_tensor *saved, ap_range addends,
-                              const ap_region *block, ap_error *err) {
-  ap_box shared = block->box;
+/* Then drops the rows that it read from the process's resident memory. */
+static void copy_from_piece(const ap_tensor_file *file, const ap_stored_tensor *stored,
+                            const ap_type *type, const ap_box *box, bool reduces,
+                            const ap_region *target) {
+  ap_box shared = ap_box_intersect(box, &target->box);
+  ap_copy copy =
+      ap_copy_between(type->dtype, &shared, &(ap_region){(char *)stored->data, *box}, target);
+  copy.reduces = reduces;
+  copy.reduction = type->layout.reduction;
+  ap_host_copy(&copy);
+  if (box->rank == 0)
+    return;
+  int64_t row = ap_box_elements(box) / box->dims[0].extent;
+  int64_t first = (shared.dims[0].offset - box->dims[0].offset) * row;
+  ap_tensor_file_release(file, stored, first, first + shared.dims[0].extent * row);
+}
+
+/* Fills `target`, or with no `target->data` only looks for its pieces. */
+static ap_status gather_box(ap_checkpoint *c, const ap_saved_tensor *saved, ap_range addends,
+                            const ap_region *target, ap_error *err) {
+  ap_box part = target->box;
   do {
-    int64_t first = ap_saved_piece_at(saved, &shared);
+    int64_t first = ap_saved_piece_at(saved, &part) + addends.offset;
     ap_box box = ap_saved_piece_box(saved, first);
-    shared = ap_box_intersect(&box, &block->box);
-    for (int64_t i = 0; i < addends.extent; i++) {
-      int64_t number = first + addends.offset + i;
+    part = ap_box_intersect(&box, &target->box);
+    for (int64_t piece = first; piece < first + addends.extent; piece++) {
       ap_stored_tensor stored;
-      AP_TRY(find_piece(c, saved, number, err, &stored));
-      if (!block->data)
-        continue;
-      ap_region piece = {(char *)stored.data, box};
-      ap_copy copy = ap_copy_between(saved->type.dtype, &shared, &piece, block);
-      copy.reduces = i > 0;
-      copy.reduction = saved->type.layout.reduction;
-      ap_host_copy(&copy);
-      ap_tensor_file_release(c->shards[saved->shards[number]].file, &stored, 0,
-                             ap_box_elements(&box));
+      AP_TRY(find_piece(c, saved, piece, err, &stored));
+      if (target->data)
+        copy_from_piece(c->shards[saved->shards[piece]].file, &stored, &saved->type, &box,
+                        piece > first, target);
     }
-  } while (move_past(&shared, &block->box));
+  } while (move_past(&part, &target->box));
   return AP_OK;
 }
 
-/* State that the checkpoint lacks starts as zeros. */
+/* A few rows at a time pass through the host. State that the checkpoint lacks starts as zeros. */
+static ap_status fill_block(ap_checkpoint *c, const ap_saved_tensor *saved, ap_range addends,
+                            ap_device *device, const ap_region *block, int64_t bytes,
+                            ap_error *err) {
+  ap_range rows = block->box.rank > 0 ? block->box.dims[0] : (ap_range){0, 1};
+  int64_t row_bytes = bytes / rows.extent;
+  int64_t most_rows = ap_min(ap_ceil_div(SLAB_BYTES, row_bytes), rows.extent);
+  ap_region slab = {calloc((size_t)most_rows, (size_t)row_bytes), block->box};
+  ap_status status = slab.data ? AP_OK : ap_out_of_memory(err);
+  for (int64_t row = 0; status == AP_OK && row < rows.extent; row += most_rows) {
+    slab.box.dims[0] = (ap_range){rows.offset + row, ap_min(most_rows, rows.extent - row)};
+    if (saved)
+      status = gather_box(c, saved, addends, &slab, err);
+    if (status == AP_OK)
+      status = device->table->write(device, block->data + row * row_bytes, slab.data,
+                                    slab.box.dims[0].extent * row_bytes, err);
+  }
+  free(slab.data);
+  return status;
+}
+
 static ap_status load_binding(ap_checkpoint *c, ap_executor *executor, int64_t binding,
                               const ap_saved_tensor *saved, bool only_looks, ap_error *err) {
   const ap_type *type = &executor->plan->types[executor->plan->bindings[binding].type];
-  ap_region bound = ap_bound_region(executor, binding), block = {.box = bound.box};
-  if (!bound.data)
+  ap_region block = ap_bound_region(executor, binding);
+  if (!block.data)
     return AP_OK;
-  int64_t bytes = ap_box_elements(&bound.box) * ap_dtype_bytes(type->dtype);
-  block.data = only_looks ? NULL : calloc((size_t)bytes, 1);
-  if (!block.data && !only_looks)
-    return ap_out_of_memory(err);
-  ap_status status = AP_OK;
-  if (saved)
-    status = gather_block(c, saved, addends_for(saved, &type->layout, executor->rank), &block, err);
-  if (status == AP_OK && block.data)
-    status = executor->device->table->write(executor->device, bound.data, block.data, bytes, err);
-  free(block.data);
-  return status;
+  ap_range addends = saved ? addends_for(saved, &type->layout, executor->rank) : (ap_range){0};
+  if (only_looks)
+    return saved ? gather_box(c, saved, addends, &(ap_region){.box = block.box}, err) : AP_OK;
+  return fill_block(c, saved, addends, executor->device, &block,
+                    ap_box_elements(&block.box) * ap_dtype_bytes(type->dtype), err);
 }
 
 static ap_status load_bindings(ap_checkpoint *c, ap_executor *executor, bool only_looks,

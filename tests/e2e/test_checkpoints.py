@@ -118,6 +118,18 @@ def test_each_element_is_stored_once(autopar, strategy):
     assert sum(sizes) == 3 * sum(tensor.size for tensor in run.tensors.values())
 
 
+def test_large_blocks_pass_in_pieces(autopar):
+    """Each block is several times what a save or a load holds at once."""
+    graph = Graph()
+    graph.argument(np.zeros((1501, 2003)), "ap.param")
+    scale = graph.argument(np.ones(()), "ap.param")
+    graph.results = [graph.op("mul", scale, scale)]
+    flags = [autopar.write(str(graph)), "--optimizer=sgd", "--mesh=x=2"]
+    first = autopar.run(*flags, "--shard=a0=x,_", "--checkpoint=c")
+    second = autopar.run(*flags, "--shard=a0=_,x", "--resume=c")
+    assert np.array_equal(first.tensors["a0"], second.tensors["a0"])
+
+
 def test_ranks_with_copies_share_the_writing(autopar):
     train(autopar, *STRATEGIES["dp"], *ADAMW, "--checkpoint=c")
     one, other = (shard["bytes"] for shard in index_of(autopar.folder / "c")["shards"])
