@@ -50,30 +50,30 @@ ap_status ap_cuda_admit(ap_cuda_device *device, ap_stream which, ap_error *err) 
   return AP_DRIVER_CALL(device->driver, err, cuEventRecord, oldest, stream->handle);
 }
 
-/* Both copies go through our own stream. A plain cuMemcpyHtoD may return before its bytes arrive,
- * and non-blocking streams would not wait for them. */
-static ap_status write_memory(ap_device *base, void *target, const void *host, int64_t bytes,
-                              ap_error *err) {
-  const ap_driver *driver = cuda(base)->driver;
-  CUstream stream = cuda(base)->streams[AP_STREAM_COMPUTE].handle;
+/* Both directions go through our own stream. A plain cuMemcpyHtoD may return before its bytes
+ * arrive, and non-blocking streams would not wait for them. */
+static ap_status cross(ap_cuda_device *device, bool to_host, void *target, const void *source,
+                       int64_t bytes, ap_error *err) {
+  const ap_driver *driver = device->driver;
+  CUstream stream = device->streams[AP_STREAM_COMPUTE].handle;
   if (bytes == 0)
     return AP_OK;
-  AP_TRY(ap_cuda_activate(cuda(base), err));
-  AP_TRY(
-      AP_DRIVER_CALL(driver, err, cuMemcpyHtoDAsync, address(target), host, (size_t)bytes, stream));
+  AP_TRY(ap_cuda_activate(device, err));
+  AP_TRY(to_host ? AP_DRIVER_CALL(driver, err, cuMemcpyDtoHAsync, target, address(source),
+                                  (size_t)bytes, stream)
+                 : AP_DRIVER_CALL(driver, err, cuMemcpyHtoDAsync, address(target), source,
+                                  (size_t)bytes, stream));
   return AP_DRIVER_CALL(driver, err, cuStreamSynchronize, stream);
+}
+
+static ap_status write_memory(ap_device *base, void *target, const void *host, int64_t bytes,
+                              ap_error *err) {
+  return cross(cuda(base), false, target, host, bytes, err);
 }
 
 static ap_status read_memory(ap_device *base, void *host, const void *source, int64_t bytes,
                              ap_error *err) {
-  const ap_driver *driver = cuda(base)->driver;
-  CUstream stream = cuda(base)->streams[AP_STREAM_COMPUTE].handle;
-  if (bytes == 0)
-    return AP_OK;
-  AP_TRY(ap_cuda_activate(cuda(base), err));
-  AP_TRY(
-      AP_DRIVER_CALL(driver, err, cuMemcpyDtoHAsync, host, address(source), (size_t)bytes, stream));
-  return AP_DRIVER_CALL(driver, err, cuStreamSynchronize, stream);
+  return cross(cuda(base), true, host, source, bytes, err);
 }
 
 static ap_status zero(ap_device *base, ap_stream stream, void *target, int64_t bytes,
