@@ -185,10 +185,9 @@ static ap_status write_shard_with(shard_writer *w, save *s, ap_error *err) {
   ap_phrase draft = ap_shard_draft_name(rank);
   ap_path path = ap_path_in(s->folder, draft.text);
   AP_TRY(make_header(w, err));
-  if (access(s->folder, F_OK) != 0)
-    return ap_fail(err, AP_IO,
-                   "%s: cannot find the folder that rank 0 made (%s); " AP_SHARING_ADVICE,
-                   s->folder, strerror(errno));
+  /* Rank 0 has done both, unless the ranks do not share the folder, which it finds out next. */
+  AP_TRY(ap_folder_make(s->folder, err));
+  unlink(path.text);
   AP_TRY(ap_file_create(path.text, err, &w->file));
   append(w, w->header.data, w->header.length);
   ap_status status = s->is_rehearsal ? AP_OK : append_blocks(w, err);

@@ -165,6 +165,7 @@ def test_the_input_goes_on_where_it_was_and_a_new_one_starts_at_its_start(autopa
     assert ["first batch is next" in run.messages for run in runs] == [False, False, True, False]
     message = autopar.refuse("run", "program.mlir", *flags, "--input=input.safetensors")
     assert "each of 4 steps, too few for --steps 1 after the checkpoint's 4" in message
+    assert "saved with --input FILE, and this run has none" in train(autopar, *flags).messages
 
 
 def test_the_checkpoint_has_the_last_word_on_the_seed(autopar):
@@ -271,6 +272,11 @@ def test_momentum_is_neither_dropped_nor_invented(autopar):
         assert ".momentum_buffer'" in autopar.refuse(
             "run", "program.mlir", "--optimizer=sgd", *flags
         )
+
+
+def test_the_new_folder_can_take_other_files_of_the_run(autopar):
+    train(autopar, *ADAMW, "--checkpoint=runs/1/", "--report=runs/1/report.json")
+    assert strays_in(autopar.folder / "runs/1") == {"report.json"}
 
 
 def test_other_files_stay_and_leftovers_go(autopar, saved):

@@ -34,7 +34,7 @@ static ap_status check_resumed(const command *c, const ap_plan *plan, ap_arena *
   return status;
 }
 
-ap_status resume_check(const command *c, const ap_plan *plan, ap_error *err) {
+ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err) {
   ap_arena arena = {0};
   ap_status status = c->resume ? check_resumed(c, plan, &arena, err) : AP_OK;
   ap_checkpoint_index other;
@@ -47,7 +47,7 @@ ap_status resume_check(const command *c, const ap_plan *plan, ap_error *err) {
             ", which this run does not resume and will replace\n",
             c->checkpoint, other.steps_done);
   ap_arena_release(&arena);
-  return status;
+  return status == AP_OK && c->checkpoint ? ap_folder_make(c->checkpoint, err) : status;
 }
 
 /* A flag may change on purpose, so one that was forgotten gets a note and no refusal. An empty
@@ -74,6 +74,7 @@ static ap_status record_flags(const command *c, const ap_plan *plan, ap_session 
   char rate[32];
   snprintf(rate, sizeof rate, "%.9g", plan->learning_rate);
   AP_TRY(record_flag(c, session, "lr", rate, err));
+  AP_TRY(record_flag(c, session, "input", c->input ? "FILE" : "", err));
   return record_flag(c, session, "lr-schedule", lr_schedule_phrase(&c->lr_schedule).text, err);
 }
 

@@ -4,8 +4,9 @@
 
 #include "tools/autopar/inputs.h"
 
-/* Refuses what the index alone shows to be wrong, before any kernel is built. */
-AP_NODISCARD ap_status resume_check(const command *c, const ap_plan *plan, ap_error *err);
+/* Refuses what the index alone shows to be wrong, before any kernel is built. Makes the folder of
+ * --checkpoint, since other files may be meant for it. */
+AP_NODISCARD ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err);
 
 /* Loads the checkpoint of --resume, finds the input's next batch, and tries the folder of
  * --checkpoint. */
