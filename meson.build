@@ -27,6 +27,7 @@ subdir('passes')
 subdir('lib')
 subdir('tools')
 subdir('examples')
+subdir('bench')
 
 check = dependency('check', required: get_option('tests'))
 if check.found()

@@ -1,5 +1,9 @@
 #include "runtime/host/elements.h"
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #include "base/checked.h"
 
 /* Small enough that a tile stays in the first-level cache. */
@@ -47,7 +51,7 @@ void ap_element_set(ap_dtype dtype, void *data, int64_t index, double value) {
     ((uint16_t *)data)[index] = ap_float_to_bf16((float)value);
 }
 
-/* `out` may be `left`. */
+/* `out` may be `left` or `right`. */
 typedef void combiner(const void *left, const void *right, void *out, int64_t count);
 
 #define COMBINER(name, type, expression)                                                           \
@@ -75,6 +79,10 @@ static combiner *const combiners[][AP_MIN + 1] = {
     [AP_I64] = {integer_sum, integer_max, integer_min},
     [AP_I1] = {either, either, both}};
 
+static void *target_at(const ap_run_reduction *job, int64_t target, int64_t element) {
+  return (char *)job->targets[target] + (job->target_offset + element) * ap_dtype_bytes(job->dtype);
+}
+
 void ap_reduce_runs(const ap_run_reduction *job) {
   int64_t item = ap_dtype_bytes(job->dtype);
   bool widens = job->dtype == AP_BF16;
@@ -93,18 +101,38 @@ void ap_reduce_runs(const ap_run_reduction *job) {
         ap_floats_load(AP_BF16, next, floats, count);
         next = floats;
       }
+      /* Once the last source is being read, the first target is free to take the result. */
+      void *out = i == job->num_sources - 1 && !widens ? target_at(job, 0, done) : &totals;
       if (i > 0)
-        combiners[job->dtype][job->reduction](so_far, next, &totals, count);
-      so_far = i > 0 ? &totals : next;
+        combiners[job->dtype][job->reduction](so_far, next, out, count);
+      so_far = i > 0 ? out : next;
     }
     for (int64_t i = 0; i < job->num_targets; i++) {
-      void *target = (char *)job->targets[i] + (job->target_offset + done) * item;
+      void *target = target_at(job, i, done);
       if (widens)
         ap_floats_store(AP_BF16, so_far, target, count);
-      else
+      else if (target != so_far)
         memmove(target, so_far, (size_t)(count * item));
     }
   }
+}
+
+/* An ordinary store first reads its line, and memcpy() avoids that only for far larger copies. */
+void ap_copy_past_cache(void *target, const void *source, int64_t bytes) {
+  int64_t done = 0;
+#if defined(__SSE2__)
+  enum { LINE = 64 };
+  done = ap_min(bytes, (int64_t)(-(uintptr_t)target % LINE));
+  memcpy(target, source, (size_t)done);
+  for (; done + LINE <= bytes; done += LINE) {
+    __m128i *to = (__m128i *)((char *)target + done);
+    const __m128i_u *from = (const __m128i_u *)((const char *)source + done);
+    for (int i = 0; i < LINE / (int)sizeof *to; i++)
+      _mm_stream_si128(to + i, _mm_loadu_si128(from + i));
+  }
+  _mm_sfence();
+#endif
+  memcpy((char *)target + done, (const char *)source + done, (size_t)(bytes - done));
 }
 
 static void copy_run(const ap_copy *copy, const char *source, char *target, int64_t count) {

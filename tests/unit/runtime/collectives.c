@@ -283,6 +283,22 @@ START_TEST(dense_pieces_need_no_scratch) {
 }
 END_TEST
 
+START_TEST(a_copy_past_the_cache_takes_any_alignment_and_size) {
+  enum { ROOM = 320 };
+  _Alignas(64) char source[ROOM], got[ROOM], want[ROOM];
+  for (int i = 0; i < ROOM; i++)
+    source[i] = (char)(i % 251 + 1);
+  for (int start = 0; start < 70; start += 3)
+    for (int bytes = 0; bytes < 240; bytes += 7) {
+      memset(got, 0, ROOM);
+      memset(want, 0, ROOM);
+      memcpy(want + start, source + 5, (size_t)bytes);
+      ap_copy_past_cache(got + start, source + 5, bytes);
+      ck_assert_mem_eq(got, want, ROOM);
+    }
+}
+END_TEST
+
 Suite *test_suite(void) {
   Suite *suite = suite_create("collectives");
   TCase *tests = tcase_create("collectives");
@@ -293,6 +309,7 @@ Suite *test_suite(void) {
     tcase_add_test(tests, a_gather_of_many_dims_is_right);
   tcase_add_test(tests, holders_of_copies_share_the_sending);
   tcase_add_test(tests, dense_pieces_need_no_scratch);
+  tcase_add_test(tests, a_copy_past_the_cache_takes_any_alignment_and_size);
   suite_add_tcase(suite, tests);
   return suite;
 }
