@@ -13,6 +13,7 @@ command_parts = declare_dependency(
       'autopar/resume.c',
       'autopar/signals.c',
       'autopar/trial.c',
+      'autopar/watchdog.c',
     ),
     dependencies: [options, runtime],
   ),

@@ -105,15 +105,17 @@ void ap_machine_describe_processor(ap_text *text) {
   fclose(file);
 }
 
-/* Containers on one machine have different host names, and yet share its cores and memory. */
+/* Machines may share a name, and clones of a virtual machine their boot id. */
 uint64_t ap_machine_identity(void) {
-  char name[256] = "";
+  char parts[3][256] = {""};
   FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-  if (!file || !fgets(name, sizeof name, file))
-    gethostname(name, sizeof name - 1);
-  if (file)
+  if (file) {
+    (void)!fgets(parts[0], sizeof *parts, file);
     fclose(file);
-  return ap_hash(name, strlen(name));
+  }
+  gethostname(parts[1], sizeof *parts - 1);
+  (void)!readlink("/proc/self/ns/pid", parts[2], sizeof *parts);
+  return ap_hash(parts, sizeof parts);
 }
 
 uint64_t ap_machine_affinity_identity(void) {

@@ -11,7 +11,8 @@ int64_t ap_machine_cores(void);
 int64_t ap_machine_memory_bytes(void);
 /* Appends what tells this kind of processor from others. */
 void ap_machine_describe_processor(ap_text *text);
-/* Equal for processes that share a running kernel, and for those that may run on the same cores. */
+/* Equal for processes that share a machine and its process ids, and for those that may run on the
+ * same cores. */
 uint64_t ap_machine_identity(void);
 uint64_t ap_machine_affinity_identity(void);
 /* From a fixed point in the past. */

@@ -34,7 +34,8 @@ void ap_session_assemble(ap_session *session, const ap_type *type, void *whole) 
                                          .num_targets = 1,
                                          .targets = &session->blocks[rank]});
     ap_copy copy = ap_copy_between(type->dtype, &block.box, &block, &target);
-    ap_host_copy(&copy);
+    if (copy.source != copy.target)
+      ap_host_copy(&copy);
   }
 }
 
@@ -48,10 +49,25 @@ static int64_t fetched_bytes(const ap_type *type, int64_t rank) {
   return ap_box_elements(&box) * ap_dtype_bytes(type->dtype);
 }
 
+typedef struct order {
+  int64_t tensor;
+  char *whole;
+} order;
+
+/* Where the block can be read straight into the whole tensor, or NULL. */
+static char *final_place(const ap_type *type, int64_t rank, char *whole) {
+  ap_box box;
+  ap_type_block(type, rank, &box);
+  return type->layout.pending
+             ? NULL
+             : ap_region_run(type->dtype, &(ap_region){whole, ap_whole_box(type)}, &box);
+}
+
 /* Under a launcher, rank 0 takes every other rank's block too. */
 static ap_status read_blocks(ap_session *session, ap_executor *executor, void *context,
                              ap_error *err) {
-  int64_t tensor = *(const int64_t *)context, own = executor->rank;
+  const order *o = context;
+  int64_t tensor = o->tensor, own = executor->rank;
   const ap_type *type = ap_tensor_type(session->plan, tensor);
   char *block = ap_bound_region(executor, session->plan->first_copies[tensor]).data;
   if (session->first_rank > 0)
@@ -61,7 +77,8 @@ static ap_status read_blocks(ap_session *session, ap_executor *executor, void *c
     int64_t bytes = fetched_bytes(type, holder);
     if (bytes == 0)
       continue;
-    char *host = session->blocks[holder] = malloc((size_t)bytes);
+    char *place = final_place(type, holder, o->whole);
+    char *host = session->blocks[holder] = place ? place : malloc((size_t)bytes);
     if (!host)
       return ap_out_of_memory(err);
     AP_TRY(holder == own ? executor->device->table->read(executor->device, host, block, bytes, err)
@@ -78,29 +95,19 @@ ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int6
   if ((binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT) &&
       session->steps.count == 0)
     return ap_fail(err, AP_INVALID, "'%s' has no value before the first step", binding->name);
+  const ap_type *type = &plan->types[binding->type];
   memset(session->blocks, 0, (size_t)plan->world_size * sizeof *session->blocks);
-  ap_status status = ap_session_each_rank(session, read_blocks, &tensor, err);
+  ap_status status = ap_session_each_rank(session, read_blocks, &(order){tensor, data}, err);
   if (status == AP_OK && session->first_rank == 0)
-    ap_session_assemble(session, &plan->types[binding->type], data);
+    ap_session_assemble(session, type, data);
   for (int64_t rank = 0; rank < plan->world_size; rank++)
-    free(session->blocks[rank]);
+    if (session->blocks[rank] && !final_place(type, rank, data))
+      free(session->blocks[rank]);
   return status;
-}
-
-typedef struct whole_tensor {
-  char *data;
-  int64_t bytes;
-} whole_tensor;
-
-static ap_status spread(ap_session *session, ap_executor *executor, void *context, ap_error *err) {
-  const whole_tensor *whole = context;
-  return ap_processes_broadcast(session, executor, whole->data, whole->bytes, err);
 }
 
 ap_status ap_session_fetch_everywhere(ap_session *session, int64_t tensor, void *data,
                                       int64_t bytes, ap_error *err) {
   AP_TRY(ap_session_fetch(session, tensor, data, bytes, err));
-  return session->launcher
-             ? ap_session_each_rank(session, spread, &(whole_tensor){data, bytes}, err)
-             : AP_OK;
+  return ap_session_broadcast(session, data, bytes, err);
 }

@@ -66,7 +66,7 @@ static ap_status open_cpu(ap_session *session, const ap_fabric_config *config, a
 ap_status ap_processes_open_target(ap_session *session, ap_fabric_config config, ap_error *err) {
   bool on_cpu = session->plan->target == AP_TARGET_CPU;
   config.launcher = session->launcher;
-  config.observer = &session->observer.waits;
+  config.observer = &session->observer;
   ap_status status = state_terms(session, err, &config.terms);
   if (status == AP_OK && !on_cpu)
     status =
@@ -128,25 +128,36 @@ ap_status ap_processes_gather(ap_session *session, ap_executor *executor, const 
   return AP_OK;
 }
 
-ap_status ap_processes_broadcast(ap_session *session, ap_executor *executor, char *host,
-                                 int64_t bytes, ap_error *err) {
+typedef struct host_run {
+  char *data;
+  int64_t bytes;
+} host_run;
+
+static ap_status broadcast(ap_session *session, ap_executor *executor, void *context,
+                           ap_error *err) {
   enum { HALF = PIECE_BYTES / 2 };
+  const host_run *run = context;
   ap_device *device = executor->device;
   char *given = executor->rank == 0 ? staging_of(executor) : NULL;
   char *received = staging_of(executor) + HALF;
-  for (int64_t at = 0; at < bytes; at += HALF) {
-    int64_t count = ap_min(HALF, bytes - at);
+  for (int64_t at = 0; at < run->bytes; at += HALF) {
+    int64_t count = ap_min(HALF, run->bytes - at);
     if (given)
-      AP_TRY(device->table->write(device, given, host + at, count, err));
+      AP_TRY(device->table->write(device, given, run->data + at, count, err));
     AP_TRY(call_on_world(
         session, executor->endpoint,
         (ap_collective){
             .kind = AP_STEP_BROADCAST, .count = count, .source = given, .target = received},
         err));
     if (!given)
-      AP_TRY(device->table->read(device, host + at, received, count, err));
+      AP_TRY(device->table->read(device, run->data + at, received, count, err));
   }
   return AP_OK;
+}
+
+ap_status ap_session_broadcast(ap_session *session, void *data, int64_t bytes, ap_error *err) {
+  return session->launcher ? ap_session_each_rank(session, broadcast, &(host_run){data, bytes}, err)
+                           : AP_OK;
 }
 
 static ap_status pass_piece(ap_executor *executor, ap_message piece, ap_error *err) {

@@ -31,9 +31,8 @@ static void run_errand(void *context, int64_t member, int64_t members) {
   if (session->plan->world_size > 1)
     ap_error_prefix(&err, "rank %" PRId64, session->first_rank + member);
   e->status = status;
-  *e->err = err;
-  if (session->observer.fails)
-    session->observer.fails(session->observer.waits.context, &err);
+  *e->err = session->first_failure = err;
+  session->has_first_failure = true;
   session->fabric->table->abort(session->fabric, &err);
 }
 
@@ -141,6 +140,7 @@ static ap_status start(ap_session *session, ap_error *err) {
   AP_TRY_NEW(&session->arena, session->addends, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->votes, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->outcomes, plan->world_size, err);
+  AP_TRY_NEW(&session->arena, session->last_finished, session->num_ranks, err);
   AP_TRY_NEW(&session->arena, session->ranks, session->num_ranks, err);
   for (int64_t i = 0; i < session->num_ranks; i++) {
     const ap_plan_program *program = ap_plan_program_of(plan, session->first_rank + i);

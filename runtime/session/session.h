@@ -24,14 +24,6 @@ typedef struct ap_step_record {
   bool skipped;
 } ap_step_record;
 
-/* For a program that must speak while a call has yet to return. Either function may be NULL. */
-typedef struct ap_session_observer {
-  ap_wait_observer waits;
-  /* Called at the first failure, on its thread, with the context of `waits`. The call that failed
-   * returns only when all ranks of this process have. */
-  void (*fails)(void *context, const ap_error *reason);
-} ap_session_observer;
-
 struct ap_session {
   const ap_plan *plan;
   ap_session_config config;
@@ -55,7 +47,13 @@ struct ap_session {
   AP_VEC(ap_setting) notes; /* the texts are from malloc() */
   int64_t *votes;           /* room for one number a rank */
   atomic_bool failed;
-  ap_session_observer observer;
+  ap_wait_observer observer; /* of a process's waits for others */
+
+  /* A call returns only when all of this process's ranks have. These let another thread see that
+   * one of them never will. */
+  _Atomic int64_t *last_finished; /* by hosted rank: the number of its last step */
+  atomic_bool has_first_failure;
+  ap_error first_failure;
 };
 
 typedef ap_status ap_rank_task(ap_session *session, ap_executor *executor, void *context,
@@ -120,14 +118,14 @@ AP_NODISCARD ap_status ap_processes_open_target(ap_session *session, ap_fabric_c
                                                 ap_error *err);
 /* The program's arena, and the staging space that the calls below need. */
 int64_t ap_processes_arena_bytes(const ap_session *session, const ap_plan_program *program);
+/* Gives every process the host's bytes of rank 0. Does nothing without a launcher. */
+AP_NODISCARD ap_status ap_session_broadcast(ap_session *session, void *data, int64_t bytes,
+                                            ap_error *err);
 /* The rest run on the rank's thread. Every process gives `bytes`, a multiple of 8, and gets those
  * of all, by rank. `own` may lie in `all`. */
 AP_NODISCARD ap_status ap_processes_gather(ap_session *session, ap_executor *executor,
                                            const void *own, int64_t bytes, void *all,
                                            ap_error *err);
-/* Gives every process the bytes of rank 0. */
-AP_NODISCARD ap_status ap_processes_broadcast(ap_session *session, ap_executor *executor,
-                                              char *host, int64_t bytes, ap_error *err);
 /* A block goes from a device to rank 0's host. */
 AP_NODISCARD ap_status ap_processes_send_block(ap_executor *executor, char *block, int64_t bytes,
                                                ap_error *err);

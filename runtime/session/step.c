@@ -51,6 +51,7 @@ static ap_status step_rank(ap_session *session, ap_executor *executor, void *con
                                            ap_dtype_bytes(scalar_type(session, scalar)->dtype),
                                            err));
   }
+  session->last_finished[executor - session->ranks] = outcome->control.step;
   return session->launcher ? share_outcomes(session, executor, err) : AP_OK;
 }
 

@@ -5,6 +5,7 @@
  * stored to every member, so all get the same bits. In an exchange a sender offers its messages,
  * and waits until their receivers have copied them. */
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +15,7 @@
 #include "runtime/host/machine.h"
 #include "runtime/transport/transport.h"
 
-enum { MOST_THREADS = 4096, CACHE_LINE_BYTES = 64 };
+enum { MOST_THREADS = 4096, CACHE_LINE_BYTES = 64, MOST_CACHED_BYTES = 6 << 20 };
 
 typedef struct group {
   _Atomic int64_t arrived, meetings;
@@ -32,6 +33,7 @@ typedef struct thread_endpoint {
   struct thread_fabric *fabric;
   int64_t rank;
   ap_bell bell;
+  group *_Atomic awaited_group; /* for naming the member that is absent */
   int64_t num_posted;
   const ap_collective *posted;
   offer *inbox;         /* by sender */
@@ -69,16 +71,26 @@ static ap_status fail_as_aborted(ap_error *err) {
   return ap_fail(err, AP_FAILED, "stopped, because another rank failed");
 }
 
-static ap_status fail_as_late(const seat *s, ap_error *err) {
-  ap_text axes = {0};
-  ap_axes_print(&axes, s->grouping->mesh, s->grouping->axes);
-  ap_error_set(err,
-               "timed out after %g s in %s over %s, in the group of %" PRId64
-               " ranks that starts at rank %" PRId64,
-               s->self->fabric->config.timeout_seconds, ap_step_name(s->self->posted->kind),
-               axes.failed ? "?" : axes.data, s->size, member_of(s, 0)->rank);
-  ap_text_release(&axes);
-  return AP_FAILED;
+/* Waits for the bell or a tick. False once the wait has lasted longer than the timeout. */
+static bool await_ring(const thread_fabric *fabric, ap_bell *bell, uint32_t peeked,
+                       ap_patience *patience) {
+  double timeout = fabric->config.timeout_seconds;
+  double tick = fmin(AP_PATIENCE_TICK_SECONDS, timeout - patience->spent);
+  return ap_bell_wait(bell, peeked, fabric->spin, patience->last_look + tick) ||
+         ap_patience_spent(patience) < timeout;
+}
+
+static ap_status fail_for_absence(const seat *s, ap_error *err) {
+  ap_wait_place place = {
+      .call = ap_step_name(s->self->posted->kind), .grouping = s->grouping, .rank = s->self->rank};
+  ap_status status = ap_fail_as_late(&place, s->self->fabric->config.timeout_seconds, err);
+  int64_t absent = 0;
+  while (absent < s->size && member_of(s, absent)->awaited_group == s->group)
+    absent++;
+  ap_error late = *err;
+  return absent == s->size ? status
+                           : ap_fail(err, status, "%s, waiting for rank %" PRId64, late.message,
+                                     member_of(s, absent)->rank);
 }
 
 static ap_status meet(const seat *s, ap_error *err) {
@@ -91,16 +103,18 @@ static ap_status meet(const seat *s, ap_error *err) {
     ap_bell_ring(&g->bell);
     return AP_OK;
   }
-  double deadline = ap_seconds_now() + fabric->config.timeout_seconds;
-  for (;;) {
+  atomic_store_explicit(&s->self->awaited_group, g, memory_order_relaxed);
+  for (ap_patience patience = ap_patience_start();;) {
     uint32_t peeked = ap_bell_peek(&g->bell);
     if (g->meetings != meeting)
-      return AP_OK;
+      break;
     if (fabric->aborted)
       return fail_as_aborted(err);
-    if (!ap_bell_wait(&g->bell, peeked, fabric->spin, deadline))
-      return fail_as_late(s, err);
+    if (!await_ring(fabric, &g->bell, peeked, &patience))
+      return fail_for_absence(s, err);
   }
+  atomic_store_explicit(&s->self->awaited_group, NULL, memory_order_relaxed);
+  return AP_OK;
 }
 
 static ap_status collect_buffers(const seat *s, int64_t segment, ap_error *err) {
@@ -122,6 +136,14 @@ static ap_status collect_buffers(const seat *s, int64_t segment, ap_error *err) 
     s->self->targets[i] = theirs->target;
   }
   return AP_OK;
+}
+
+/* `total_bytes` is all that the rank writes in this call. */
+static void copy_bytes(void *target, const void *source, int64_t bytes, int64_t total_bytes) {
+  if (total_bytes > MOST_CACHED_BYTES)
+    ap_copy_past_cache(target, source, bytes);
+  else
+    memcpy(target, source, (size_t)bytes);
 }
 
 static void do_share(const seat *s, const ap_collective *call) {
@@ -150,13 +172,13 @@ static void do_share(const seat *s, const ap_collective *call) {
     ap_reduce_runs(&job);
     break;
   case AP_STEP_BROADCAST:
-    memcpy(call->target, self->sources[call->root], (size_t)bytes);
+    copy_bytes(call->target, self->sources[call->root], bytes, bytes);
     break;
   default: {
     int64_t offset = call->kind == AP_STEP_ALL_TO_ALL ? s->index * bytes : 0;
     for (int64_t i = 0; i < s->size; i++)
-      memcpy((char *)call->target + i * bytes, (const char *)self->sources[i] + offset,
-             (size_t)bytes);
+      copy_bytes((char *)call->target + i * bytes, (const char *)self->sources[i] + offset, bytes,
+                 s->size * bytes);
   }
   }
 }
@@ -216,7 +238,7 @@ static ap_status take(thread_endpoint *self, const ap_message *message, ap_error
                    "an exchange expects %" PRId64 " bytes from rank %" PRId64
                    ", which sends %" PRId64,
                    message->bytes, message->peer, sent->bytes);
-  memcpy(message->data, sent->data, (size_t)sent->bytes);
+  copy_bytes(message->data, sent->data, sent->bytes, sent->bytes);
   offered->next = sent + 1;
   if (--offered->num_left == 0)
     ap_bell_ring(&self->fabric->endpoints[message->peer].bell);
@@ -250,8 +272,7 @@ static ap_status exchange(ap_endpoint *base, ap_stream stream, int64_t num_messa
   if (fabric->aborted)
     return fail_as_aborted(err);
   post_messages(self, num_messages, messages);
-  double deadline = ap_seconds_now() + fabric->config.timeout_seconds;
-  for (;;) {
+  for (ap_patience patience = ap_patience_start();;) {
     uint32_t peeked = ap_bell_peek(&self->bell);
     const ap_message *open = NULL;
     for (int64_t i = 0; i < num_messages; i++) {
@@ -263,10 +284,9 @@ static ap_status exchange(ap_endpoint *base, ap_stream stream, int64_t num_messa
       return AP_OK;
     if (fabric->aborted)
       return fail_as_aborted(err);
-    if (!ap_bell_wait(&self->bell, peeked, fabric->spin, deadline))
-      return ap_fail(err, AP_FAILED, "timed out after %g s in an exchange, %s rank %" PRId64,
-                     fabric->config.timeout_seconds,
-                     open->is_send ? "sending to" : "receiving from", open->peer);
+    if (!await_ring(fabric, &self->bell, peeked, &patience))
+      return ap_fail_as_late(&(ap_wait_place){.call = "an exchange", .message = open},
+                             fabric->config.timeout_seconds, err);
   }
 }
 

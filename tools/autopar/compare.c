@@ -214,10 +214,12 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
 /* Supplies the process's blocks of whatever rank 0 fetches. */
 static ap_status follow_judging(const trial *run, ap_error *err) {
   for (;;) {
-    int64_t tensor = TRIAL_IS_OVER;
+    int64_t tensor = TRIAL_HAS_PASSED;
     AP_TRY(launch_follow(run->session, &tensor, err));
-    if (tensor == TRIAL_IS_OVER)
+    if (tensor == TRIAL_HAS_PASSED)
       return AP_OK;
+    if (tensor == TRIAL_HAS_FAILED)
+      return launch_fail_together(run->session, AP_FAILED, err);
     void *unwritten = NULL;
     ap_status status = tensor == TRIAL_GOES_ON
                            ? AP_OK
@@ -236,5 +238,10 @@ ap_status compare_with_reference(const trial *run, const ap_plan *reference, con
   ap_status status = compare_in(&state, run, c, in, err);
   ap_session_close(state.reference.session);
   ap_arena_release(&state.arena);
-  return status == AP_OK ? launch_follow(run->session, &(int64_t){TRIAL_IS_OVER}, err) : status;
+  if (status == AP_OK)
+    return launch_follow(run->session, &(int64_t){TRIAL_HAS_PASSED}, err);
+  ap_error ignored;
+  return launch_follow(run->session, &(int64_t){TRIAL_HAS_FAILED}, &ignored) == AP_OK
+             ? launch_fail_together(run->session, status, err)
+             : status;
 }

@@ -42,21 +42,21 @@ ap_status launch_compare_flags(ap_session *session, const command *c, ap_error *
   return AP_OK;
 }
 
-static ap_status follow_on_rank(ap_session *session, ap_executor *executor, void *number,
-                                ap_error *err) {
-  return ap_processes_broadcast(session, executor, number, sizeof(int64_t), err);
-}
-
 ap_status launch_follow(ap_session *session, int64_t *number, ap_error *err) {
-  return session->launcher ? ap_session_each_rank(session, follow_on_rank, number, err) : AP_OK;
+  return ap_session_broadcast(session, number, sizeof *number, err);
 }
 
-static ap_status meet_on_rank(ap_session *session, ap_executor *executor, void *context,
-                              ap_error *err) {
-  (void)context;
-  int64_t *all;
-  AP_TRY_NEW(&session->arena, all, session->plan->world_size, err);
-  ap_status status = ap_processes_gather(session, executor, all, sizeof *all, all, err);
+ap_status launch_fail_together(ap_session *session, ap_status status, ap_error *err) {
+  ap_error first = session->first_rank == 0 ? *err : (ap_error){""};
+  AP_TRY(ap_session_broadcast(session, &first, sizeof first, err));
+  session->failed = true;
+  *err = first;
+  return status;
+}
+
+static ap_status meet_at_end(ap_session *session, ap_error *err) {
+  int64_t ignored;
+  ap_status status = ap_session_agree(session, 0, err, &ignored);
   if (status != AP_OK)
     ap_error_prefix(err, "at the end of the run");
   return status;
@@ -67,9 +67,20 @@ ap_status launch_conclude(ap_session *session, ap_status status, ap_error *err) 
   if (!session || !session->launcher)
     return status;
   if (status == AP_OK)
-    return ap_session_each_rank(session, meet_on_rank, NULL, err);
+    return meet_at_end(session, err);
   ap_session_abandon(session, err);
   return status;
+}
+
+const char *launch_advice(const command *c) {
+  ap_launcher launcher;
+  ap_error ignored;
+  bool is_piped =
+      (c->source && strcmp(c->source, "-") == 0) || (c->input && strcmp(c->input, "-") == 0);
+  return is_piped && ap_launcher_detect(&ignored, &launcher) == AP_OK && launcher.is_open_mpi &&
+                 launcher.rank == 1
+             ? "note: mpirun gives its standard input to rank 0 alone, unless it has --stdin all\n"
+             : "";
 }
 
 /* Rank 0 prints before the others hear of it, since the launcher ends it once they have exited. */

@@ -84,9 +84,11 @@ int main(int argc, char **argv) {
   ap_options_destroy(c.options);
   if (status == AP_OK)
     return stopped_by ? EXIT_BY_SIGNAL + stopped_by : EXIT_SUCCESS;
-  if (understood && c.verb != VERB_RUN)
-    fprintf(stderr, "autopar: %s\n", err.message);
+  if (!understood)
+    launch_print_failure(&err, "See 'autopar --help'.\n");
+  else if (c.verb == VERB_RUN)
+    launch_print_failure(&err, launch_advice(&c));
   else
-    launch_print_failure(&err, understood ? "" : "See 'autopar --help'.\n");
+    fprintf(stderr, "autopar: %s\n", err.message);
   return status == AP_BAD_OPTION ? EXIT_WRONG_COMMAND_LINE : EXIT_FAILURE;
 }

@@ -11,6 +11,7 @@
 #include "tools/autopar/outputs.h"
 #include "tools/autopar/progress.h"
 #include "tools/autopar/signals.h"
+#include "tools/autopar/watchdog.h"
 
 /* Moves a value by up to a few units in its last place. Equal sizes move equally, so ties survive,
  * and round numbers stay, since a program may compare them with its constants. */
@@ -104,8 +105,11 @@ ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_erro
   progress shown =
       progress_start(command_log(c), before, before + ap_min(c->steps, INT64_MAX - before));
   ap_status status = AP_OK;
+  watchdog dog;
+  watchdog_start(t->session, &dog);
   while (status == AP_OK && t->steps_taken < c->steps && !t->signal)
     status = take_step(t, c, in, &shown, err);
+  watchdog_stop(&dog);
   progress_clear(&shown);
   return status;
 }

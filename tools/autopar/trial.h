@@ -18,7 +18,7 @@ typedef struct trial {
 } trial;
 
 /* What rank 0 tells the processes that wait for its check, besides tensors to fetch. */
-enum { TRIAL_GOES_ON = -1, TRIAL_IS_OVER = -2 };
+enum { TRIAL_GOES_ON = -1, TRIAL_HAS_PASSED = -2, TRIAL_HAS_FAILED = -3 };
 
 AP_NODISCARD ap_status trial_open(trial *t, const command *c, ap_error *err);
 /* Unless it is a reference, it saves as the command says, and takes no further step once a signal

@@ -1,6 +1,7 @@
 /* Opens the MPI transport: a roll call of the processes, then a communicator for each grouping. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/checked.h"
 #include "runtime/host/machine.h"
@@ -24,6 +25,7 @@ typedef struct mpi_fabric {
 typedef struct answer {
   ap_terms terms;
   uint64_t machine, affinity;
+  int64_t process;
 } answer;
 
 static ap_status call_roll(mpi_fabric *fabric, ap_error *err, ap_neighbours *out_neighbours) {
@@ -31,8 +33,8 @@ static ap_status call_roll(mpi_fabric *fabric, ap_error *err, ap_neighbours *out
   const ap_mpi *mpi = &world->mpi;
   answer *all;
   AP_TRY_NEW(&world->arena, all, world->size, err);
-  answer own = all[world->rank] =
-      (answer){fabric->config.terms, ap_machine_identity(), ap_machine_affinity_identity()};
+  answer own = all[world->rank] = (answer){fabric->config.terms, ap_machine_identity(),
+                                           ap_machine_affinity_identity(), getpid()};
   MPI_Request request;
   AP_TRY(ap_mpi_world_check(world,
                             mpi->MPI_Iallgather(MPI_IN_PLACE, 0, mpi->mpi_byte, all, sizeof own,
@@ -42,9 +44,12 @@ static ap_status call_roll(mpi_fabric *fabric, ap_error *err, ap_neighbours *out
   *out_neighbours = (ap_neighbours){0};
   for (int rank = 0; rank < world->size; rank++) {
     AP_TRY(ap_terms_check(&all[0].terms, &all[rank].terms, rank, err));
-    out_neighbours->on_machine += all[rank].machine == own.machine;
-    out_neighbours->on_cores +=
-        all[rank].machine == own.machine && all[rank].affinity == own.affinity;
+    if (all[rank].machine != own.machine)
+      continue;
+    out_neighbours->on_machine++;
+    out_neighbours->on_cores += all[rank].affinity == own.affinity;
+    AP_TRY_PUSH(&world->arena, &world->neighbours, err,
+                (ap_mpi_neighbour){rank, (pid_t)all[rank].process});
   }
   world->has_own_core = out_neighbours->on_cores <= ap_machine_cores();
   return AP_OK;

@@ -1,7 +1,9 @@
 #include "runtime/transport/mpi/world.h"
 
+#include <errno.h>
 #include <math.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -12,6 +14,8 @@
  * waited. A rank that shares its core starts to sleep much sooner. */
 static const double polling_seconds[] = {[false] = 50e-6, [true] = 20e-3};
 static const double sleep_part = 1.0 / 32, longest_sleep_seconds = 2e-3;
+/* mpirun kills the survivors of a dead rank within a second or two, so they must notice sooner. */
+static const double head_count_seconds = 0.05;
 /* For a word to a rank that may be gone. */
 static const double courtesy_seconds = 0.5;
 
@@ -29,12 +33,16 @@ static ap_status fail_world(ap_mpi_world *world, ap_status status) {
   return status;
 }
 
+static ap_status lose_rank(ap_mpi_world *world, ap_status status) {
+  ap_mpi_note_silent_rank();
+  return fail_world(world, status);
+}
+
 ap_status ap_mpi_world_check(ap_mpi_world *world, int result, ap_error *err) {
   if (ap_mpi_check(&world->mpi, result, err) == AP_OK)
     return AP_OK;
-  ap_mpi_note_silent_rank();
   ap_error_prefix(err, "in %s", ap_wait_phrase(&world->place).text);
-  return fail_world(world, AP_FAILED);
+  return lose_rank(world, AP_FAILED);
 }
 
 static bool hears_notice(ap_mpi_world *world) {
@@ -47,20 +55,36 @@ static bool hears_notice(ap_mpi_world *world) {
   return true;
 }
 
+/* -1 if all are there. A process that ends well outlasts every wait, as it then waits in MPI. */
+static int find_dead_neighbour(const ap_mpi_world *world) {
+  for (int64_t i = 0; i < world->neighbours.count; i++)
+    if (kill(world->neighbours.items[i].process, 0) != 0 && errno == ESRCH)
+      return world->neighbours.items[i].rank;
+  return -1;
+}
+
 ap_status ap_mpi_world_wait(ap_mpi_world *world, MPI_Request *request, ap_error *err) {
+  double next_count = head_count_seconds;
   for (ap_patience patience = ap_patience_start();;) {
-    int done = 0;
+    /* Before the polls, which then see whatever the dead rank sent. */
+    int dead = -1, done = 0;
+    if (patience.spent > next_count) {
+      dead = find_dead_neighbour(world);
+      next_count = patience.spent + head_count_seconds;
+    }
     AP_TRY(ap_mpi_world_check(world, world->mpi.MPI_Test(request, &done, MPI_STATUS_IGNORE), err));
     if (done)
       return AP_OK;
     if (hears_notice(world))
       return fail_world(world, ap_fail(err, AP_FAILED, "stopped in %s, because of %s",
                                        ap_wait_phrase(&world->place).text, world->heard.message));
+    if (dead >= 0)
+      return lose_rank(world, ap_fail(err, AP_FAILED,
+                                      "stopped in %s, because the process of rank %d has ended",
+                                      ap_wait_phrase(&world->place).text, dead));
     double waited = ap_patience_spent(&patience);
-    if (waited > world->timeout_seconds) {
-      ap_mpi_note_silent_rank();
-      return fail_world(world, ap_fail_as_late(&world->place, world->timeout_seconds, err));
-    }
+    if (waited > world->timeout_seconds)
+      return lose_rank(world, ap_fail_as_late(&world->place, world->timeout_seconds, err));
     if (world->observer && world->observer->notify)
       world->observer->notify(world->observer->context, &world->place, waited);
     pause_between_polls(world->has_own_core, waited);

@@ -1,14 +1,21 @@
 /* A private copy of MPI's world, and waiting on it.
  *
- * Every call is non-blocking, so that a wait can end in three ways: it completes, its time runs
- * out, or the notice of a rank that has failed arrives. */
+ * Every call is non-blocking, so that a wait can end in four ways: it completes, its time runs
+ * out, the notice of a rank that has failed arrives, or a process of this machine is gone. */
 #ifndef AP_RUNTIME_TRANSPORT_MPI_WORLD_H
 #define AP_RUNTIME_TRANSPORT_MPI_WORLD_H
+
+#include <sys/types.h>
 
 #include "runtime/transport/mpi/library.h"
 #include "runtime/transport/transport.h"
 
 enum { AP_MPI_MESSAGE_TAG, AP_MPI_NOTICE_TAG };
+
+typedef struct ap_mpi_neighbour {
+  int rank;
+  pid_t process;
+} ap_mpi_neighbour;
 
 typedef struct ap_mpi_world {
   ap_mpi mpi;
@@ -18,6 +25,7 @@ typedef struct ap_mpi_world {
   double timeout_seconds;
   const ap_wait_observer *observer; /* may be NULL */
   bool has_own_core;
+  AP_VEC(ap_mpi_neighbour) neighbours;
   ap_wait_place place; /* of the calls in flight */
 
   MPI_Request listener; /* for a notice; NULL when there is none */

@@ -1,0 +1,25 @@
+/* Speaks for a session whose call cannot return.
+ *
+ * A thread cannot be ended from outside, so when a rank that is a thread stops answering, the
+ * watchdog prints the failure and ends the process. A rank that is a process says where it waits
+ * when it is told to stop, since its launcher is about to kill it. */
+#ifndef AP_TOOLS_AUTOPAR_WATCHDOG_H
+#define AP_TOOLS_AUTOPAR_WATCHDOG_H
+
+#include <pthread.h>
+
+#include "autopar/runtime.h"
+#include "runtime/host/bell.h"
+
+typedef struct watchdog {
+  ap_session *session;
+  bool has_thread, has_spoken;
+  pthread_t thread;
+  ap_bell dismissal;
+} watchdog;
+
+/* The caller ends with watchdog_stop() before the session closes, and does not move `out_dog`. */
+void watchdog_start(ap_session *session, watchdog *out_dog);
+void watchdog_stop(watchdog *dog);
+
+#endif
