@@ -9,6 +9,7 @@ import os
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,7 @@ class Autopar:
     folder: Path
     compiler: str = QUICK_COMPILER
     last_command: str = ""
+    launcher: Sequence[object] = ()  # the words that go before `autopar run`
 
     def write(self, text: str | bytes, name: str = "program.mlir") -> Path:
         path = self.folder / name
@@ -105,7 +107,8 @@ class Autopar:
 
     def call(self, *words: object, stdin: bytes = b"") -> tuple[int, str, str]:
         """Returns the exit status, the standard output and the standard error."""
-        command = [str(BINARY), *map(str, words), *EXTRA_FLAGS]
+        launcher = self.launcher if words[:1] == ("run",) else ()
+        command = [*map(str, [*launcher, BINARY, *words]), *EXTRA_FLAGS]
         self.last_command = f"AUTOPAR_CC={self.compiler} {shlex.join(command)}"
         done = subprocess.run(
             command,

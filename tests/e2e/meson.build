@@ -24,6 +24,16 @@ foreach topic : [
   )
 endforeach
 
+test(
+  'processes',
+  open_mpi.found() ? e2e_python : shell,
+  args: open_mpi.found() ? e2e_pytest + files('test_processes.py', 'test_silent_ranks.py') : skip + 'this build has no MPI',
+  suite: ['e2e', 'mpi'],
+  env: e2e_settings,
+  depends: e2e_programs + libautopar_runtime,
+  timeout: 1200,
+)
+
 if not has_cuda
   foreach name : ['e2e_on_stand_ins', 'e2e_with_nvrtc']
     test(name, shell, args: skip + 'this build has no CUDA back end', suite: 'gpu')

@@ -4,21 +4,17 @@ import json
 import os
 import random
 import re
-import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
+from background import finish, mpirun, needs_mpirun, process_of_rank, started, wait_for_a_step
 from checkpoints import INDEX, contents_of, index_of, strays_in, tensors_of
-from harness import BINARY, EXTRA_FLAGS, PATIENCE_SECONDS, assert_same_bits, load
+from harness import PATIENCE_SECONDS, assert_same_bits, load
 from models import tied_model
 
 FOREVER = "--steps=1000000000"
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
-needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 
 
 @pytest.fixture
@@ -28,49 +24,12 @@ def plan(autopar):
     return autopar.folder / "a.plan"
 
 
-@contextmanager
-def started(autopar, *words, launcher=(), **options):
-    """`autopar run` in the background."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    # Open MPI never frees what it starts with.
-    settings = {"ASAN_OPTIONS": "detect_leaks=0"} if launcher else {}
-    with subprocess.Popen(
-        [*launcher, BINARY, "run", *words, *EXTRA_FLAGS],
-        cwd=autopar.folder,
-        env=os.environ | settings | {"AUTOPAR_CC": autopar.compiler},
-        **options,
-    ) as process:
-        try:
-            yield process
-        finally:
-            for pid in children_of(process):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            process.kill()
-
-
-def children_of(process) -> list[int]:
-    with suppress(OSError):
-        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
-        return sorted(map(int, children.split()))
-    return []
-
-
-def finish(process) -> tuple[int, str]:
-    _, messages = process.communicate(timeout=PATIENCE_SECONDS)
-    return process.returncode, messages
-
-
 def wait_until(process, condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.001)
-
-
-def wait_for_a_step(process):
-    assert process.stdout.readline().startswith("step"), process.stderr.read()
 
 
 def assert_continues(autopar, plan):
@@ -200,16 +159,16 @@ def test_a_file_on_standard_output_is_appended_and_alone(autopar, plan):
 def test_processes_and_threads_write_and_read_the_same_files(autopar, plan):
     autopar.succeed("run", plan, "--checkpoint=c", "--steps=2")
     autopar.succeed("run", plan, "--checkpoint=threads", "--resume=c")
-    with started(autopar, plan, "--checkpoint=c", "--resume=c", launcher=MPIRUN) as process:
+    with started(autopar, plan, "--checkpoint=c", "--resume=c", launcher=mpirun(2)) as process:
         assert finish(process) == (0, "")
     assert contents_of(autopar.folder / "c") == contents_of(autopar.folder / "threads")
 
 
 @needs_mpirun
 def test_a_signal_to_one_process_stops_all_at_one_step(autopar, plan):
-    with started(autopar, plan, "--checkpoint=c", FOREVER, launcher=MPIRUN) as process:
+    with started(autopar, plan, "--checkpoint=c", FOREVER, launcher=mpirun(2)) as process:
         wait_for_a_step(process)
-        os.kill(children_of(process)[-1], signal.SIGTERM)
+        os.kill(process_of_rank(process, 1), signal.SIGTERM)
         status, message = finish(process)
     assert status == 128 + signal.SIGTERM
     assert re.findall(r"saved after step (\d+)", message) == [str(assert_continues(autopar, plan))]
@@ -218,9 +177,9 @@ def test_a_signal_to_one_process_stops_all_at_one_step(autopar, plan):
 @needs_mpirun
 def test_a_run_whose_rank_is_killed_resumes(autopar, plan):
     flags = ["--checkpoint=c", "--checkpoint-every=50", FOREVER]
-    with started(autopar, plan, *flags, launcher=MPIRUN) as process:
+    with started(autopar, plan, *flags, launcher=mpirun(2)) as process:
         wait_until(process, (autopar.folder / "c" / INDEX).exists)
-        os.kill(children_of(process)[-1], signal.SIGKILL)
+        os.kill(process_of_rank(process, 1), signal.SIGKILL)
         assert finish(process)[0] != 0
     assert assert_continues(autopar, plan) % 50 == 0
 
@@ -228,7 +187,7 @@ def test_a_run_whose_rank_is_killed_resumes(autopar, plan):
 @needs_mpirun
 def test_a_folder_that_the_ranks_do_not_share_is_found_early(autopar, plan):
     apart = 'mkdir "$OMPI_COMM_WORLD_RANK" && cd "$OMPI_COMM_WORLD_RANK" && exec "$@"'
-    launcher = [*MPIRUN, "sh", "-c", apart, "sh"]
+    launcher = [*mpirun(2), "sh", "-c", apart, "sh"]
     with started(autopar, plan, "--checkpoint=c", launcher=launcher) as process:
         assert process.stdout.read().count("loss") == 0
         status, message = finish(process)

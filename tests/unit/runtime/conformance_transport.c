@@ -328,7 +328,6 @@ void add_transport_tests(Suite *suite) {
   tcase_add_loop_test(tests, collectives_follow_the_order_of_the_group, 0, AP_STEP_EXCHANGE);
   tcase_add_loop_test(tests, one_call_moves_several_segments, 0, AP_STEP_EXCHANGE);
   tcase_add_test(tests, a_reduction_gives_the_same_bits_everywhere_and_again);
-  tcase_add_loop_test(tests, large_collectives_arrive_whole, 0, AP_STEP_EXCHANGE);
   if (test_target() == AP_TARGET_CUDA)
     puts("skipped: NaN in max and min, and bf16 sums in f32, which NCCL does not promise");
   else
@@ -348,4 +347,9 @@ void add_transport_tests(Suite *suite) {
   }
   fflush(stdout);
   suite_add_tcase(suite, tests);
+
+  TCase *large = tcase_create("large");
+  tcase_set_timeout(large, 2 * patience_seconds);
+  tcase_add_loop_test(large, large_collectives_arrive_whole, 0, AP_STEP_EXCHANGE);
+  suite_add_tcase(suite, large);
 }

@@ -5,13 +5,8 @@ sketch = declare_dependency(
 runtime_test_environment = {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'kernel-cache'}
 
 # These run on the target that AUTOPAR_TEST_TARGET names.
-runtime_tests = {
-  'conformance': executable(
-    'conformance',
-    files('conformance_device.c', 'conformance_transport.c', 'rig.c'),
-    dependencies: sketch,
-  ),
-}
+conformance_sources = files('conformance_device.c', 'conformance_transport.c', 'rig.c')
+runtime_tests = {'conformance': executable('conformance', conformance_sources, dependencies: sketch)}
 foreach name : ['buckets', 'collectives', 'matmul']
   runtime_tests += {name: executable(name, name + '.c', dependencies: sketch)}
 endforeach
@@ -28,6 +23,14 @@ foreach name : [
     ),
   }
 endforeach
+
+runtime_tests += {
+  'without_mpi': executable(
+    'without_mpi',
+    files('../../../runtime/transport/mpi/absent.c', 'without_mpi.c'),
+    dependencies: sketch,
+  ),
+}
 
 foreach name, program : runtime_tests
   test('runtime-' + name, program, env: runtime_test_environment, suite: 'unit', timeout: 300)
@@ -58,3 +61,32 @@ else
     suite: ['unit', 'mpi'],
   )
 endif
+
+# The thread transport and all that it runs, under ThreadSanitizer. These objects take the place of
+# the runtime's own. The sanitizer cannot be combined with ASan, so that build leaves this out.
+tsan = '-fsanitize=thread'
+if not cc.links('int main(void) { return 0; }', args: tsan, name: 'ThreadSanitizer') or get_option('b_sanitize') != 'none'
+  test('races', find_program('sh'), args: ['-c', 'echo "skipped: this build cannot use ThreadSanitizer"; exit 77'], suite: 'races')
+  subdir_done()
+endif
+watched = static_library(
+  'watched',
+  files(
+    '../../../runtime/host/bell.c',
+    '../../../runtime/host/elements.c',
+    '../../../runtime/host/team.c',
+    '../../../runtime/transport/threads.c',
+  ),
+  c_args: [tsan, '-fopenmp-simd'],
+  dependencies: runtime_dependencies,
+)
+foreach name, sources : {'races': conformance_sources, 'planted_race': files('planted_race.c')}
+  test(
+    name,
+    find_program('without-aslr'),
+    args: executable(name, sources, c_args: tsan, link_args: tsan, link_whole: watched, dependencies: sketch),
+    env: runtime_test_environment + {'TSAN_OPTIONS': 'halt_on_error=1'} + (name == 'races' ? {'CK_RUN_CASE': 'transport'} : {}),
+    suite: 'races',
+    timeout: 300,
+  )
+endforeach
