@@ -13,7 +13,8 @@ static ap_status sort_calls(const ap_preparation *p, const ap_calls *member, buc
   for (int64_t i = 0; i < member->count; i++) {
     const ap_call *call = &member->items[i];
     if (call->kind == AP_CALL_COLLECTIVE) {
-      AP_TRY_PUSH(p->arena, &b->segments, p->err, *call->collective.segments);
+      for (int64_t j = 0; j < call->collective.count; j++)
+        AP_TRY_PUSH(p->arena, &b->segments, p->err, call->collective.segments[j]);
       phase = &b->unpacking;
     } else if (call->kind == AP_CALL_EXCHANGE) {
       for (int64_t j = 0; j < call->exchange.count; j++)

@@ -1,9 +1,13 @@
 /* A named collective as one transport call.
  *
  * The transport wants the members' pieces one after another, each dense. Where the larger block is
- * not already in that order, one strided copy packs or unpacks it. */
+ * not already in that order, one strided copy packs or unpacks it. If each of its
+ * rows is, and they are long, the CPU makes each a segment instead and copies nothing. */
 #include "runtime/executor/call.h"
 #include "runtime/plan/query.h"
+
+/* A member's piece of a row. Below this, a segment costs more than the copy that it saves. */
+enum { SHORTEST_SEGMENT_BYTES = 32 << 10 };
 
 /* A block seen as the group's axes followed by the dims of one member's piece. */
 typedef struct view {
@@ -72,6 +76,40 @@ static ap_status add_repacking(const ap_preparation *p, const view *v, int first
   return AP_OK;
 }
 
+/* `call` is that of the whole block, and becomes one segment for each of its rows. */
+static ap_status add_segments(const ap_preparation *p, ap_collective call, int64_t rows) {
+  ap_collective *segments;
+  AP_TRY_NEW(p->arena, segments, rows, p->err);
+  const ap_grouping *grouping = &p->groupings->list.items[call.grouping];
+  call.count /= rows;
+  int64_t piece = call.count * ap_dtype_bytes(call.dtype);
+  int64_t row = piece * ap_mesh_parts(grouping->mesh, grouping->axes);
+  bool gathers = call.kind == AP_STEP_ALL_GATHER;
+  segments[0] = call;
+  for (int64_t i = 1; i < rows; i++) {
+    call.source = (const char *)call.source + (gathers ? piece : row);
+    call.target = (char *)call.target + (gathers ? row : piece);
+    segments[i] = call;
+  }
+  return ap_add_call(p, (ap_call){.kind = AP_CALL_COLLECTIVE, .collective = {rows, segments}});
+}
+
+/* How many segments the larger block of a gather or scatter can travel in as it lies, or else 0.
+ * Its rows are the dims before the first that the group splits. */
+static int64_t count_rows(const ap_preparation *p, const ap_box *block, const ap_type *fine,
+                          ap_axes group) {
+  view row = view_by_member(block, &fine->layout, group);
+  int64_t rows = 1;
+  for (int dim = 0; dim < block->rank; dim++) {
+    if (ap_axes_filter(fine->layout.dims[dim], ap_axes_set(group)))
+      break;
+    rows *= block->dims[dim].extent;
+    row.dims[ap_axes_count(group) + dim].extent = 1;
+  }
+  bool is_long = row.piece_elements / rows * ap_dtype_bytes(fine->dtype) >= SHORTEST_SEGMENT_BYTES;
+  return p->plan->target == AP_TARGET_CPU && is_long && is_packed(&row) ? rows : 0;
+}
+
 ap_status ap_prepare_named_collective(const ap_preparation *p) {
   const ap_type *from = ap_operand_type(p->plan, p->program, p->instruction, 0);
   const ap_type *to = ap_operand_type(p->plan, p->program, p->instruction, 1);
@@ -95,6 +133,12 @@ ap_status ap_prepare_named_collective(const ap_preparation *p) {
     arriving = view_by_member(&target.box, &from->layout, found->step.group);
     call.count = arriving.piece_elements;
   }
+  int64_t rows = kind == AP_STEP_ALL_GATHER ? count_rows(p, &target.box, from, found->step.group)
+                 : kind == AP_STEP_REDUCE_SCATTER
+                     ? count_rows(p, &source.box, to, found->step.group)
+                     : 0;
+  if (rows > 0)
+    return add_segments(p, call, rows);
   bool unpacks = !is_packed(&arriving);
   if (unpacks)
     call.target = scratch;
@@ -106,9 +150,6 @@ ap_status ap_prepare_named_collective(const ap_preparation *p) {
       call.source = packed;
     }
   }
-  const ap_collective *segment = ap_arena_copy(p->arena, &call, 1, sizeof call);
-  if (!segment)
-    return ap_out_of_memory(p->err);
-  AP_TRY(ap_add_call(p, (ap_call){.kind = AP_CALL_COLLECTIVE, .collective = {1, segment}}));
+  AP_TRY(add_segments(p, call, 1));
   return unpacks ? add_repacking(p, &arriving, 0, false, to->dtype, target.data, scratch) : AP_OK;
 }

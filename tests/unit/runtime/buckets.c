@@ -6,15 +6,16 @@
 #include "runtime/session/session.h"
 #include "tests/unit/runtime/sketch.h"
 
-enum { MEMBERS = 3, MOST_ELEMENTS = 256 };
+enum { MEMBERS = 3, MOST_ELEMENTS = 2 * 8192 };
 
-/* Some members are repacked, and some are empty on a few ranks or on all. */
+/* Some members are repacked, one travels row by row, and some are empty on a few ranks or on all.
+ */
 static const struct {
   ap_step_kind kind;
   const char *from[MEMBERS], *to[MEMBERS];
 } cases[] = {
     {AP_STEP_ALL_REDUCE, {"1y 3 +x", "0 +x", "2y +x"}, {"1y 3", "0", "2y"}},
-    {AP_STEP_ALL_GATHER, {"1y 2 4x", "6x", "3 4x"}, {"1y 2 4", "6", "3 4"}},
+    {AP_STEP_ALL_GATHER, {"1y 2 4x", "6x", "2 8192x"}, {"1y 2 4", "6", "2 8192"}},
     {AP_STEP_REDUCE_SCATTER, {"3 4 +x", "2y 6 +x", "5 2 +x"}, {"3 4x", "2y 6x", "5 2x"}},
     {AP_STEP_ALL_TO_ALL, {"4x 6", "2 2x 1y", "6 4x"}, {"4 6x", "2x 2 1y", "6x 4"}},
     {AP_STEP_EXCHANGE, {"5 7xy", "1x", "4 5 +xy"}, {"5yx 7", "1", "4 5y"}},

@@ -218,6 +218,10 @@ START_TEST(awkward_steps_are_right) {
   } cases[] = {
       {AP_STEP_ALL_GATHER, "x2 y3", "3 6y 4x", "3 6 4"},
       {AP_STEP_REDUCE_SCATTER, "x2 y3", "3 6 4 +xy", "3 6y 4x"},
+      /* Rows that are long enough to be segments, but in the last case are not in order. */
+      {AP_STEP_ALL_GATHER, "x2 y2", "3y 2 4x 4096", "3y 2 4 4096"},
+      {AP_STEP_REDUCE_SCATTER, "x2 y2", "2 4 8192 +xy", "2 4yx 8192"},
+      {AP_STEP_ALL_GATHER, "x2 y2", "2 4x 8192y", "2 4 8192"},
       {AP_STEP_ALL_TO_ALL, "x2 y3", "6xy 6", "6 6yx"},
       {AP_STEP_ALL_TO_ALL, "x2 y2", "2 4x 4 4y 4", "2 4 4y 4 4x"},
       {AP_STEP_EXCHANGE, "x2 y2", "10xy", "10x"},
