@@ -16,7 +16,7 @@
 
 /* Less work than this is not worth waking a worker for. */
 enum { ELEMENTS_A_WORKER = 1 << 15, PRODUCTS_A_WORKER = 1 << 20 };
-enum { PAGE_BYTES = 4 << 10, HUGE_PAGE_BYTES = 2 << 20 };
+enum { PAGE_BYTES = 4 << 10, HUGE_PAGE_BYTES = 2 << 20, LARGE_ARENA_BYTES = 32 << 20 };
 
 typedef struct cpu_backend {
   ap_backend base;
@@ -256,7 +256,11 @@ ap_status ap_cpu_backend_open(const ap_plan *plan, int64_t local_ranks, ap_error
     backend->worker_bytes =
         ap_max(backend->worker_bytes, ap_round_up(plan->kernels[i].worker_bytes, PAGE_BYTES));
 
-  ap_status status = has_matmul(plan) ? ap_blas_open(&backend->blas, backend->cores, err) : AP_OK;
+  bool is_large = false;
+  for (int64_t i = 0; i < plan->num_programs; i++)
+    is_large |= plan->programs[i].arena_bytes >= LARGE_ARENA_BYTES;
+  ap_status status =
+      has_matmul(plan) ? ap_blas_open(&backend->blas, backend->cores, is_large, err) : AP_OK;
   if (status == AP_OK)
     status = ap_cpu_kernels_load(&backend->kernels, plan, backend->cores, err);
   if (status == AP_OK)

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/checked.h"
 #include "runtime/device/cpu_small_gemm.h"
@@ -12,6 +13,7 @@
 
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 }; /* from the CBLAS standard */
 enum { FEWEST_BUFFERS = 50, SHARE_MULTIPLE = 16 };
+enum { SMALLEST_BUFFER_BYTES = 16 << 20 }; /* of OpenBLAS, on a 64-bit machine */
 
 static bool find(void *library, const char *name, void *out_function) {
   void *symbol = dlsym(library, name);
@@ -77,7 +79,22 @@ static int64_t most_callers(void *library) {
   return threads ? ap_max(2 * strtol(threads + strlen(label), NULL, 10), FEWEST_BUFFERS) : 1;
 }
 
-ap_status ap_blas_open(ap_blas *blas, int64_t cores, ap_error *err) {
+/* OpenBLAS packs operands in buffers that it maps once, and lends out in order. On small pages they
+ * miss the TLB and fill the cache unevenly. This is only advice, so it may fail. */
+static void advise_huge_pages(void *library, int64_t callers) {
+  void *(*borrow)(int), (*give_back)(void *);
+  if (!find(library, "blas_memory_alloc", &borrow) ||
+      !find(library, "blas_memory_free", &give_back))
+    return;
+  void *buffers[FEWEST_BUFFERS / 2];
+  int count = 0;
+  while (count < ap_min(callers, AP_COUNT(buffers)) && (buffers[count] = borrow(0)))
+    madvise(buffers[count++], SMALLEST_BUFFER_BYTES, MADV_HUGEPAGE);
+  while (count > 0)
+    give_back(buffers[--count]);
+}
+
+ap_status ap_blas_open(ap_blas *blas, int64_t cores, bool is_large, ap_error *err) {
   void *library = load_without_threads();
   void (*set_threads)(int);
   if (!library || !find(library, "openblas_set_num_threads", &set_threads) ||
@@ -87,7 +104,10 @@ ap_status ap_blas_open(ap_blas *blas, int64_t cores, ap_error *err) {
                    dlerror());
   set_threads(1);
   choose_core(library);
-  sem_init(&blas->callers, 0, (unsigned)ap_min(cores, most_callers(library)));
+  int64_t callers = ap_min(cores, most_callers(library));
+  if (is_large)
+    advise_huge_pages(library, callers);
+  sem_init(&blas->callers, 0, (unsigned)callers);
   dlclose(library);
   return AP_OK;
 }
