@@ -39,3 +39,17 @@ def test_a_penalty_in_the_loss_reads_the_weights_before_their_update(autopar):
     flags = [*training.flags, "--steps=2", "--grads", "--zero=1", "--micro-batches=2"]
     run = autopar.run(autopar.write(str(graph)), *flags, inputs=graph.inputs)
     assert_close(run.tensors, evaluate(graph, training, steps=2))
+
+
+def test_a_rank_without_rows_does_not_check_the_ids_that_it_lacks(autopar):
+    """One id over four ranks, computed into memory that has held floats."""
+    mesh = Mesh("m", {"dp": 4}, [0, 1, 2, 3])
+    graph = Graph([mesh])
+    scores = random_argument(graph, (1, 33), "", Layout(mesh, [["dp"], []]))
+    whole = graph.op("softmax", random_argument(graph, (64, 64)), dim=1)
+    total = graph.op("reduce", graph.op("matmul", whole, whole), kind="mean", dims=[0, 1])
+    ids = graph.op("argmax", graph.op("mul", scores, total), dim=1)
+    rows = graph.op("embedding", random_argument(graph, (33, 4)), ids)
+    graph.results = [graph.op("transpose", rows, perm=[1, 0]), graph.op("add", ids, ids)]
+    run = autopar.run(autopar.write(str(graph)), "--steps=2", inputs=graph.inputs)
+    assert_close(run.tensors, evaluate(graph))
