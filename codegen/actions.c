@@ -89,6 +89,9 @@ static ap_status add_loops(ap_schedule *s, const ap_group *group, ap_arena *scra
 
 static ap_status add_own_kernel(ap_schedule *s, const ap_op *op, ap_arena *scratch,
                                 ap_action action) {
+  if (!op->def->kernel)
+    return ap_fail(s->err, AP_INVALID,
+                   "'%s' cannot run: it was declared without a formula or a kernel", op->def->name);
   const ap_spelling *spelling = ap_spelling_of(s->target);
   ap_element element;
   ap_own_kernel kernel = {0};
@@ -99,8 +102,12 @@ static ap_status add_own_kernel(ap_schedule *s, const ap_op *op, ap_arena *scrat
     return ap_out_of_memory(s->err);
   action.num_cuts = (int)element.cuts.count;
   action.cuts = element.cuts.items;
-  AP_TRY(kernel.is_scatter ? spelling->scatter(&kernel.scatter, scratch, s->err, &launches)
-                           : spelling->attention(&kernel.attention, scratch, s->err, &launches));
+  if (kernel.kind == AP_OWN_ATTENTION)
+    AP_TRY(spelling->attention(&kernel.attention, scratch, s->err, &launches));
+  else if (kernel.kind == AP_OWN_SCATTER)
+    AP_TRY(spelling->scatter(&kernel.scatter, scratch, s->err, &launches));
+  else
+    AP_TRY(spelling->slices(&kernel.slices, scratch, s->err, &launches));
   spelled found;
   AP_TRY(find_kernels(s, &launches, &found));
   return add_launches(s, action, &found);

@@ -125,6 +125,8 @@ void ApDialect::initialize() {
       >();
 }
 
+ApDialect::~ApDialect() { hooks->release_state(state); }
+
 // Layouts refer to meshes from inside types, where MLIR does not look, so the first mesh has them
 // checked for the whole module.
 LogicalResult MeshOp::verifySymbolUses(SymbolTableCollection &) {
@@ -154,6 +156,10 @@ void ap_bridge_add_dialects(MlirDialectRegistry handle, const ap_dialect_hooks *
 
 const ap_dialect_hooks *ap_bridge_hooks(MlirContext context) {
   return static_cast<ApDialect *>(unwrap(context)->getOrLoadDialect("ap"))->hooks;
+}
+
+void **ap_bridge_state(MlirContext context) {
+  return &static_cast<ApDialect *>(unwrap(context)->getOrLoadDialect("ap"))->state;
 }
 
 // A type id is the address of a variable, so each copy of MLIR has its own.

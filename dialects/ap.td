@@ -10,7 +10,11 @@ def Ap_Dialect : Dialect {
   let summary = "Tensor programs, and their layouts on meshes of ranks";
   let cppNamespace = "::ap";
   let useDefaultAttributePrinterParser = 1;
-  let extraClassDeclaration = [{ const ap_dialect_hooks *hooks = nullptr; }];
+  let hasNonDefaultDestructor = 1;
+  let extraClassDeclaration = [{
+    const ap_dialect_hooks *hooks = nullptr;
+    void *state = nullptr;
+  }];
 }
 
 def Ap_DistAttr : AttrDef<Ap_Dialect, "Dist"> {

@@ -17,12 +17,18 @@ typedef struct ap_dialect_hooks {
   bool (*verify_op)(MlirOperation op);
   /* Runs on a module that has a mesh, after each of its ops has been verified alone. */
   bool (*verify_module)(MlirOperation module);
-  const struct ap_op_table *op_table;
+  /* Frees what ap_bridge_state() holds, which may be NULL, when the context ends. */
+  void (*release_state)(void *state);
 } ap_dialect_hooks;
 
 /* Adds ap, plan, and the stock dialects that programs may use. `hooks` must be static. */
 void ap_bridge_add_dialects(MlirDialectRegistry registry, const ap_dialect_hooks *hooks);
 const ap_dialect_hooks *ap_bridge_hooks(MlirContext context);
+/* A slot that belongs to the context, and starts as NULL. */
+void **ap_bridge_state(MlirContext context);
+/* Makes an op of that name parse, with `verify_op` as its verifier if it had no definition. False
+ * if its dialect cannot be extended. */
+bool ap_bridge_define_op(MlirContext context, const char *name);
 /* Whether this copy of MLIR made the context, and whether the dialects are loaded in it. */
 bool ap_bridge_owns(MlirContext context);
 bool ap_bridge_is_loaded(MlirContext context);

@@ -16,7 +16,7 @@ endforeach
 # NDEBUG matches how MLIR itself was built.
 bridge_lib = static_library(
   'autopar-bridge',
-  ['access.cpp', 'ap.cpp', 'passes.cpp', 'plan.cpp', generated],
+  ['access.cpp', 'ap.cpp', 'declared.cpp', 'passes.cpp', 'plan.cpp', generated],
   cpp_args: ['-DNDEBUG', '-fno-exceptions', '-Wno-unused-parameter', '-fno-sanitize=all'],
   dependencies: [mlir, base],
   override_options: ['optimization=1', 'debug=false'],

@@ -1,11 +1,11 @@
 #include "ir/context.h"
 
 #include "dialects/bridge.h"
-#include "ir/op.h"
+#include "ir/declared/table.h"
 #include "ir/verify.h"
 
 void ap_register_dialects(MlirDialectRegistry registry) {
-  static const ap_dialect_hooks hooks = {ap_verify_op, ap_verify_module, &ap_builtin_ops};
+  static const ap_dialect_hooks hooks = {ap_verify_op, ap_verify_module, ap_release_op_table};
   ap_bridge_add_dialects(registry, &hooks);
 }
 

@@ -36,9 +36,10 @@ struct ap_element {
 
 /* What the `kernel` of a row describes. */
 struct ap_own_kernel {
-  bool is_scatter;
+  enum { AP_OWN_ATTENTION, AP_OWN_SCATTER, AP_OWN_SLICES } kind;
   ap_attention attention;
   ap_scatter scatter;
+  ap_slices slices;
 };
 
 void ap_element_start(ap_element *element, ap_arena *arena);

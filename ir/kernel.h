@@ -145,4 +145,27 @@ typedef struct ap_scatter {
   int row_cut; /* whose offset is the first row; AP_NO_CUT for 0 */
 } ap_scatter;
 
+/* A dim of a tensor of ap_slices. */
+typedef struct ap_sliced_dim {
+  char letter;   /* 0 for one without a name */
+  bool is_inner; /* a slice has all of the rank's block of it */
+  int follows;   /* otherwise: the first result's dim whose index it takes; -1 for index 0 */
+  ap_extent extent;
+  int cut; /* whose offset makes its indices global; AP_NO_CUT for 0 */
+} ap_sliced_dim;
+
+typedef struct ap_sliced_tensor {
+  ap_dtype dtype;
+  int rank;
+  ap_sliced_dim dims[AP_MAX_DIMS];
+} ap_sliced_tensor;
+
+/* An embedder's statements, run once for each index of the first result's dims that are not inner.
+ * docs/adding-an-op.md lists the names that they may use. Buffers: operands, then results. */
+typedef struct ap_slices {
+  const char *text;
+  int num_tensors, num_read, num_cuts;
+  const ap_sliced_tensor *tensors;
+} ap_slices;
+
 #endif

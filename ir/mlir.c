@@ -8,6 +8,17 @@ MlirStringRef ap_string_of(MlirAttribute attribute) {
   return string.length > 0 ? string : ap_ref("");
 }
 
+bool ap_read_integer(MlirAttribute attribute, int64_t *out_number) {
+  if (!mlirAttributeIsAInteger(attribute) || mlirAttributeIsABool(attribute))
+    return false;
+  MlirType type = mlirAttributeGetType(attribute);
+  if (mlirTypeIsAInteger(type) &&
+      (!mlirIntegerTypeIsSignless(type) || mlirIntegerTypeGetWidth(type) > 64))
+    return false;
+  *out_number = mlirIntegerAttrGetValueInt(attribute);
+  return true;
+}
+
 int64_t ap_count_of(MlirAttribute attribute) {
   if (!attribute.ptr || !mlirAttributeIsAInteger(attribute) ||
       !mlirTypeEqual(mlirAttributeGetType(attribute),

@@ -65,6 +65,8 @@ static inline bool ap_is_used(MlirValue value) { return mlirValueGetFirstUse(val
 
 /* Empty for an attribute that is absent or not a string. */
 MlirStringRef ap_string_of(MlirAttribute attribute);
+/* False unless it is a signless integer of at most 64 bits, and no bool. */
+bool ap_read_integer(MlirAttribute attribute, int64_t *out_number);
 /* -1 for an attribute that is absent, or is not an i64 from 0 to 2^31. */
 int64_t ap_count_of(MlirAttribute attribute);
 /* Whether it is a unit attribute or `true`. */

@@ -41,17 +41,6 @@ const ap_attr *ap_attr_of(const ap_op *op, const char *name) {
   return &op->attrs[i];
 }
 
-static bool read_int(MlirAttribute attribute, int64_t *out_number) {
-  if (!mlirAttributeIsAInteger(attribute) || mlirAttributeIsABool(attribute))
-    return false;
-  MlirType type = mlirAttributeGetType(attribute);
-  if (mlirTypeIsAInteger(type) &&
-      (!mlirIntegerTypeIsSignless(type) || mlirIntegerTypeGetWidth(type) > 64))
-    return false;
-  *out_number = mlirIntegerAttrGetValueInt(attribute);
-  return true;
-}
-
 static bool read_ints(MlirAttribute attribute, ap_dims *out_dims) {
   bool dense = mlirAttributeIsADenseI64Array(attribute);
   if (!dense && !mlirAttributeIsAArray(attribute))
@@ -64,7 +53,7 @@ static bool read_ints(MlirAttribute attribute, ap_dims *out_dims) {
   for (intptr_t i = 0; i < count; i++)
     if (dense)
       out_dims->at[i] = mlirDenseI64ArrayGetElement(attribute, i);
-    else if (!read_int(mlirArrayAttrGetElement(attribute, i), &out_dims->at[i]))
+    else if (!ap_read_integer(mlirArrayAttrGetElement(attribute, i), &out_dims->at[i]))
       return false;
   return true;
 }
@@ -75,13 +64,13 @@ static bool read_attr(const ap_attr_spec *spec, MlirAttribute raw, ap_attr *attr
     attr->number = ap_is_set(raw);
     return mlirAttributeIsAUnit(raw) || mlirAttributeIsABool(raw);
   case AP_ATTR_INT:
-    return read_int(raw, &attr->number);
+    return ap_read_integer(raw, &attr->number);
   case AP_ATTR_INTS:
     return read_ints(raw, &attr->dims);
   case AP_ATTR_REAL:
     if (mlirAttributeIsAFloat(raw))
       attr->real = mlirFloatAttrGetValueDouble(raw);
-    else if (read_int(raw, &attr->number))
+    else if (ap_read_integer(raw, &attr->number))
       attr->real = (double)attr->number;
     else
       return false;

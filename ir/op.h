@@ -11,7 +11,7 @@ enum {
   AP_MAX_OPERANDS = 56,
   AP_MAX_RESULTS = 4,
   AP_MAX_TENSORS = AP_MAX_OPERANDS + AP_MAX_RESULTS,
-  AP_MAX_ATTRS = 3,
+  AP_MAX_ATTRS = 6,
   AP_MAX_SAVED = 3,
 };
 
@@ -144,7 +144,8 @@ typedef struct ap_op_def {
   ap_amp_policy amp;
   bool is_random; /* each such op gets an `id` of its own, which its gradient shares */
 
-  bool is_step; /* one step of a reshard, of the kind `step` */
+  bool is_declared; /* by an embedder: the row is the start of an ap_declared */
+  bool is_step;     /* one step of a reshard, of the kind `step` */
   ap_step_kind step;
 } ap_op_def;
 

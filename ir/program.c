@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "dialects/bridge.h"
+#include "ir/declared/table.h"
 
 static ap_status copy_name(ap_program *program, MlirStringRef name, const char **out_copy) {
   if (memchr(name.data, 0, name.length))
@@ -52,7 +53,7 @@ ap_status ap_program_open(ap_program *program, MlirOperation module) {
   MlirContext context = mlirOperationGetContext(module);
   *program = (ap_program){.context = context,
                           .module = module,
-                          .op_table = ap_bridge_hooks(context)->op_table,
+                          .op_table = ap_op_table_of(context),
                           .error_location = mlirOperationGetLocation(module)};
   AP_FOR_EACH_OP (op, ap_body_of(module))
     if (ap_is(op, "ap.mesh"))

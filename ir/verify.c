@@ -6,6 +6,7 @@
 #include "dialects/access.h"
 #include "dialects/bridge.h"
 #include "ir/builder.h"
+#include "ir/declared/table.h"
 #include "ir/function.h"
 #include "ir/rule.h"
 
@@ -93,6 +94,8 @@ static ap_status check_without_layouts(const ap_op_def *def, MlirOperation handl
   ap_attr attrs[AP_MAX_ATTRS];
   ap_type types[AP_MAX_TENSORS];
   const ap_type *tensors[AP_MAX_TENSORS];
+  if (mlirOperationGetNumRegions(handle) > 0)
+    return ap_fail(err, AP_INVALID, "cannot have a region");
   AP_TRY(check_attr_names(def, handle, err));
   AP_TRY(ap_read_op_attrs(def, handle, attrs, err, &op));
   op.tensors = tensors;
@@ -109,7 +112,7 @@ static void blame(MlirOperation op, ap_error *err) {
 }
 
 bool ap_verify_op(MlirOperation handle) {
-  const ap_op_table *table = ap_bridge_hooks(mlirOperationGetContext(handle))->op_table;
+  const ap_op_table *table = ap_op_table_of(mlirOperationGetContext(handle));
   ap_error err;
   if (check_without_layouts(ap_find_row(table, ap_name_of(handle)), handle, &err) == AP_OK)
     return true;

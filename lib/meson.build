@@ -6,7 +6,7 @@ runtime_headers = files(
 )
 compiler_headers = files(
   header_folder / 'builder.h', header_folder / 'compiler.h', header_folder / 'embed.h',
-  header_folder / 'options.h',
+  header_folder / 'op.h', header_folder / 'options.h',
 )
 install_headers(runtime_headers, compiler_headers, subdir: 'autopar')
 

@@ -4,6 +4,7 @@
 #include "autopar/embed.h"
 #include "codegen/lower.h"
 #include "dialects/bridge.h"
+#include "ir/declared/table.h"
 #include "ir/marks.h"
 #include "ir/verify.h"
 #include "passes/passes.h"
@@ -70,6 +71,8 @@ static ap_status run_on_program(const pass_row *row, ap_program *program,
 }
 
 static bool run_row(const ap_pass_def *def, MlirOperation module, const ap_options *options) {
+  if (!ap_verify_declared_ops(module))
+    return false;
   ap_program program;
   bool done = ap_program_open(&program, module) == AP_OK &&
               run_on_program((const pass_row *)def, &program, options) == AP_OK;

@@ -2,6 +2,7 @@
  *
  * The items depend only on the shapes, so the number of workers changes no result. */
 #include "base/checked.h"
+#include "codegen/spelling/slices.h"
 #include "codegen/spelling/targets.h"
 #include "codegen/spelling/templates.h"
 #include "codegen/spelling/walker.h"
@@ -91,4 +92,8 @@ static ap_status scatter(const ap_scatter *s, ap_arena *arena, ap_error *err, ap
   return ap_writer_finish(&w, err);
 }
 
-const ap_spelling ap_cpu_spelling = {prelude, loops, attention, scatter};
+static ap_status slices(const ap_slices *kernel, ap_arena *arena, ap_error *err, ap_launches *out) {
+  return ap_spell_slices(&idiom, kernel, arena, err, out);
+}
+
+const ap_spelling ap_cpu_spelling = {prelude, loops, attention, scatter, slices};

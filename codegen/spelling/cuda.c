@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "base/checked.h"
+#include "codegen/spelling/slices.h"
 #include "codegen/spelling/targets.h"
 #include "codegen/spelling/templates.h"
 #include "codegen/spelling/walker.h"
@@ -139,4 +140,8 @@ static ap_status scatter(const ap_scatter *s, ap_arena *arena, ap_error *err, ap
   return ap_writer_finish(&w, err);
 }
 
-const ap_spelling ap_cuda_spelling = {prelude, loops, attention, scatter};
+static ap_status slices(const ap_slices *kernel, ap_arena *arena, ap_error *err, ap_launches *out) {
+  return ap_spell_slices(&idiom, kernel, arena, err, out);
+}
+
+const ap_spelling ap_cuda_spelling = {prelude, loops, attention, scatter, slices};

@@ -19,7 +19,7 @@ endforeach
 spelling_lib = static_library(
   'autopar-spelling',
   files(
-    'across_rows.c', 'along_rows.c', 'cpu.c', 'cuda.c', 'spelling.c', 'templates.c', 'walker.c',
+    'across_rows.c', 'along_rows.c', 'cpu.c', 'cuda.c', 'slices.c', 'spelling.c', 'templates.c', 'walker.c',
     'writer.c',
   ),
   preludes,

@@ -24,6 +24,7 @@ typedef struct ap_spelling {
   ap_status (*attention)(const ap_attention *attention, ap_arena *arena, ap_error *err,
                          ap_launches *out);
   ap_status (*scatter)(const ap_scatter *scatter, ap_arena *arena, ap_error *err, ap_launches *out);
+  ap_status (*slices)(const ap_slices *slices, ap_arena *arena, ap_error *err, ap_launches *out);
 } ap_spelling;
 
 const ap_spelling *ap_spelling_of(ap_target target);

@@ -86,7 +86,7 @@ static ap_status embedding_grad_shape(const ap_op *op, ap_type *results, ap_erro
 static void embedding_grad_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_kernel) {
   const ap_type *ids = op->tensors[1], *table = ap_result_of(op);
   ap_scatter *scatter = &out_kernel->scatter;
-  out_kernel->is_scatter = true;
+  out_kernel->kind = AP_OWN_SCATTER;
   scatter->dtype = table->dtype;
   scatter->num_id_dims = ids->rank;
   for (int dim = 0; dim < ids->rank; dim++)

@@ -59,6 +59,8 @@ static ap_status lower_op(lowering *l, MlirOperation handle) {
   ap_builder b = ap_builder_at(program, handle);
   ap_op op;
   AP_TRY(ap_read_op(program, handle, &op));
+  if (op.def->is_declared && op.num_results > 1)
+    return compute_wide(l, &b, &op);
   if (op.num_results != 1)
     return ap_fail_at(program, b.location, "--amp must come before differentiation and partition");
   for (int i = 0; op.def->amp == AP_AMP_OPERANDS && i < op.num_operands; i++)
