@@ -3,7 +3,10 @@ project(
   'c', 'cpp',
   version: '0.1.0',
   meson_version: '>=1.0.0',
-  default_options: ['c_std=c11', 'cpp_std=c++17', 'warning_level=2', 'buildtype=debugoptimized'],
+  default_options: [
+    'c_std=c11', 'cpp_std=c++17', 'warning_level=2', 'buildtype=debugoptimized',
+    'pkgconfig.relocatable=true',
+  ],
 )
 
 cc = meson.get_compiler('c')

@@ -25,25 +25,27 @@ compiler_exports = custom_target(
 libautopar_runtime = shared_library(
   'autopar-runtime',
   link_whole: runtime_lib,
-  dependencies: runtime_dependencies,
+  dependencies: [runtime_dependencies, shared_jansson],
   link_args: ['-Wl,--gc-sections', '-Wl,--version-script=' + runtime_exports.full_path()],
   link_depends: runtime_exports,
   soversion: 0,
   install: true,
 )
 
+# -Bsymbolic keeps it on its own MLIR, even in a process that has another.
 libautopar = shared_library(
   'autopar',
   link_whole: [compiler_lib, ir_lib, options_lib],
   link_with: libautopar_runtime,
   dependencies: [mlir_project.get_variable('mlir_c_api'), codegen],
-  link_args: '-Wl,--version-script=' + compiler_exports.full_path(),
+  link_args: ['-Wl,-Bsymbolic', '-Wl,--version-script=' + compiler_exports.full_path()],
   link_depends: compiler_exports,
   soversion: 0,
   install: true,
   install_rpath: '$ORIGIN',
 )
 
+# Their paths are relative to the files, so that an installed tree can be moved.
 pkgconfig = import('pkgconfig')
 pkgconfig.generate(
   name: 'autopar-runtime',

@@ -64,12 +64,18 @@ runtime_sources = files(
   'transport/threads.c',
   'transport/waits.c',
 )
-jansson = cc.find_library('jansson', has_headers: 'jansson.h', static: true, required: false)
+# The commands hold their own copy, so that they can be carried to another machine. Debian's archive
+# is not position-independent, so the shared library cannot.
+shared_jansson = dependency('jansson')
+jansson = cc.find_library('jansson', static: true, required: false)
 if not jansson.found()
-  jansson = dependency('jansson')
+  jansson = shared_jansson
 endif
 cc.has_header('dlpack/dlpack.h', required: true)
-runtime_dependencies = [base, jansson, dependency('threads'), cc.find_library('dl')]
+runtime_dependencies = [
+  base, shared_jansson.partial_dependency(compile_args: true), dependency('threads'),
+  cc.find_library('dl'),
+]
 
 subdir('cuda')
 subdir('transport/mpi')
@@ -80,4 +86,4 @@ runtime_lib = static_library(
   c_args: ['-fopenmp-simd', '-fno-trapping-math'],
   dependencies: runtime_dependencies,
 )
-runtime = declare_dependency(link_with: runtime_lib, dependencies: runtime_dependencies)
+runtime = declare_dependency(link_with: runtime_lib, dependencies: [runtime_dependencies, jansson])

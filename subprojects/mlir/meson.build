@@ -24,14 +24,15 @@ archives = '''
   LLVMSupport LLVMDemangle LLVMRemarks LLVMBitstreamReader
 '''.split()
 
-link_args = ['-Wl,--gc-sections', '-Wl,--start-group']
+archive_args = ['-Wl,--gc-sections', '-Wl,--start-group']
 foreach archive : archives
-  link_args += lib_dir / 'lib' + archive + '.a'
+  archive_args += lib_dir / 'lib' + archive + '.a'
 endforeach
+archive_args += '-Wl,--end-group'
 
 mlir = declare_dependency(
   compile_args: ['-isystem' + include_dir],
-  link_args: link_args + ['-Wl,--end-group'],
+  link_args: archive_args,
   dependencies: [dependency('zlib'), dependency('libzstd'), dependency('threads')],
 )
 

@@ -27,6 +27,9 @@ foreach name : ['conformance', 'buckets', 'collectives', 'matmul']
   test(name, runtime_tests[name], suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 600)
 endforeach
 
+test('declared', embed_tests['declared'], suite: 'gpu', env: on_stand_ins, depends: stand_ins,
+     timeout: 600)
+
 toolkit_test = executable('toolkit_test', 'toolkit_test.c', dependencies: rig)
 test('toolkit', toolkit_test, suite: 'gpu', env: gpu_settings, timeout: 600)
 

@@ -5,6 +5,7 @@ unit_main = declare_dependency(
 )
 
 subdir('base')
+subdir('embed')
 subdir('ir')
 subdir('runtime')
 subdir('spelling')
