@@ -199,6 +199,29 @@ START_TEST(a_kernel_knows_where_its_slice_lies) {
 }
 END_TEST
 
+/* Past 256, bf16 has no odd numbers. */
+START_TEST(a_kernel_reads_and_rounds_bf16) {
+  declare_all();
+  ap_plan *plan =
+      compile(host_parse("func.func @main() -> tensor<3xf32> {\n"
+                         "  %0 = ap.constant {value = dense<[256.0, 1.0, 2.0]> : tensor<3xbf16>} : "
+                         "() -> tensor<3xbf16>\n"
+                         "  %1 = fw.running_sum %0 : (tensor<3xbf16>) -> tensor<3xbf16>\n"
+                         "  %2 = ap.cast %1 : (tensor<3xbf16>) -> tensor<3xf32>\n"
+                         "  return %2 : tensor<3xf32>\n}"),
+              "");
+  ap_session *session = host_open(plan);
+  float sums[3];
+  double loss;
+  ASSERT_OK(ap_session_step(session, 0, &err, &loss));
+  ASSERT_OK(ap_session_fetch(session, host_tensor(plan, "out0", AP_BINDING_RESULT), sums,
+                             sizeof sums, &err));
+  ck_assert(sums[0] == 256 && sums[1] == 256 && sums[2] == 260);
+  ap_session_close(session);
+  ap_plan_destroy(plan);
+}
+END_TEST
+
 static void run_pass(MlirModule module, const char *name, const ap_options *options) {
   MlirPassManager manager = mlirPassManagerCreate(context);
   ASSERT_OK(ap_add_pass(mlirPassManagerGetAsOpPassManager(manager), name, options, &err));
@@ -324,6 +347,7 @@ Suite *test_suite(void) {
   TCase *tests = host_case(suite);
   tcase_add_loop_test(tests, declared_ops_train_as_built_in_ones, 0, AP_COUNT(strategies));
   tcase_add_test(tests, a_kernel_knows_where_its_slice_lies);
+  tcase_add_test(tests, a_kernel_reads_and_rounds_bf16);
   tcase_add_test(tests, a_rule_alone_is_enough_for_layouts);
   tcase_add_loop_test(tests, an_op_that_mlir_knows_otherwise_takes_part, 0, 2);
   tcase_add_test(tests, a_wrong_use_is_refused_by_the_parser);
