@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <strings.h>
 
-#include "dialects/bridge.h"
+#include "ir/declared/table.h"
 #include "ir/op.h"
 
 typedef struct marks {
@@ -88,7 +88,7 @@ const char *ap_nearest_known(MlirContext context, const char *message) {
   ap_phrase given;
   snprintf(given.text, sizeof given.text, "%.*s", (int)strcspn(name, "'"), name);
   ap_nearest nearest = {.wanted = given.text};
-  const ap_op_table *table = ap_bridge_hooks(context)->op_table;
+  const ap_op_table *table = ap_op_table_of(context);
   for (int group = 0; group < table->num_groups; group++)
     for (const ap_op_def *def = table->groups[group]; def->name; def++)
       ap_nearest_offer(&nearest, def->name);
