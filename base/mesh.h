@@ -8,6 +8,9 @@
 #include "base/arena.h"
 
 enum { AP_MAX_AXES = 8, AP_MAX_RANKS = 1 << 20 };
+/* Of the distances from lowest to highest rank, over the meshes of a program. It bounds the memory
+ * of rank tables, which a few bytes can describe. */
+enum { AP_MAX_TOTAL_SPAN = 1 << 27 };
 
 /* An ordered list of distinct axes, major first. Four bits an entry, so lists compare with ==.
  * 0 is the empty list. */

@@ -3,13 +3,14 @@
  * Each rank runs its part of that one order, so no two ranks can wait for each other, even where a
  * send blocks until it is received. The order is that of a simulation in which a forward job takes
  * one unit of time and a backward job two; a transfer comes as soon as its source is done. */
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/checked.h"
 #include "codegen/schedule.h"
 #include "codegen/schedules.h"
 
-enum { NUM_PIPED_ROLES = 3, NOT_YET = -1 };
+enum { NUM_PIPED_ROLES = 3, NOT_YET = -1, MOST_FORWARD_JOBS = 1 << 20 };
 
 typedef struct lane {
   const ap_mesh *mesh;
@@ -110,6 +111,11 @@ static ap_status list_lanes(simulation *s) {
   ap_chunk_meshes chunks;
   AP_TRY(ap_read_chunks(schedule->program, schedule->function, &chunks));
   s->num_chunks = ap_max(chunks.count, 1);
+  if (s->num_chunks > MOST_FORWARD_JOBS / s->num_micro_batches)
+    return ap_fail(schedule->err, AP_INVALID,
+                   "%" PRId64 " chunks of %" PRId64
+                   " micro-batches are over the limit of %d forward jobs",
+                   s->num_chunks, s->num_micro_batches, MOST_FORWARD_JOBS);
   for (int64_t chunk = 0; chunk < s->num_chunks; chunk++) {
     const ap_mesh *mesh = chunks.count > 0 ? chunks.items[chunk] : NULL;
     int64_t i = 0;

@@ -49,7 +49,10 @@ static ap_status check_entry(MlirAttribute list, intptr_t index, const marks *kn
 }
 
 static ap_status check_op(MlirOperation op, ap_error *err) {
-  if (ap_get(op, "ap.scope").ptr)
+  MlirAttribute scope = ap_get(op, "ap.scope");
+  if (ap_string_of(scope).length > AP_MAX_NAME_BYTES)
+    return ap_fail(err, AP_INVALID, "ap.scope is over the limit of %d bytes", AP_MAX_NAME_BYTES);
+  if (scope.ptr)
     return AP_OK;
   for (intptr_t i = mlirOperationGetNumDiscardableAttributes(op) - 1; i >= 0; i--) {
     MlirNamedAttribute mark = mlirOperationGetDiscardableAttribute(op, i);

@@ -4,6 +4,8 @@
 
 #include "ir/program.h"
 
+enum { AP_MAX_NAME_BYTES = 4096 }; /* of an ap.name or an ap.scope */
+
 /* The ap.* attributes of a function's arguments, results and ops. A misspelt ap.param would
  * silently freeze a weight. */
 AP_NODISCARD ap_status ap_check_marks(ap_program *program, MlirOperation function);

@@ -45,6 +45,10 @@ static ap_status read_mesh(ap_program *program, MlirOperation op) {
     mesh->ranks = listed;
   }
   AP_TRY(ap_mesh_finish(mesh, num_ranks, &program->arena, err));
+  program->total_span += mesh->highest_rank - mesh->lowest_rank;
+  if (program->total_span > AP_MAX_TOTAL_SPAN)
+    return ap_fail(err, AP_INVALID, "together, the meshes reach over the limit of %d ranks",
+                   AP_MAX_TOTAL_SPAN);
   AP_TRY_PUSH(&program->arena, &program->meshes, err, mesh);
   return AP_OK;
 }

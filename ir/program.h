@@ -14,6 +14,7 @@ typedef struct ap_program {
   MlirOperation module;
   const struct ap_op_table *op_table;
   AP_VEC(const ap_mesh *) meshes;
+  int64_t total_span;
   ap_map meshes_by_name, types, type_handles, rows, signatures, routes;
   ap_error error;
   MlirLocation error_location;

@@ -230,6 +230,9 @@ static ap_status scan(scanner *s) {
         s->next++;
     } else if (*at & 0x80) {
       AP_TRY(take_beyond_ascii(s));
+    } else if (*at && *at < ' ' && !strchr("\t\n\r", *at)) {
+      return ap_fail(s->err, AP_INVALID, "this is not MLIR text: 0x%02X is a control character%s",
+                     *at, *at == '\033' ? ", as in a terminal's colours" : "");
     } else if (*at > ' ') {
       if (s->defining && ends_definition(s))
         s->defining = NULL;

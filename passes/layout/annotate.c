@@ -2,10 +2,9 @@
 #include <fnmatch.h>
 
 #include "base/unicode.h"
+#include "ir/marks.h"
 #include "ir/seeds.h"
 #include "passes/passes.h"
-
-enum { MAX_NAME_BYTES = 1 << 16 };
 
 static ap_status check_mark(MlirAttribute mark, const char *name, ap_error *err) {
   if (!mark.ptr || mlirAttributeIsAUnit(mark) || mlirAttributeIsABool(mark))
@@ -20,8 +19,8 @@ static ap_status check_name(ap_program *program, MlirOperation function, ap_side
   MlirStringRef text = ap_string_of(given);
   if (given.ptr && (text.length == 0 || memchr(text.data, 0, text.length)))
     return ap_fail(err, AP_INVALID, "ap.name must be text, and not empty");
-  if (text.length > MAX_NAME_BYTES)
-    return ap_fail(err, AP_INVALID, "ap.name is over the limit of %d bytes", MAX_NAME_BYTES);
+  if (text.length > AP_MAX_NAME_BYTES)
+    return ap_fail(err, AP_INVALID, "ap.name is over the limit of %d bytes", AP_MAX_NAME_BYTES);
   if (!ap_utf8_is_valid(text.data, text.length))
     return ap_fail(err, AP_INVALID,
                    "the name '%.*s' is not in UTF-8, which tensor files and reports need; save the "

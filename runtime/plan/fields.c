@@ -3,16 +3,13 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Bounds the memory of rank tables, which a few bytes can describe. */
-static const int64_t most_rank_table_entries = INT64_C(1) << 27;
-
 /* Writes to `output` if there is one, and then never changes the plan; otherwise reads. After a
  * failure every read yields zeros and every list is empty, so the walk checks once, at its end. */
 typedef struct codec {
   ap_text *output;
   const char *next, *end;
   ap_plan *plan;
-  int64_t rank_table_entries;
+  int64_t total_span;
   ap_status status;
   ap_error *err;
 } codec;
@@ -152,9 +149,6 @@ static void finish_mesh(codec *c, ap_mesh *m, int64_t num_ranks) {
   if (c->output || c->status != AP_OK)
     return;
   c->status = ap_mesh_finish(m, num_ranks, &c->plan->arena, c->err);
-  c->rank_table_entries += m->highest_rank - m->lowest_rank;
-  if (c->rank_table_entries > most_rank_table_entries)
-    refuse(c, "the size of all the meshes together");
 }
 
 static void mesh(codec *c, ap_mesh *m) {
@@ -182,6 +176,10 @@ static void mesh(codec *c, ap_mesh *m) {
     LIST(c, m->ranks, num_ranks, number);
   }
   finish_mesh(c, m, num_ranks);
+  if (!c->output && c->status == AP_OK)
+    c->total_span += m->highest_rank - m->lowest_rank;
+  if (c->total_span > AP_MAX_TOTAL_SPAN)
+    refuse(c, "the size of all the meshes together");
 }
 
 static void type(codec *c, ap_type *t) {

@@ -52,6 +52,26 @@ static json_t *describe_lists(report *r, const ap_plan_program *program) {
   return json_pack("{soso}", "params", params, "jobs", jobs);
 }
 
+static const ap_text *lists_of(report *r, int64_t rank) {
+  const ap_plan_program *program = ap_plan_program_of(r->plan, rank);
+  ap_text *lists = &r->lists[program ? program - r->plan->programs : r->plan->num_programs];
+  if (lists->length == 0)
+    append_members(r, lists, describe_lists(r, program));
+  return lists;
+}
+
+static ap_status check_size(report *r, ap_error *err) {
+  enum { MOST_GIB = 4 };
+  for (int64_t rank = 0, bytes = 0; rank < r->plan->world_size; rank++) {
+    bytes += (int64_t)lists_of(r, rank)->length;
+    if (bytes > (int64_t)MOST_GIB << 30)
+      return ap_fail(err, AP_INVALID,
+                     "the report on all ranks is over the limit of %d GiB; choose one with --rank",
+                     MOST_GIB);
+  }
+  return AP_OK;
+}
+
 static ap_status add_rank(report *r, int64_t rank, ap_error *err) {
   ap_figures figures;
   AP_TRY(ap_forecast_rank(&r->forecast, rank, err, &figures));
@@ -66,10 +86,7 @@ static ap_status add_rank(report *r, int64_t rank, ap_error *err) {
                 (json_int_t)calls.received_bytes, "collectives", collectives, "matmul_flops",
                 (json_int_t)calls.matmul_flops, "state_bytes", (json_int_t)figures.state_bytes,
                 "peak_bytes", (json_int_t)figures.peak_bytes);
-  const ap_plan_program *program = ap_plan_program_of(r->plan, rank);
-  ap_text *lists = &r->lists[program ? program - r->plan->programs : r->plan->num_programs];
-  if (lists->length == 0)
-    append_members(r, lists, describe_lists(r, program));
+  const ap_text *lists = lists_of(r, rank);
   ap_text_puts(&r->text, "{");
   append_members(r, &r->text, entry);
   ap_text_puts(&r->text, ", ");
@@ -108,6 +125,7 @@ static ap_status compose(report *r, int64_t rank, double compile_seconds, ap_err
   ap_text_puts(&r->text, "{");
   append_members(r, &r->text, head);
   ap_text_puts(&r->text, ", \"ranks\": [");
+  AP_TRY(rank == AP_ALL_RANKS ? check_size(r, err) : AP_OK);
   AP_TRY(add_rank(r, rank == AP_ALL_RANKS ? 0 : rank, err));
   for (int64_t i = 1; rank == AP_ALL_RANKS && !r->failed && i < r->plan->world_size; i++) {
     ap_text_puts(&r->text, ", ");

@@ -13,6 +13,7 @@ MUTANTS = int(os.environ.get("AUTOPAR_TEST_MUTANTS", "100"))
 CONFINED = ["prlimit", "--cpu=20", "--as=1500000000"]
 COMMANDS = {"autopar": [BINARY, "explain"], "autopar-opt": [OPT]}
 MANY = 300_000
+SCOPED = '%y = ap.neg %x\n{ap.scope = "SCOPE"} : (tensor<f32>) -> tensor<f32>\nreturn'
 
 
 def attribute(text):
@@ -48,6 +49,11 @@ OVER_A_LIMIT = {
     "dims": (function(f"tensor<{'1x' * 13}f32>"), "12"),
     "elements": (function(f"tensor<{2**30}x{2**30}xf32>"), "elements"),
     "ranks": (f'ap.mesh @m axes = ["a", "b"] shape = [{2**40}, {2**40}]', "ranks"),
+    "many large meshes": (
+        "".join(f'ap.mesh @m{i} axes = ["a"] shape = [{2**20}]\n' for i in range(4096)),
+        "together",
+    ),
+    "a scope": (function("tensor<f32>", SCOPED.replace("SCOPE", "a." * MANY)), "ap.scope"),
     "a rank's number": (f'ap.mesh @m axes = ["a"] shape = [2] ranks = [0, {2**40}]', "rank"),
 }
 
@@ -69,6 +75,27 @@ def test_text(autopar, command, case):
     first = message.partition("\n")[0].partition("program.mlir:")[2]
     assert status == 1 and "limit" in first and cause in first, message[:500]
     assert len(message) < 2000
+
+
+@pytest.mark.parametrize(
+    ("layers", "flags", "cause"),
+    [
+        (
+            512,
+            "--mesh=pp=8 --pipeline-axis=pp --chunks=64 --schedule=vpp",
+            "chunks of 4096 micro-batches",
+        ),
+        (1, f"--mesh=dp={2**20} --json", "choose one with --rank"),
+    ],
+)
+def test_flags_that_multiply(autopar, layers, flags, cause):
+    batch, weight = "tensor<4096x2xf32>", "tensor<2x2xf32>"
+    step = f"ap.matmul %v{{}}, %w : ({batch}, {weight}) -> {batch}"
+    body = "".join(f"%v{i + 1} = {step.format(i)}\n" for i in range(layers))
+    text = f"func.func @main(%v0: {batch} {{ap.batch}}, %w: {weight}) -> {batch} {{\n"
+    text += f"{body}return %v{layers} : {batch} }}"
+    status, message = call("autopar", autopar.write(text), "--micro-batches=4096", *flags.split())
+    assert status == 1 and "limit" in message and cause in message
 
 
 def test_brackets_in_strings_and_comments_and_aliases_in_turn_are_not_nesting(autopar):
