@@ -2,10 +2,11 @@
  * Under mpirun, it times Open MPI's own blocking calls, and then the MPI transport.
  *
  * Each rank prints a line for each side, collective and size: those three, and its median seconds.
- * Every side gets the same kind of memory, a source that its rank has just written, and a check of
- * its result. */
+ * Every side gets a core a rank, the same kind of memory, a source that its rank has just written,
+ * and a check of its result. */
 #include <inttypes.h>
 #include <mpi.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -119,9 +120,22 @@ static float *new_buffer(ap_error *err) {
   return buffer;
 }
 
+/* Rank i takes core i of those that it may use. */
+static void pin(int rank) {
+  cpu_set_t allowed, own;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < RANKS)
+    return;
+  CPU_ZERO(&own);
+  for (int core = 0, seen = 0; core < CPU_SETSIZE; core++)
+    if (CPU_ISSET(core, &allowed) && seen++ == rank)
+      CPU_SET(core, &own);
+  sched_setaffinity(0, sizeof own, &own);
+}
+
 /* `fabric` is NULL for Open MPI's own calls. */
 static void time_side(const char *side, ap_fabric *fabric, int rank) {
   rank_state r = {.rank = rank};
+  pin(rank);
   r.source = new_buffer(&r.err);
   r.target = new_buffer(&r.err);
   if (fabric)

@@ -176,9 +176,12 @@ static void do_share(const seat *s, const ap_collective *call) {
     break;
   default: {
     int64_t offset = call->kind == AP_STEP_ALL_TO_ALL ? s->index * bytes : 0;
-    for (int64_t i = 0; i < s->size; i++)
+    /* The rank's own run goes first, while it is still in the cache. */
+    for (int64_t turn = 0; turn < s->size; turn++) {
+      int64_t i = (s->index + turn) % s->size;
       copy_bytes((char *)call->target + i * bytes, (const char *)self->sources[i] + offset, bytes,
                  s->size * bytes);
+    }
   }
   }
 }

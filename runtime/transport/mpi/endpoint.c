@@ -58,7 +58,7 @@ static ap_status finish_calls(ap_mpi_endpoint *self, ap_error *err) {
  * the type since only there may it exceed an int. MPI keeps a type for the calls that use it. */
 static ap_status make_piece_type(const batch *b, int64_t bytes, int64_t stride,
                                  MPI_Datatype *out_type) {
-  MPI_Datatype dense;
+  MPI_Datatype dense = *out_type = NULL;
   int result = b->mpi->MPI_Type_contiguous((int)bytes, b->mpi->mpi_byte, &dense);
   if (result == MPI_SUCCESS) {
     result = b->mpi->MPI_Type_create_resized(dense, 0, stride, out_type);
