@@ -98,7 +98,8 @@ static bool is_leftover(const char *name, const ap_checkpoint_index *index) {
   int64_t rank = strtoll(number, &rest, 10);
   uint64_t checksum = strtoull(rest + (*rest != '\0'), NULL, 16);
   if (strcmp(name, ap_shard_name(rank, checksum).text) == 0)
-    return index && !(rank < index->num_shards && index->shards[rank].checksum == checksum);
+    return index &&
+           !(rank >= 0 && rank < index->num_shards && index->shards[rank].checksum == checksum);
   return strcmp(name, ap_shard_draft_name(rank).text) == 0 ||
          strcmp(name, AP_INDEX_DRAFT_NAME) == 0;
 }
@@ -115,7 +116,7 @@ void ap_folder_sweep(const char *folder) {
   if (files) {
     for (const struct dirent *file; (file = readdir(files));)
       if (is_leftover(file->d_name, is_known ? &index : NULL))
-        unlinkat(dirfd(files), file->d_name, 0);
+        unlink(ap_path_in(folder, file->d_name).text);
     closedir(files);
   }
   ap_arena_release(&arena);

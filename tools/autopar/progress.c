@@ -21,7 +21,6 @@ progress progress_start(FILE *log, int64_t before, int64_t last) {
                     .on_terminal =
                         isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0),
                     .start = now,
-                    .previous = now,
                     .last_shown = now};
 }
 
@@ -31,12 +30,13 @@ void progress_clear(progress *p) {
   p->line_is_open = false;
 }
 
+void progress_begin_step(progress *p) { p->step_start = ap_seconds_now(); }
+
 void progress_show(progress *p, int64_t step, double loss, bool skipped) {
-  double now = ap_seconds_now(), seconds = now - p->previous, silence = now - p->last_shown;
+  double now = ap_seconds_now(), seconds = now - p->step_start, silence = now - p->last_shown;
   bool stays = skipped || step == p->before + 1 || step == p->last ||
                step % ap_ceil_div(p->last - p->before, LINES_IN_A_LOG) == 0 ||
                (!p->on_terminal && silence > longest_silence_seconds);
-  p->previous = now;
   loss = isnan(loss) ? NAN : loss; /* without its sign */
   if (!stays && !(p->on_terminal && silence > redraw_seconds))
     return;

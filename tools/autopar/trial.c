@@ -67,6 +67,7 @@ static ap_status save_and_listen(trial *t, const command *c, ap_error *err) {
 
 static ap_status take_step(trial *t, const command *c, const inputs *in, progress *shown,
                            ap_error *err) {
+  progress_begin_step(shown);
   if (t->steps_taken > 0)
     AP_TRY(feed_step(t, in, t->steps_taken, err));
   /* So the timeout holds for a step of the reference, and not for all of them. */
@@ -74,7 +75,6 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
     AP_TRY(launch_follow(t->waiting, &(int64_t){TRIAL_GOES_ON}, err));
   if (c->trace && t->steps_taken + 1 == c->steps && !t->is_reference)
     AP_TRY(ap_session_start_trace(t->session, err));
-  double start = ap_seconds_now();
   int64_t done = ap_session_steps_done(t->session);
   double loss, factor = lr_schedule_factor(&c->lr_schedule, done, shown->last);
   AP_TRY(ap_session_step(t->session, factor * ap_plan_learning_rate(t->plan), err, &loss));
@@ -86,7 +86,7 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
   AP_TRY(save_and_listen(t, c, err));
   if (c->checkpoint && t->shows_progress && !t->has_warned && !t->signal &&
       t->steps_taken < c->steps)
-    t->has_warned = signals_warn_if_too_slow(ap_seconds_now() - start);
+    t->has_warned = signals_warn_if_too_slow(ap_seconds_now() - shown->step_start);
   return AP_OK;
 }
 
