@@ -26,21 +26,6 @@ ap_path ap_path_in(const char *folder, const char *name) {
   return path;
 }
 
-ap_status ap_folder_make(const char *folder, ap_error *err) {
-  ap_path path = ap_path_in(folder, "");
-  for (char *slash = strchr(path.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-    *slash = '\0';
-    struct stat info;
-    if (stat(path.text, &info) != 0) {
-      if (mkdir(path.text, 0777) != 0 && errno != EEXIST)
-        return ap_fail(err, AP_IO, "%s: cannot make the folder: %s", folder, strerror(errno));
-      AP_TRY(ap_folder_sync(ap_path_in(path.text, "..").text, err));
-    }
-    *slash = '/';
-  }
-  return AP_OK;
-}
-
 ap_status ap_folder_lock(const char *folder, bool exclusive, double patience_seconds, ap_error *err,
                          int *out_lock) {
   *out_lock = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);

@@ -19,9 +19,6 @@ typedef struct ap_path {
 } ap_path;
 ap_path ap_path_in(const char *folder, const char *name);
 
-/* Makes the folder and its parents, where they are missing. */
-AP_NODISCARD ap_status ap_folder_make(const char *folder, ap_error *err);
-
 /* Keeps other runs from saving, and if `exclusive` from loading too, until the caller closes
  * `*out_lock`, which is -1 on failure. A file system without locks gives no such protection. */
 AP_NODISCARD ap_status ap_folder_lock(const char *folder, bool exclusive, double patience_seconds,

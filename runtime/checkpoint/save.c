@@ -124,7 +124,7 @@ static ap_status claim_folder(ap_session *session, ap_executor *executor, void *
   save *s = context;
   if (executor->rank > 0)
     return AP_OK;
-  AP_TRY(ap_folder_make(s->folder, err));
+  AP_TRY(ap_folder_make(s->folder, 0777, err));
   AP_TRY(ap_folder_lock(s->folder, true, session->config.timeout_seconds / 2, err, &s->lock));
   ap_folder_sweep(s->folder);
   return s->is_rehearsal ? check_room(s, err) : AP_OK;
@@ -186,7 +186,7 @@ static ap_status write_shard_with(shard_writer *w, save *s, ap_error *err) {
   ap_path path = ap_path_in(s->folder, draft.text);
   AP_TRY(make_header(w, err));
   /* Rank 0 has done both, unless the ranks do not share the folder, which it finds out next. */
-  AP_TRY(ap_folder_make(s->folder, err));
+  AP_TRY(ap_folder_make(s->folder, 0777, err));
   unlink(path.text);
   AP_TRY(ap_file_create(path.text, err, &w->file));
   append(w, w->header.data, w->header.length);

@@ -25,21 +25,13 @@ static const char *variable(const char *name) {
   return value && *value ? value : NULL;
 }
 
-static void make_folders(char *path) {
-  for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-    *slash = '\0';
-    mkdir(path, 0700);
-    *slash = '/';
-  }
-  mkdir(path, 0700);
-}
-
 /* Why the folder cannot be the cache, or NULL once it is. */
 static const char *adopt(ap_kernel_cache *cache, const char *parent, const char *child) {
   if (snprintf(cache->folder, sizeof cache->folder, "%s%s", parent, child) >=
       (int)sizeof cache->folder)
     return "its name is too long";
-  make_folders(cache->folder);
+  if (ap_folder_make(cache->folder, 0700, &(ap_error){""}) != AP_OK)
+    return "it is not a folder and cannot be made one";
   /* The real path stays this folder if a link changes, and no compiler takes it for a flag. */
   char real[PATH_MAX];
   struct stat info;

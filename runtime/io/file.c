@@ -168,6 +168,20 @@ ap_status ap_folder_sync(const char *folder, ap_error *err) {
              : ap_fail(err, AP_IO, "%s: cannot write it: %s", folder, strerror(errno));
 }
 
+ap_status ap_folder_make(const char *folder, unsigned mode, ap_error *err) {
+  path_text path;
+  snprintf(path.text, sizeof path.text, "%s/", folder);
+  for (char *slash = strchr(path.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+    *slash = '\0';
+    struct stat info;
+    if (stat(path.text, &info) != 0 && ((mkdir(path.text, mode) != 0 && errno != EEXIST) ||
+                                        !sync_folder(folder_of(path.text).text)))
+      return ap_fail(err, AP_IO, "%s: cannot make the folder: %s", folder, strerror(errno));
+    *slash = '/';
+  }
+  return AP_OK;
+}
+
 ap_status ap_file_commit(ap_file_writer *writer, bool durable, ap_error *err) {
   int file = fileno(writer->stream);
   note_failure(writer, fflush(writer->stream) != 0);

@@ -37,6 +37,8 @@ void ap_file_abandon(ap_file_writer *writer);
 AP_NODISCARD ap_status ap_file_write(const char *path, const void *bytes, size_t size,
                                      ap_error *err);
 
+/* Makes the folder and its parents durably, where they are missing. */
+AP_NODISCARD ap_status ap_folder_make(const char *folder, unsigned mode, ap_error *err);
 /* Puts the names in a folder on the disk. */
 AP_NODISCARD ap_status ap_folder_sync(const char *folder, ap_error *err);
 

@@ -47,7 +47,7 @@ ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err) {
             ", which this run does not resume and will replace\n",
             c->checkpoint, other.steps_done);
   ap_arena_release(&arena);
-  return status == AP_OK && c->checkpoint ? ap_folder_make(c->checkpoint, err) : status;
+  return status == AP_OK && c->checkpoint ? ap_folder_make(c->checkpoint, 0777, err) : status;
 }
 
 /* A flag may change on purpose, so one that was forgotten gets a note and no refusal. An empty
