@@ -47,6 +47,8 @@ ap_status launch_follow(ap_session *session, int64_t *number, ap_error *err) {
 }
 
 ap_status launch_fail_together(ap_session *session, ap_status status, ap_error *err) {
+  if (!session->launcher)
+    return status;
   ap_error first = session->first_rank == 0 ? *err : (ap_error){""};
   AP_TRY(ap_session_broadcast(session, &first, sizeof first, err));
   session->failed = true;
