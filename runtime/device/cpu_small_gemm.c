@@ -1,5 +1,5 @@
-/* Sixteen columns of b at a time are copied into a panel. Rows of a are read where they lie, and a
- * block of the result stays in registers until the panel's terms are all added. */
+/* Sixteen columns of b at a time are a panel, dense if need be. Rows of a are read where they lie,
+ * and a block of the result stays in registers until the panel's terms are all added. */
 #include "runtime/device/cpu_small_gemm.h"
 
 #if defined(__x86_64__)
@@ -12,9 +12,10 @@ enum {
   LARGEST_MATRIX = 1 << 16, /* in elements */
   LANES = 8,
   COLUMNS = 2 * LANES,
-  ROWS = 6,       /* of a block, which then fills 12 of the 16 registers */
-  FEWER_ROWS = 4, /* the least that keep both multipliers busy */
-  TERMS = 256,    /* of a panel, which then fills half of the first-level cache */
+  ROWS = 6,              /* of a block, which then fills 12 of the 16 registers */
+  FEWER_ROWS = 4,        /* the least that keep both multipliers busy */
+  TERMS = 256,           /* of a panel, which then fills half of the first-level cache */
+  ROWS_FOR_A_COPY = 128, /* fewer do not repay copying a panel that can be read in place */
 };
 
 #define AVX2 __attribute__((target("avx2,fma")))
@@ -25,7 +26,7 @@ enum {
 typedef struct strip {
   const float *a, *panel;
   float *result;
-  int64_t a_row_stride, a_term_stride, result_row_stride;
+  int64_t a_row_stride, a_term_stride, panel_stride, result_row_stride;
   int64_t rows, terms, columns;
   bool accumulate;
 } strip;
@@ -36,8 +37,8 @@ AVX2_INLINE static void multiply_block(const strip *s, int64_t first, int rows) 
   const float *a = s->a + first * s->a_row_stride;
 #pragma GCC unroll 4
   for (int64_t term = 0; term < s->terms; term++) {
-    __m256 b_low = _mm256_load_ps(s->panel + term * COLUMNS);
-    __m256 b_high = _mm256_load_ps(s->panel + term * COLUMNS + LANES);
+    __m256 b_low = _mm256_loadu_ps(s->panel + term * s->panel_stride);
+    __m256 b_high = _mm256_loadu_ps(s->panel + term * s->panel_stride + LANES);
     UNROLL for (int i = 0; i < rows; i++) {
       __m256 factor = _mm256_set1_ps(a[i * s->a_row_stride + term * s->a_term_stride]);
       low[i] = _mm256_fmadd_ps(factor, b_low, low[i]);
@@ -132,8 +133,7 @@ AVX2_INLINE static void fill_panel(float *panel, const ap_gemm *g, const strip *
 
 AVX2 static void multiply(const ap_gemm *g) {
   _Alignas(64) float panel[TERMS * COLUMNS];
-  strip s = {.panel = panel,
-             .a_row_stride = g->transpose_a ? 1 : g->a_row_stride,
+  strip s = {.a_row_stride = g->transpose_a ? 1 : g->a_row_stride,
              .a_term_stride = g->transpose_a ? g->a_row_stride : 1,
              .result_row_stride = g->result_row_stride,
              .rows = g->m};
@@ -144,7 +144,11 @@ AVX2 static void multiply(const ap_gemm *g) {
     for (int64_t column = 0; column < g->n; column += COLUMNS) {
       s.result = (float *)g->result + column;
       s.columns = ap_min(COLUMNS, g->n - column);
-      fill_panel(panel, g, &s, term, column);
+      bool copies = g->transpose_b || s.columns < COLUMNS || g->m >= ROWS_FOR_A_COPY;
+      if (copies)
+        fill_panel(panel, g, &s, term, column);
+      s.panel = copies ? panel : (const float *)g->b + term * g->b_row_stride + column;
+      s.panel_stride = copies ? COLUMNS : g->b_row_stride;
       if (s.columns == COLUMNS)
         multiply_strip(s);
       else

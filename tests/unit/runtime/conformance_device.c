@@ -121,7 +121,7 @@ static void check_gemm(rig_rank *r, ap_gemm g, bool shares_b) {
 static void check_gemms(rig_rank *r) {
   static const int64_t sizes[][4] = {{1, 1, 1, 1},     {3, 5, 7, 3},     {530, 9, 520, 1},
                                      {7, 600, 560, 1}, {40, 30, 50, 37}, {14, 48, 515, 1},
-                                     {1, 16, 3, 2},    {59, 17, 256, 1}};
+                                     {1, 16, 3, 2},    {131, 17, 256, 1}};
   for (int i = 0; i < AP_COUNT(sizes); i++)
     for (int form = 0; form < 4; form++)
       check_gemm(r,
