@@ -6,11 +6,10 @@ round.
 
 import argparse
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 
-from commands import first_cores, output_of, pinned_to
+from commands import first_cores, output_of, pinned_to, under_mpi
 from results import Target, table
 
 RANKS = 2
@@ -28,9 +27,7 @@ def slower_rank(output: str) -> Times:
 
 def measure(program: Path, rounds: int) -> Times:
     pinned = pinned_to(first_cores(RANKS))
-    launcher = ["mpirun", "-n", RANKS, "--bind-to", "none", "--oversubscribe"]
-    launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
-    launcher += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    launcher = [*under_mpi(RANKS), "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
     best: Times = {}
     for _ in range(rounds):
         output = output_of(*pinned, program) + output_of(*pinned, *launcher, program)

@@ -29,3 +29,9 @@ def first_cores(count: int) -> list[int]:
 def pinned_to(cores: list[int]) -> list[str]:
     """The words that go before a command."""
     return ["taskset", "--cpu-list", ",".join(map(str, cores))]
+
+
+def under_mpi(ranks: int) -> list[str]:
+    """The words that go before a command. The ranks keep the launcher's cores."""
+    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    return ["mpirun", "-n", str(ranks), "--bind-to", "none", "--oversubscribe", *as_root]

@@ -1,11 +1,10 @@
 """What a run costs besides its steps: its memory, and the wait for its first step."""
 
-import os
 import sys
 import tempfile
 import time
 
-from commands import output_of
+from commands import output_of, under_mpi
 from results import Target
 from sides import HERE, Work
 
@@ -19,8 +18,7 @@ def peak_resident_bytes(work: Work, command: list[object]) -> int:
 
 def memory_targets(work: Work, title: str) -> list[Target]:
     """Under MPI, where a rank is a process as it is in PyTorch."""
-    launcher = ["mpirun", "-n", work.ranks, "--bind-to", "none", "--oversubscribe"]
-    launcher += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    launcher = under_mpi(work.ranks)
     ours = peak_resident_bytes(work, [*launcher, *work.command("autopar", MEMORY_STEPS)])
     our_steps = work.read_report("autopar")
     theirs = peak_resident_bytes(work, work.command("eager", MEMORY_STEPS))

@@ -11,7 +11,7 @@ e2e_settings = {
 foreach topic : [
   'checkpoints', 'dropout', 'explain', 'files', 'gradients', 'llama', 'lost_work', 'memory',
   'optimizers', 'pipeline', 'pitfalls', 'property', 'refusals',
-  'kernel_cache', 'limits', 'names', 'tensor_files',
+  'benchmark', 'kernel_cache', 'limits', 'names', 'tensor_files',
 ]
   test(
     topic,
