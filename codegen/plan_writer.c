@@ -63,6 +63,7 @@ static int64_t recall(const writer *w, const void *address) {
 
 static ap_status write_meshes(writer *w) {
   ap_plan *plan = w->plan;
+  plan->world_size = ap_world_size(&w->program);
   plan->num_meshes = w->program.meshes.count;
   AP_TRY_NEW(w->arena, plan->meshes, plan->num_meshes, w->err);
   for (int64_t i = 0; i < plan->num_meshes; i++) {
@@ -78,7 +79,6 @@ static ap_status write_meshes(writer *w) {
       return ap_out_of_memory(w->err);
     AP_TRY(ap_mesh_finish(mesh, mesh->size, w->arena, w->err));
     AP_TRY(remember(w, source, i));
-    plan->world_size = ap_max(plan->world_size, mesh->highest_rank + 1);
   }
   return AP_OK;
 }

@@ -7,7 +7,7 @@
  *   job_order.c  the order in which all stages run their jobs
  *   timeline.c   for each kind of rank: its actions, their streams and their events
  *   placement.c  its buffers' offsets
- *   lower.c      the plan dialect */
+ *   emit.c       the plan dialect */
 #ifndef AP_CODEGEN_SCHEDULE_H
 #define AP_CODEGEN_SCHEDULE_H
 

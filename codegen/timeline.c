@@ -10,9 +10,7 @@ ap_status ap_list_rank_kinds(ap_schedule *s, ap_timelines *out_timelines) {
     bool is_listed;
   } kind;
   const ap_program *program = s->program;
-  int64_t world = 0;
-  for (int64_t i = 0; i < program->meshes.count; i++)
-    world = ap_max(world, program->meshes.items[i]->highest_rank + 1);
+  int64_t world = ap_world_size(program);
   kind idle = {.is_listed = true}, **kinds;
   AP_TRY_NEW(s->arena, kinds, world, s->err);
   for (int64_t i = 0; i < program->meshes.count; i++) {

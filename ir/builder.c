@@ -4,8 +4,8 @@
 #include <stdio.h>
 
 #include "ir/function.h"
+#include "ir/placement.h"
 #include "ir/route.h"
-#include "ir/rule.h"
 
 static void inherit(ap_builder *builder, MlirOperation op) {
   builder->location = mlirOperationGetLocation(op);

@@ -24,6 +24,9 @@ typedef struct ap_program {
 AP_NODISCARD ap_status ap_program_open(ap_program *program, MlirOperation module);
 void ap_program_close(ap_program *program);
 
+/* The ranks from 0 to the highest that a mesh names. */
+int64_t ap_world_size(const ap_program *program);
+
 /* Records an error and its place, and yields `status`. */
 #define ap_fail_at(program, location, ...)                                                         \
   ((program)->error_location = (location), ap_fail(&(program)->error, AP_INVALID, __VA_ARGS__))

@@ -1,110 +1,13 @@
 #include "ir/verify.h"
 
 #include <mlir-c/Diagnostics.h>
-#include <stdio.h>
 
 #include "dialects/access.h"
 #include "dialects/bridge.h"
-#include "ir/builder.h"
+#include "ir/checks.h"
 #include "ir/declared/table.h"
-#include "ir/function.h"
-#include "ir/rule.h"
-
-/* Attributes with a dot belong to others. Any other unknown one is most likely misspelt. */
-static ap_status check_attr_names(const ap_op_def *def, MlirOperation handle, ap_error *err) {
-  MlirAttribute all = ap_bridge_attributes(handle);
-  for (intptr_t i = 0; i < mlirDictionaryAttrGetNumElements(all); i++) {
-    MlirStringRef name = mlirIdentifierStr(mlirDictionaryAttrGetElement(all, i).name);
-    bool known = memchr(name.data, '.', name.length);
-    for (int j = 0; j < AP_MAX_ATTRS && def->attrs[j].name; j++)
-      known |= ap_ref_is(name, def->attrs[j].name);
-    if (known)
-      continue;
-    ap_phrase wanted;
-    snprintf(wanted.text, sizeof wanted.text, "%.*s", AP_REF_ARGS(name));
-    ap_nearest nearest = {.wanted = wanted.text};
-    for (int j = 0; j < AP_MAX_ATTRS && def->attrs[j].name; j++)
-      ap_nearest_offer(&nearest, def->attrs[j].name);
-    ap_error_set(err, "has no attribute '%s'", wanted.text);
-    ap_nearest_suggest(&nearest, err);
-    return AP_INVALID;
-  }
-  return ap_check_origin(handle, err);
-}
-
-static bool sees_a_mesh(MlirOperation op) {
-  while (op.ptr && !ap_is(op, "builtin.module"))
-    op = mlirOperationGetParentOperation(op);
-  if (!op.ptr)
-    return true;
-  AP_FOR_EACH_OP (other, ap_body_of(op))
-    if (ap_is(other, "ap.mesh"))
-      return true;
-  return false;
-}
-
-/* Layouts are left to ap_verify_module(), which runs only where there is a mesh. */
-static ap_status read_tensor(MlirOperation op, MlirValue value, ap_error *err, ap_type *out_type) {
-  AP_TRY(ap_read_shape(mlirValueGetType(value), err, out_type));
-  MlirAttribute encoding = mlirRankedTensorTypeGetEncoding(mlirValueGetType(value));
-  ap_dist_fields fields;
-  if (!encoding.ptr || sees_a_mesh(op))
-    return AP_OK;
-  if (!ap_bridge_dist_read(encoding, &fields))
-    return ap_fail(err, AP_INVALID, "has a tensor whose encoding is no #ap.dist layout");
-  return ap_fail(err, AP_INVALID, "has a layout on @%.*s, which no ap.mesh declares",
-                 AP_REF_ARGS(mlirFlatSymbolRefAttrGetValue(fields.mesh)));
-}
-
-static bool same_tensor(const ap_type *a, const ap_type *b) {
-  return a->dtype == b->dtype && ap_type_same_shape(a, b);
-}
-
-/* For ap.param_grad and ap.update, whose operands come in pairs. */
-static ap_status check_pairs(const ap_op *op, ap_error *err) {
-  if (op->def->form == AP_FORM_UPDATE && op->num_operands % 2 != 0)
-    return ap_fail(err, AP_INVALID, "takes pairs of an argument and its next value");
-  for (int i = 0; i < op->num_operands; i += 2) {
-    if (!mlirValueIsABlockArgument(mlirOperationGetOperand(op->handle, i)))
-      return ap_fail(err, AP_INVALID, "needs an argument for operand %d", i);
-    if (i + 1 < op->num_operands && !same_tensor(op->tensors[i], op->tensors[i + 1]))
-      return ap_fail(err, AP_INVALID, "pairs %s with %s", ap_shape_phrase(op->tensors[i]).text,
-                     ap_shape_phrase(op->tensors[i + 1]).text);
-  }
-  return AP_OK;
-}
-
-static ap_status check_shapes(const ap_op *op, ap_error *err) {
-  if (!op->def->shape)
-    return op->def->form == AP_FORM_MARKER ? AP_OK : check_pairs(op, err);
-  const ap_type *const *declared = &op->tensors[op->num_operands];
-  ap_type inferred[AP_MAX_RESULTS];
-  for (int i = 0; i < op->num_results; i++)
-    inferred[i] = *declared[i];
-  AP_TRY(op->def->shape(op, inferred, err));
-  for (int i = 0; i < op->num_results; i++)
-    if (!same_tensor(declared[i], &inferred[i]))
-      return ap_fail(err, AP_INVALID, "gives %s, but its result is declared as %s",
-                     ap_shape_phrase(&inferred[i]).text, ap_shape_phrase(declared[i]).text);
-  return AP_OK;
-}
-
-static ap_status check_without_layouts(const ap_op_def *def, MlirOperation handle, ap_error *err) {
-  ap_op op;
-  ap_attr attrs[AP_MAX_ATTRS];
-  ap_type types[AP_MAX_TENSORS];
-  const ap_type *tensors[AP_MAX_TENSORS];
-  if (mlirOperationGetNumRegions(handle) > 0)
-    return ap_fail(err, AP_INVALID, "cannot have a region");
-  AP_TRY(check_attr_names(def, handle, err));
-  AP_TRY(ap_read_op_attrs(def, handle, attrs, err, &op));
-  op.tensors = tensors;
-  for (int i = 0; i < op.num_operands + op.num_results; i++) {
-    AP_TRY(read_tensor(handle, ap_tensor_value(&op, i), err, &types[i]));
-    tensors[i] = &types[i];
-  }
-  return check_shapes(&op, err);
-}
+#include "ir/origin.h"
+#include "ir/placement.h"
 
 static void blame(MlirOperation op, ap_error *err) {
   ap_error cause = *err;
@@ -114,67 +17,11 @@ static void blame(MlirOperation op, ap_error *err) {
 bool ap_verify_op(MlirOperation handle) {
   const ap_op_table *table = ap_op_table_of(mlirOperationGetContext(handle));
   ap_error err;
-  if (check_without_layouts(ap_find_row(table, ap_name_of(handle)), handle, &err) == AP_OK)
+  if (ap_check_without_layouts(ap_find_row(table, ap_name_of(handle)), handle, &err) == AP_OK)
     return true;
   blame(handle, &err);
   mlirEmitError(mlirOperationGetLocation(handle), err.message);
   return false;
-}
-
-static ap_status check_step(const ap_op *op, ap_error *err) {
-  const ap_type *from = op->tensors[0], *to = op->tensors[1];
-  ap_step step;
-  if (!from->layout.mesh || !to->layout.mesh)
-    return ap_fail(err, AP_INVALID, "needs a layout on its operand and on its result");
-  if (ap_step_match(op->def->step, from, to, &step))
-    return AP_OK;
-  return ap_fail(err, AP_INVALID, "cannot turn %s on @%s into %s on @%s",
-                 ap_layout_phrase(from).text, from->layout.mesh->name, ap_layout_phrase(to).text,
-                 to->layout.mesh->name);
-}
-
-static ap_status check_placement(ap_program *program, const ap_op *op, ap_progress progress) {
-  ap_error *err = &program->error;
-  if (progress == AP_PARTITIONED &&
-      (op->def->form == AP_FORM_COMPOSITE || ap_get(op->handle, AP_COMPUTES_IN).ptr))
-    return ap_fail(err, AP_INVALID, "is left over in a partitioned function");
-  ap_layout layouts[AP_MAX_TENSORS];
-  ap_placement nearest;
-  AP_TRY(ap_read_placement(program, op, layouts));
-  if (ap_match_placement(op, layouts, &nearest))
-    return AP_OK;
-  int tensor = 0;
-  while (ap_layout_equal(&layouts[tensor], &nearest.layouts[tensor]))
-    tensor++;
-  ap_type has = ap_type_in(op->tensors[tensor], &layouts[tensor]);
-  ap_type needs = ap_type_in(op->tensors[tensor], &nearest.layouts[tensor]);
-  bool is_operand = tensor < op->num_operands;
-  return ap_fail(err, AP_INVALID, "breaks its sharding rule: %s %d is %s on @%s, but %s %s on @%s",
-                 is_operand ? "operand" : "result", is_operand ? tensor : tensor - op->num_operands,
-                 ap_layout_phrase(&has).text, has.layout.mesh->name,
-                 is_operand ? "the op needs" : "the op gives", ap_layout_phrase(&needs).text,
-                 needs.layout.mesh->name);
-}
-
-static ap_status check_layouts(ap_program *program, const ap_op *op, ap_progress progress) {
-  ap_error *err = &program->error;
-  if (op->def->is_step)
-    return check_step(op, err);
-  if (progress == AP_WRITTEN)
-    return AP_OK;
-  for (int i = 0; i < op->num_operands + op->num_results; i++)
-    if (!op->tensors[i]->layout.mesh)
-      return ap_fail(err, AP_INVALID, "has a tensor without a layout, after propagation");
-  for (int i = 0; op->def->form == AP_FORM_UPDATE && i < op->num_operands; i += 2)
-    if (!ap_layout_equal(&op->tensors[i]->layout, &op->tensors[i + 1]->layout))
-      return ap_fail(err, AP_INVALID, "stores a value in %s to an argument in %s",
-                     ap_layout_phrase(op->tensors[i + 1]).text,
-                     ap_layout_phrase(op->tensors[i]).text);
-  for (int i = 0; !op->def->rule && op->num_results > 0 && i < op->num_operands; i++)
-    if (!ap_layout_equal(&op->tensors[i]->layout, &ap_result_of(op)->layout))
-      return ap_fail(err, AP_INVALID, "must keep the layout of its operands");
-  return op->def->rule && !ap_changes_layout(op->def) ? check_placement(program, op, progress)
-                                                      : AP_OK;
 }
 
 /* The attributes of an op that has passed the checks on them alone. */
@@ -220,7 +67,7 @@ static ap_status check_op(ap_program *program, const ap_op *op, scope *s, bool a
   checked_attributes *checked =
       &s->recent[((uintptr_t)all.ptr ^ (uintptr_t)op->def) % RECENT_ATTRIBUTES];
   if (checked->def != op->def || checked->all.ptr != all.ptr) {
-    AP_TRY(alone ? check_attr_names(op->def, op->handle, err) : AP_OK);
+    AP_TRY(alone ? ap_check_attr_names(op->def, op->handle, err) : AP_OK);
     AP_TRY(check_origin(s, op->handle, err));
     *checked = (checked_attributes){op->def, all, ap_get(op->handle, AP_COMPUTES_IN)};
   }
@@ -230,8 +77,8 @@ static ap_status check_op(ap_program *program, const ap_op *op, scope *s, bool a
   if (!ap_map_insert(&s->sound, &program->arena, signature, sizeof signature, 0, &added))
     return ap_out_of_memory(err);
   if (alone && (added || op->num_results == 0))
-    AP_TRY(check_shapes(op, err));
-  return added ? check_layouts(program, op, s->progress) : AP_OK;
+    AP_TRY(ap_check_shapes(op, err));
+  return added ? ap_check_layouts(program, op, s->progress) : AP_OK;
 }
 
 static ap_status check_layout_of(ap_program *program, MlirValue value) {

@@ -2,7 +2,7 @@
 
 #include "base/checked.h"
 #include "dialects/access.h"
-#include "ir/rule.h"
+#include "ir/placement.h"
 #include "passes/passes.h"
 
 void ap_stamp_roles(ap_program *program, MlirOperation function) {

@@ -8,8 +8,8 @@
  * A sweep costs a constant for each op, and never makes the total worse. */
 #include <math.h>
 
+#include "ir/placement.h"
 #include "ir/route.h"
-#include "ir/rule.h"
 #include "passes/layout/graph.h"
 
 /* Past this many layouts for one value, the rest neither suggest nor cost anything. */

@@ -1,5 +1,5 @@
 /* Takes a program back to one device: no mesh, no layout, no reshard. `--check` runs the result. */
-#include "ir/rule.h"
+#include "ir/placement.h"
 #include "passes/passes.h"
 
 ap_status ap_strip_layouts(ap_program *program, MlirOperation function, const ap_options *options) {

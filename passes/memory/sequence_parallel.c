@@ -2,7 +2,7 @@
  * residual sum, takes its share of the sequence instead. The all-reduce before it becomes a
  * reduce-scatter, and an all-gather follows it, whose result the backward pass gathers again rather
  * than keeps. */
-#include "ir/rule.h"
+#include "ir/placement.h"
 #include "passes/passes.h"
 
 typedef struct splitting {

@@ -2,7 +2,7 @@
  *
  *   - An input gradient's collective goes before the weight gradients' products beside it.
  *   - The collectives of a layer's gradients, or of the optimizer, wait for each other and go as
- * one bucket, as soon as the layer is done.
+ *     one bucket, as soon as the layer is done.
  *   - A layer's weights are gathered as one bucket, a layer ahead. */
 #include "base/checked.h"
 #include "passes/pipeline/pipeline.h"
@@ -162,7 +162,6 @@ static ap_status bucket_late(ordering *o, const ap_operations *job, bool any_col
     if (op.ptr && is_collective(o, op) && (any_collective || ap_is_in(&o->weight_gradients, op))) {
       AP_TRY(join(o, &open, op, layer));
       AP_TRY(hold(o, &unready, op));
-
     } else if (op.ptr) {
       TRY_APPEND(o, order, op);
     }
@@ -180,7 +179,6 @@ static bool is_stored_weight(const ordering *o, const ap_map *ready, MlirValue v
 
 typedef struct fetch {
   batch gathers;
-
   int64_t first_use; /* the place of its first gather */
 } fetch;
 
@@ -212,7 +210,6 @@ static ap_status find_fetches(ordering *o, const ap_operations *job, ap_map *pla
     if (found->count == 0 || is_full(&found->items[found->count - 1].gathers, ap_layer_of(op)))
       TRY_APPEND(o, found, (fetch){.first_use = i});
     fetch *last = &found->items[found->count - 1];
-
     AP_TRY(join(o, &last->gathers, op, ap_layer_of(op)));
     AP_TRY(ap_put_in(o->program, placed, op));
   }

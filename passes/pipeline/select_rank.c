@@ -85,13 +85,9 @@ static ap_status keep_own(const selection *s, ap_side side, ap_attributes *kept)
 
 ap_status ap_select_rank(ap_program *program, MlirOperation function, const ap_options *options) {
   selection s = {program, function, options->values.rank};
-  int64_t highest = 0;
   AP_TRY(ap_propagate(program, function, options));
   AP_TRY(ap_apply_placements(program, function));
-  for (int64_t i = 0; i < program->meshes.count; i++)
-    highest = program->meshes.items[i]->highest_rank > highest
-                  ? program->meshes.items[i]->highest_rank
-                  : highest;
+  int64_t highest = ap_world_size(program) - 1;
   if (s.rank < 0 || s.rank > highest)
     return ap_fail(&program->error, AP_INVALID,
                    "name a rank from 0 to %" PRId64 " with the option rank", highest);
