@@ -10,7 +10,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "dialects/bridge.h"
 #include "ir/context.h"
 #include "ir/mlir.h"
 #include "passes/driver/text_limits.h"
@@ -50,41 +49,72 @@ static void confine(size_t size) {
   ap_text_release(&pages);
 }
 
-/* Printing visits all that was read, and lets the limits of text apply. The process ends next, so
- * nothing is released. */
-static ap_status read_and_print(const ap_text *source, ap_error *err) {
-  MlirContext context = ap_context_create();
-  mlirContextSetAllowUnregisteredDialects(context, true);
-  MlirModule module =
-      ap_bridge_parse(context, mlirStringRefCreate(source->data, source->length), "");
-  if (!module.ptr)
-    return AP_OK;
+/* Printing visits all that was read, and lets the limits of text apply. */
+static ap_status print(MlirModule module, const char *name, ap_error *err) {
   MlirOpPrintingFlags flags = mlirOpPrintingFlagsCreate();
   mlirOpPrintingFlagsEnableDebugInfo(flags, true, false);
   mlirOpPrintingFlagsElideLargeElementsAttrs(flags, LARGEST_PRINTED_CONSTANT);
   ap_text text = {0};
   mlirOperationPrintWithFlags(mlirModuleGetOperation(module), flags, ap_append_ref, &text);
+  mlirOpPrintingFlagsDestroy(flags);
   size_t offset;
-  return text.failed ? ap_out_of_memory(err)
-                     : ap_check_text_limits(text.data, text.length, err, &offset);
+  ap_status status = text.failed ? ap_out_of_memory(err)
+                                 : ap_check_text_limits(text.data, text.length, err, &offset);
+  ap_text_release(&text);
+  if (status != AP_OK)
+    ap_error_prefix(err, "%s", name);
+  return status;
 }
 
-static ap_status ask_child(const ap_text *source, const int *ends, ap_error *err) {
+/* The verifier's errors have a place in the original text. The reader's have only the file. */
+static void blame_file(const char *name, ap_error *err) {
+  ap_error said = *err;
+  size_t length = strlen(name);
+  bool is_readers = strncmp(said.message, name, length) == 0 && said.message[length] == ':' &&
+                    said.message[length + 1] == ' ';
+  if (is_readers)
+    ap_error_set(err, "%s: the bytecode is cut short, damaged or of another MLIR%s", name,
+                 said.message + length);
+  else
+    ap_error_prefix(err, "%s", name);
+}
+
+/* All is released, since that is when a damaged heap shows. */
+static ap_status read_and_print(const ap_text *source, const char *name, ap_error *err) {
+  MlirContext context = ap_context_create();
+  mlirContextSetAllowUnregisteredDialects(context, true);
+  MlirModule module;
+  ap_status status = ap_parse(context, source->data, source->length, name, err, &module);
+  if (status == AP_OK) {
+    status = print(module, name, err);
+    mlirModuleDestroy(module);
+  } else {
+    blame_file(name, err);
+  }
+  mlirContextDestroy(context);
+  return status;
+}
+
+static ap_status ask_child(const ap_text *source, const char *name, const int *ends,
+                           ap_error *err) {
   verdict found = {0};
   pid_t child = fork();
   if (child == 0) {
     confine(source->length);
-    found.status = read_and_print(source, &found.error);
+    found.status = read_and_print(source, name, &found.error);
     _exit(write(ends[1], &found, sizeof found) != sizeof found);
   }
   if (child < 0)
-    return ap_fail(err, AP_FAILED, "cannot start a process to read it: %s", strerror(errno));
+    return ap_fail(err, AP_FAILED, "%s: cannot start a process to read it: %s", name,
+                   strerror(errno));
   while (waitpid(child, NULL, 0) < 0 && errno == EINTR)
     continue;
   if (read(ends[0], &found, sizeof found) != sizeof found)
-    return ap_fail(err, AP_INVALID,
-                   "the bytecode is damaged: reading it crashes, or goes over the limit of time or "
-                   "memory");
+    return ap_fail(
+        err, AP_INVALID,
+        "%s: the bytecode is damaged: reading it crashes, or goes over the limit of time or "
+        "memory",
+        name);
   *err = found.error;
   return found.status;
 }
@@ -95,10 +125,8 @@ ap_status try_bytecode(const ap_text *source, const char *name, ap_error *err) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0)
     return ap_fail(err, AP_FAILED, "%s: cannot make a pipe: %s", name, strerror(errno));
-  ap_status status = ask_child(source, ends, err);
+  ap_status status = ask_child(source, name, ends, err);
   close(ends[0]);
   close(ends[1]);
-  if (status != AP_OK)
-    ap_error_prefix(err, "%s", name);
   return status;
 }

@@ -5,8 +5,8 @@
 
 #include "base/text.h"
 
-/* Accepts text at once. What MLIR itself refuses is left for the real reading to report. It forks,
- * so it belongs before the first thread. */
+/* Accepts text at once. Bytecode that fails must not be read again, since even a reading that ends
+ * in an error may have damaged the heap. It forks, so it belongs before the first thread. */
 AP_NODISCARD ap_status try_bytecode(const ap_text *source, const char *name, ap_error *err);
 
 #endif
