@@ -16,6 +16,9 @@ AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_au
     ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
     ap_overlap, ap_select_rank;
 
+/* Lists the passes; NULL after the last. */
+const struct ap_pass_def *ap_pass_at(int index);
+
 /* Appends the pipeline and the passes that only warn. With `strip`, layouts are removed first.
  * After each pass, ap-verify takes the place of the manager's slower verifier. */
 void ap_add_compilation(MlirPassManager manager, const ap_options *options, bool strip);

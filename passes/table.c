@@ -96,9 +96,10 @@ static bool run_verifier(const ap_pass_def *def, MlirOperation module, const ap_
 #define PASS(name, function, reach, options, summary)                                              \
   {{(name), (summary), option_of_row, run_row, NULL}, (function), (reach), " " options " "}
 
+/* Those of the pipeline are in its order, which docs/passes.md then shows. */
 static const pass_row rows[] = {
     PASS("ap-annotate", ap_annotate, ENTRY, "mesh shard",
-         "Write a mesh and the arguments' layouts into the program"),
+         "Check the signature, and write a mesh and the arguments' layouts into the program"),
     PASS("ap-strip-layouts", ap_strip_layouts, ENTRY, "", "Remove every mesh, layout and reshard"),
     PASS("ap-cut-stages", ap_cut_stages, ENTRY, "pipeline-axis chunks",
          "Give every op its chunk of a pipeline, by its mesh or by cutting the program"),
@@ -111,16 +112,20 @@ static const pass_row rows[] = {
     PASS("ap-recompute", ap_recompute, EACH_FUNCTION, "recompute",
          "Compute the activations of some scopes again in the backward pass"),
     PASS("ap-zero", ap_zero, EACH_FUNCTION, "zero zero-axis keep-gathered micro-batches",
-         "Split optimizer state, gradients and parameters over an axis"),
+         "Split the gradients on the list, and so the optimizer's state, over an axis; at stage 3 "
+         "also the parameters"),
     PASS("ap-optimizer", ap_optimize, EACH_FUNCTION,
          "optimizer lr betas eps momentum weight-decay clip-norm amp",
-         "Append gradient clipping and the parameters' updates"),
+         "Append clipping and the updates, and with amp the skipping of a non-finite step; state "
+         "becomes further arguments"),
     PASS("ap-partition", ap_partition, EACH_FUNCTION, "",
-         "Insert a reshard wherever an op needs another layout"),
+         "Insert a reshard wherever an op needs another layout, and expand softmax, norms, argmax, "
+         "attention and the loss into local ops"),
     PASS("ap-lint", ap_lint, EACH_FUNCTION, "",
          "Warn of repeated matrix work and of gathers that nobody asked for"),
     PASS("ap-micro-batch", ap_micro_batch, EACH_FUNCTION, "micro-batches",
-         "Run the batch in parts, and accumulate what is summed over it"),
+         "Build the ops again for each size of micro-batch, and accumulate what is summed over the "
+         "batch"),
     PASS("ap-decompose-reshard", ap_decompose_reshard, MODULE, "",
          "Split each reshard into the cheapest single steps"),
     PASS("ap-fold-reshard", ap_fold_reshard, MODULE, "",
@@ -128,17 +133,22 @@ static const pass_row rows[] = {
     PASS("ap-reshard-op", ap_lower_reshard, MODULE, "",
          "Turn each step into a collective or a local op"),
     PASS("ap-schedule", ap_schedule_jobs, EACH_FUNCTION, "schedule",
-         "Sort the ops into the jobs of a schedule"),
+         "Sort the ops into the jobs of a schedule, by role and chunk"),
     PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "",
          "Bucket collectives, and start them early enough to overlap compute"),
     PASS("ap-select-rank", ap_select_rank, EACH_FUNCTION, "rank",
-         "Drop other ranks' ops, arguments and param-grad entries"),
+         "Drop other ranks' ops, arguments, results and param-grad entries"),
     PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target tf32",
-         "Emit the plan dialect: buffers, kernels, library calls, streams and events"),
+         "Fuse kernels, place buffers, and emit the plan dialect with its calls, streams and "
+         "events"),
     {.def = {"ap-verify", "Run the verifier, checking ops that repeat only once", option_of_row,
              run_verifier, NULL},
      .options = " "},
 };
+
+const ap_pass_def *ap_pass_at(int index) {
+  return index < AP_COUNT(rows) ? &rows[index].def : NULL;
+}
 
 static const pass_row *find_pass(const char *name) {
   for (int i = 0; i < AP_COUNT(rows); i++)

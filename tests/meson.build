@@ -4,3 +4,5 @@ subdir('gpu')
 subdir('e2e')
 subdir('install')
 subdir('fuzz')
+
+test('docs-are-current', write_reference, args: ['--check', docs_folder], suite: 'unit')

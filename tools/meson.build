@@ -34,3 +34,12 @@ autopar_opt = executable(
   dependencies: compiler,
   install: true,
 )
+
+write_reference = executable(
+  'write-reference',
+  files('reference/main.c', 'reference/tables.c'),
+  dependencies: [command_parts, compiler],
+  build_by_default: false,
+)
+docs_folder = meson.project_source_root() / 'docs'
+run_target('update-docs', command: [write_reference, docs_folder])

@@ -22,12 +22,18 @@ typedef struct flag {
 
 #define AT(field) offsetof(command, field)
 static const flag flags[] = {
-    {{"input", "FILE", "safetensors of whole tensors; without it, seeded values"},
+    {{"input", "FILE", "the arguments, as safetensors; without it, seeded values"},
      PATH,
      AT(input),
      0},
-    {{"output", "FILE", "safetensors of results and trained parameters"}, PATH, AT(output), 0},
-    {{"grads", NULL, "add NAME.grad to the output"}, SWITCH, AT(grads), 0},
+    {{"output", "FILE", "write the last step's results and the trained parameters"},
+     PATH,
+     AT(output),
+     0},
+    {{"grads", NULL, "add NAME.grad, the gradients before clipping, to the output"},
+     SWITCH,
+     AT(grads),
+     0},
     {{"steps", "N", "how many steps to run (1)"}, INTEGER, AT(steps), 1},
     {{"seed", "N", "of dropout and of seeded values (0)"}, INTEGER, AT(seed), INT64_MIN},
     {{"lr-schedule", "SCHEDULE", "constant, or as warmup=100,cosine=1000,min=0.1"},
@@ -43,10 +49,16 @@ static const flag flags[] = {
      PATH,
      AT(resume),
      0},
-    {{"check", NULL, "also run on one rank, and fail if they differ"}, SWITCH, AT(check), 0},
+    {{"check", NULL, "also run the program on one CPU rank, and fail if they differ"},
+     SWITCH,
+     AT(check),
+     0},
     {{"report", "FILE", "write the run's report as JSON"}, PATH, AT(report), 0},
     {{"trace", "FILE", "write the last step's timeline, for Perfetto"}, PATH, AT(trace), 0},
-    {{"json", NULL, "print the report as JSON"}, SWITCH, AT(json), 0},
+    {{"json", NULL, "print the report as JSON, and other lines to standard error"},
+     SWITCH,
+     AT(json),
+     0},
     {{"html", "FILE", "where explain writes a page with the schedule"}, PATH, AT(html), 0},
     {{"rank", "N", "report on this rank only"}, INTEGER, AT(rank), 0},
     {{"timeout", "SECONDS", "how long to wait for a rank (600)"}, SECONDS, AT(timeout_seconds), 0},
@@ -65,7 +77,7 @@ static int index_in(const char *const *names, int count, const char *name) {
   return -1;
 }
 
-static const char *dashes(const char *name) { return name[0] && !name[1] ? "-" : "--"; }
+const char *command_dashes(const char *name) { return name[0] && !name[1] ? "-" : "--"; }
 
 /* Spaces may follow a number, as they may precede it. */
 static bool took_all(const char *value, const char *end) {
@@ -104,9 +116,13 @@ static ap_status store(command *c, const flag *f, const char *value, ap_error *e
     return AP_BAD_OPTION;
   }
   if (expected)
-    return ap_fail(err, AP_BAD_OPTION, "%s%s '%.200s': expected %s", dashes(f->info.name),
+    return ap_fail(err, AP_BAD_OPTION, "%s%s '%.200s': expected %s", command_dashes(f->info.name),
                    f->info.name, value, expected);
   return AP_OK;
+}
+
+const ap_option_info *command_flag_at(int index) {
+  return index < AP_COUNT(flags) ? &flags[index].info : NULL;
 }
 
 /* The table's flags, and then the options. NULL after the last. */
@@ -120,8 +136,8 @@ static ap_status refuse_unknown(const char *name, ap_error *err) {
     ap_nearest_offer(&nearest, info_at(i)->name);
   if (nearest.best)
     return ap_fail(err, AP_BAD_OPTION, "there is no flag '%s%s'; did you mean '%s%s'?",
-                   dashes(name), name, dashes(nearest.best), nearest.best);
-  return ap_fail(err, AP_BAD_OPTION, "there is no flag '%s%s'", dashes(name), name);
+                   command_dashes(name), name, command_dashes(nearest.best), nearest.best);
+  return ap_fail(err, AP_BAD_OPTION, "there is no flag '%s%s'", command_dashes(name), name);
 }
 
 typedef struct parser {
@@ -148,7 +164,7 @@ static ap_status parse_flag(parser *p, const char *word, ap_error *err) {
   else if (*p->next && strncmp(*p->next, "--", 2) != 0)
     value = *p->next++;
   else
-    return ap_fail(err, AP_BAD_OPTION, "%s%s needs a value", dashes(name), name);
+    return ap_fail(err, AP_BAD_OPTION, "%s%s needs a value", command_dashes(name), name);
 
   return index < AP_COUNT(flags) ? store(p->command, &flags[index], value, err)
                                  : ap_options_set(p->command->options, name, value, err);
@@ -228,7 +244,7 @@ void command_print_help(FILE *stream) {
   for (int i = 0; info_at(i); i++) {
     const ap_option_info *info = info_at(i);
     char usage[128];
-    snprintf(usage, sizeof usage, "%s%s %s", dashes(info->name), info->name,
+    snprintf(usage, sizeof usage, "%s%s %s", command_dashes(info->name), info->name,
              info->value_name ? info->value_name : "");
     fprintf(stream, "%s  %-28s %s\n", i == AP_COUNT(flags) ? "\nStrategy:\n" : "", usage,
             info->help);

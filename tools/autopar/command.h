@@ -29,6 +29,11 @@ typedef struct command {
 AP_NODISCARD ap_status command_parse(int argc, char **argv, ap_error *err, command *out_command);
 void command_print_help(FILE *stream);
 
+/* Lists the flags that are not options of the strategy; NULL after the last. */
+const ap_option_info *command_flag_at(int index);
+/* What goes before a flag's name. */
+const char *command_dashes(const char *name);
+
 /* Where lines for people go: standard output, unless that carries JSON or one of the files. */
 FILE *command_log(const command *c);
 
