@@ -1,9 +1,10 @@
 """A program means the same however an editor or a tool saved it."""
 
 import json
+import subprocess
 
 import pytest
-from harness import assert_same_bits
+from harness import BINARY, assert_same_bits
 from models import network
 
 TEXT = "// naïve comment\n" + str(network())
@@ -47,6 +48,14 @@ def test_standard_input(autopar):
     status, out, _ = autopar.call("run", "-", *flags, stdin=TEXT.encode())
     assert status == 0
     assert json.loads(out)["steps"][0]["loss"] == autopar.run(autopar.write(TEXT), *flags).losses[0]
+
+
+def test_a_plan_through_a_pipe(autopar):
+    program = autopar.write(TEXT)
+    plan = subprocess.check_output([BINARY, "compile", program, "-o", "-"], cwd=autopar.folder)
+    status, out, _ = autopar.call("run", "-", "--report", "-", stdin=plan)
+    assert status == 0 and not (autopar.folder / "-").exists()
+    assert json.loads(out)["steps"][0]["loss"] == autopar.run(program).losses[0]
 
 
 def test_spaces_in_flag_lists(autopar):

@@ -147,6 +147,18 @@ def test_a_misspelt_option_gets_the_nearest(autopar, option, meant):
     assert re.search(wanted, refused_by_opt(program, f"--ap-pipeline=optimizer=sgd {option}"))
 
 
+@pytest.mark.parametrize(
+    "words",
+    ["compile -o ./program.mlir", "explain --html link", "run --output link", "run --report in"],
+)
+def test_no_output_replaces_what_is_read(autopar, words):
+    program, given = autopar.write(PROGRAM), save(autopar.folder / "in", INPUTS)
+    (autopar.folder / "link").symlink_to(program)
+    before = program.read_bytes(), given.read_bytes()
+    assert "would replace" in autopar.refuse(*words.split(), program, "--input", given, status=2)
+    assert (program.read_bytes(), given.read_bytes()) == before
+
+
 def test_a_plan_larger_than_memory(autopar):
     program = autopar.write(PROGRAM.replace("<8x", f"<{2**42}x"))
     assert re.search("needs .* GB of memory", autopar.refuse("run", program))

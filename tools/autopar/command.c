@@ -11,7 +11,7 @@
 
 #include "base/text.h"
 
-typedef enum value_kind { SWITCH, PATH, INTEGER, SECONDS, LR_SCHEDULE } value_kind;
+typedef enum value_kind { SWITCH, PATH, OUTPUT, INTEGER, SECONDS, LR_SCHEDULE } value_kind;
 
 typedef struct flag {
   ap_option_info info;
@@ -27,7 +27,7 @@ static const flag flags[] = {
      AT(input),
      0},
     {{"output", "FILE", "write the last step's results and the trained parameters"},
-     PATH,
+     OUTPUT,
      AT(output),
      0},
     {{"grads", NULL, "add NAME.grad, the gradients before clipping, to the output"},
@@ -53,16 +53,16 @@ static const flag flags[] = {
      SWITCH,
      AT(check),
      0},
-    {{"report", "FILE", "write the run's report as JSON"}, PATH, AT(report), 0},
-    {{"trace", "FILE", "write the last step's timeline, for Perfetto"}, PATH, AT(trace), 0},
+    {{"report", "FILE", "write the run's report as JSON"}, OUTPUT, AT(report), 0},
+    {{"trace", "FILE", "write the last step's timeline, for Perfetto"}, OUTPUT, AT(trace), 0},
     {{"json", NULL, "print the report as JSON, and other lines to standard error"},
      SWITCH,
      AT(json),
      0},
-    {{"html", "FILE", "where explain writes a page with the schedule"}, PATH, AT(html), 0},
+    {{"html", "FILE", "where explain writes a page with the schedule"}, OUTPUT, AT(html), 0},
     {{"rank", "N", "report on this rank only"}, INTEGER, AT(rank), 0},
     {{"timeout", "SECONDS", "how long to wait for a rank (600)"}, SECONDS, AT(timeout_seconds), 0},
-    {{"o", "PLAN", "where compile writes the plan"}, PATH, AT(plan_path), 0},
+    {{"o", "PLAN", "where compile writes the plan"}, OUTPUT, AT(plan_path), 0},
     {{"help", NULL, "print this text"}, SWITCH, AT(help), 0},
     {{"version", NULL, "print the version"}, SWITCH, AT(version), 0},
 };
@@ -95,7 +95,8 @@ static ap_status store(command *c, const flag *f, const char *value, ap_error *e
     expected = *(bool *)field || strcmp(value, "false") == 0 ? NULL : "true or false";
     break;
   case PATH:
-    *(const char **)field = value;
+  case OUTPUT:
+    *(const char **)field = f->kind == OUTPUT && strcmp(value, "-") == 0 ? "/dev/stdout" : value;
     expected = *value ? NULL : "a file name";
     break;
   case INTEGER:
@@ -219,6 +220,35 @@ ap_status command_parse(int argc, char **argv, ap_error *err, command *out_comma
     return ap_fail(err, AP_BAD_OPTION, "the program and --input cannot both be standard input");
   if (c->verb == VERB_RUN && c->checkpoint_every > 0 && !c->checkpoint)
     return ap_fail(err, AP_BAD_OPTION, "--checkpoint-every needs --checkpoint DIR");
+  return AP_OK;
+}
+
+bool is_same_file(const char *one, const char *other) {
+  struct stat a, b;
+  return one && other && stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
+         a.st_ino == b.st_ino;
+}
+
+/* Trained parameters may replace the input on purpose. */
+ap_status command_spare_inputs(const command *c, ap_error *err) {
+  const struct {
+    const char *flag, *path;
+    verb verb;
+  } written[] = {{"--output", c->output, VERB_RUN},
+                 {"--report", c->report, VERB_RUN},
+                 {"--trace", c->trace, VERB_RUN},
+                 {"-o", c->plan_path, VERB_COMPILE},
+                 {"--html", c->html, VERB_EXPLAIN}};
+  for (int i = 0; i < AP_COUNT(written); i++) {
+    const char *path = written[i].path;
+    struct stat info;
+    if (written[i].verb != c->verb || !path || stat(path, &info) != 0 || !S_ISREG(info.st_mode))
+      continue;
+    bool is_source = is_same_file(path, c->source);
+    if (is_source || (path != c->output && is_same_file(path, c->input)))
+      return ap_fail(err, AP_BAD_OPTION, "%s %.500s would replace the %s", written[i].flag, path,
+                     is_source ? "program" : "input");
+  }
   return AP_OK;
 }
 

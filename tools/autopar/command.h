@@ -29,6 +29,11 @@ typedef struct command {
 AP_NODISCARD ap_status command_parse(int argc, char **argv, ap_error *err, command *out_command);
 void command_print_help(FILE *stream);
 
+/* Fails if a file that the verb writes is one that it reads. */
+AP_NODISCARD ap_status command_spare_inputs(const command *c, ap_error *err);
+/* Either path may be NULL, or name nothing. */
+bool is_same_file(const char *one, const char *other);
+
 /* Lists the flags that are not options of the strategy; NULL after the last. */
 const ap_option_info *command_flag_at(int index);
 /* What goes before a flag's name. */

@@ -60,6 +60,7 @@ static ap_status obey(const command *c, ap_error *err, int *out_signal) {
   } else if (c->version) {
     puts("autopar " AP_VERSION);
   } else {
+    AP_TRY(command_spare_inputs(c, err));
     source s;
     status = source_open(c, err, &s);
     if (status == AP_OK)

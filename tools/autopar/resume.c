@@ -5,18 +5,12 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
+#include "passes/options.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/plan/query.h"
 
 static const char batches_note[] = "run.batches", first_step_note[] = "run.batches-from-step";
-
-static bool is_same_folder(const char *one, const char *other) {
-  struct stat a, b;
-  return one && other && stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
-         a.st_ino == b.st_ino;
-}
 
 static ap_status check_resumed(const command *c, const ap_plan *plan, ap_arena *arena,
                                ap_error *err) {
@@ -25,7 +19,7 @@ static ap_status check_resumed(const command *c, const ap_plan *plan, ap_arena *
   AP_TRY(ap_folder_read_index(c->resume, arena, err, &index));
   ap_status status = ap_checkpoint_match(&index, plan, arena, err, &saved);
   if (status == AP_OK && strcmp(index.optimizer, ap_plan_optimizer(plan)) != 0 &&
-      is_same_folder(c->resume, c->checkpoint))
+      is_same_file(c->resume, c->checkpoint))
     status = ap_fail(err, AP_INVALID,
                      "saving here without --optimizer %.20s would lose the optimizer's state",
                      index.optimizer);
@@ -40,7 +34,7 @@ ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err) {
   ap_checkpoint_index other;
   ap_error ignored;
   if (status == AP_OK && c->checkpoint && !c->is_follower &&
-      !is_same_folder(c->resume, c->checkpoint) &&
+      !is_same_file(c->resume, c->checkpoint) &&
       ap_folder_read_index(c->checkpoint, &arena, &ignored, &other) == AP_OK)
     fprintf(stderr,
             "note: %s holds a checkpoint of step %" PRId64
@@ -59,7 +53,8 @@ static ap_status record_flag(const command *c, ap_session *session, const char *
   const char *saved = ap_session_note(session, name);
   if (saved && strcmp(saved, value) != 0 && !c->is_follower)
     fprintf(stderr, "note: the checkpoint was saved %s --%s%s%.80s, and this run has %s\n",
-            *saved ? "with" : "without", flag, *saved ? " " : "", saved, *value ? value : "none");
+            *saved ? "with" : "without", flag, *saved ? " " : "", ap_name_phrase(saved).text,
+            *value ? value : "none");
   return ap_session_set_note(session, name, value, err);
 }
 
@@ -69,7 +64,9 @@ static ap_status record_flags(const command *c, const ap_plan *plan, ap_session 
                                       "weight-decay", "clip-norm", "amp"};
   for (int i = 0; i < AP_COUNT(flags); i++) {
     const char *value = ap_plan_setting(plan, flags[i]);
-    AP_TRY(record_flag(c, session, flags[i], value ? value : "", err));
+    const char *usual = ap_option_default(flags[i], ap_plan_optimizer(plan));
+    bool matters = value && !(usual && strcmp(value, usual) == 0);
+    AP_TRY(record_flag(c, session, flags[i], matters ? value : "", err));
   }
   char rate[32];
   snprintf(rate, sizeof rate, "%.9g", plan->learning_rate);

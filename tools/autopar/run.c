@@ -111,7 +111,7 @@ static ap_status follow_if_launched(run *r, command *c, ap_error *err) {
   c->json = false;
   if (c->trace) {
     snprintf(r->trace_path, sizeof r->trace_path, "%s.%" PRId64, c->trace, launcher.rank);
-    c->trace = r->trace_path;
+    c->trace = strcmp(c->trace, "/dev/stdout") == 0 ? nowhere : r->trace_path;
   }
   return freopen(nowhere, "w", stdout) ? AP_OK : ap_fail(err, AP_IO, "cannot open %s", nowhere);
 }
