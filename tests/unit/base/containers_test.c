@@ -102,6 +102,39 @@ START_TEST(only_near_names_are_suggested) {
   ck_assert_str_eq(err.message, "unknown; did you mean 'transpose_b'?");
 }
 
+static const char *nearest_of(const char *wanted, bool is_glob) {
+  static const char *const names[] = {"dp", "tp", "layers.0.up.weight", "layers.0.down.weight"};
+  ap_nearest nearest = {.wanted = wanted, .is_glob = is_glob};
+  for (int i = 0; i < AP_COUNT(names); i++)
+    ap_nearest_offer(&nearest, names[i]);
+  return nearest.best ? nearest.best : "none";
+}
+
+START_TEST(suggestions_see_through_case_swaps_prefixes_and_stars) {
+  ck_assert_str_eq(nearest_of("TP", false), "tp");
+  ck_assert_str_eq(nearest_of("pt", false), "tp");
+  ck_assert_str_eq(nearest_of("a.long.wrapper.tp", false), "tp");
+  ck_assert_str_eq(nearest_of("*.?.dwn.*", true), "layers.0.down.weight");
+  ck_assert_str_eq(nearest_of("*.?.dwn.*", false), "none");
+}
+
+START_TEST(messages_are_printable_utf8) {
+  static const char *const cases[][2] = {
+      {"ü 模 🙂\nnext", "ü 模 🙂\nnext"},
+      {"\033[2J\r\177", "?[2J??"},
+      {"\xC2\x9B", "??"},           /* a control character in two bytes */
+      {"\xC0\xAF", "??"},           /* '/' in too many */
+      {"\xED\xA0\x80", "???"},      /* a surrogate */
+      {"\xF4\x90\x80\x80", "????"}, /* past the last */
+      {"cut \xE6\xA8", "cut ??"},
+  };
+  for (int i = 0; i < AP_COUNT(cases); i++) {
+    ap_error err;
+    ap_error_set(&err, "%s", cases[i][0]);
+    ck_assert_str_eq(err.message, cases[i][1]);
+  }
+}
+
 START_TEST(errors_gain_places_and_are_cut_visibly) {
   ap_error err = {"cause"};
   ap_error_prefix(&err, "line %d", 3);
@@ -129,6 +162,8 @@ Suite *test_suite(void) {
   tcase_add_test(tests, a_vector_keeps_its_items_as_it_grows);
   tcase_add_test(tests, map_values_never_move);
   tcase_add_test(tests, only_near_names_are_suggested);
+  tcase_add_test(tests, suggestions_see_through_case_swaps_prefixes_and_stars);
+  tcase_add_test(tests, messages_are_printable_utf8);
   tcase_add_test(tests, errors_gain_places_and_are_cut_visibly);
   tcase_add_test(tests, size_arithmetic_does_not_wrap);
   suite_add_tcase(suite, tests);
