@@ -50,11 +50,12 @@ foreach name = [
     "constant", "add", "sub", "mul", "div", "max", "min", "neg", "exp", "log", "sqrt", "tanh",
     "relu", "silu", "gelu", "compare", "select", "cast", "matmul", "reduce", "argmax", "reshape",
     "broadcast", "transpose", "slice", "concat", "softmax", "layer_norm", "rms_norm", "embedding",
-    "attention", "cross_entropy",
+    "attention", "cross_entropy", "sin", "cos", "erf", "abs", "floor", "rsqrt", "sigmoid",
+    "gelu_tanh", "stop_gradient",
     // What gradients, expansions and optimizers are made of.
     "iota", "pad", "scale", "contract", "silu_grad", "gelu_grad", "check_index", "embedding_grad",
     "attention_forward", "attention_backward", "learning_rate", "bias_correction",
-    "micro_slice", "micro_pad", "accumulate", "elsewhere"] in
+    "gelu_tanh_grad", "micro_slice", "micro_pad", "accumulate", "elsewhere"] in
   def Ap_#name#Op : Ap_ComputeOp<name>;
 
 // Two dropouts of one value draw different masks, so one is pure only once it has its id.

@@ -39,6 +39,8 @@ typedef struct ap_access {
  * and an i1 formula yields 0 or 1. A formula reads the same in C and CUDA C, and may use:
  *   control->step, control->learning_rate, the type ap_i64, AP_INFINITY, AP_NAN,
  *   ap_exp, ap_log, ap_sqrt, ap_tanh, ap_erf   float, within a few ulp, IEEE at the edges
+ *   ap_sin, ap_cos                             the same, but NaN from 2^29 on
+ *   ap_abs, ap_floor                           float, exact
  *   ap_max, ap_min                             float, NaN if either is
  *   ap_from_bits(unsigned)                     the float with those bits
  *   ap_power(double, ap_i64)                   double, for an exponent that is not negative

@@ -13,7 +13,7 @@ compiler_lib = static_library(
     'pipeline/balance.c', 'pipeline/overlap.c', 'pipeline/schedule.c', 'pipeline/select_rank.c',
     'pipeline/stages.c', 'pipeline/weight_gradients.c',
     'reshard/decompose.c', 'reshard/fold.c', 'reshard/lower.c', 'reshard/reshards.c',
-    'train/autodiff.c', 'train/optimizer.c', 'train/shared_weights.c',
+    'train/autodiff.c', 'train/hyperparameters.c', 'train/optimizer.c', 'train/shared_weights.c',
   ),
   dependencies: [codegen, options],
 )

@@ -1,4 +1,6 @@
 /* Ops that compute each element from the same element of their broadcast operands. */
+#include <math.h>
+
 #include "ir/ops/rows.h"
 
 static ap_status any_binary_shape(const ap_op *op, ap_type *results, ap_error *err) {
@@ -145,6 +147,54 @@ static void gelu_gradient(ap_backward *g) {
   g->grads[0] = ap_build_binary(g->builder, "ap.gelu_grad", g->grad, g->operands[0]);
 }
 
+static void gelu_tanh_gradient(ap_backward *g) {
+  g->grads[0] = ap_build_binary(g->builder, "ap.gelu_tanh_grad", g->grad, g->operands[0]);
+}
+
+static void sigmoid_gradient(ap_backward *g) {
+  ap_builder *b = g->builder;
+  MlirValue rest = AP_SUB(b, ap_build_scalar(b, g->result, 1), g->result);
+  g->grads[0] = AP_MUL(b, g->grad, AP_MUL(b, g->result, rest));
+}
+
+static void rsqrt_gradient(ap_backward *g) {
+  ap_builder *b = g->builder;
+  MlirValue cube = AP_MUL(b, AP_MUL(b, g->result, g->result), g->result);
+  g->grads[0] = AP_MUL(b, g->grad, ap_build_scale(b, cube, -0.5));
+}
+
+static void sin_gradient(ap_backward *g) {
+  g->grads[0] = AP_MUL(g->builder, g->grad, ap_build_unary(g->builder, "ap.cos", g->operands[0]));
+}
+
+static void cos_gradient(ap_backward *g) {
+  ap_builder *b = g->builder;
+  MlirValue sine = ap_build_unary(b, "ap.sin", g->operands[0]);
+  g->grads[0] = AP_MUL(b, g->grad, ap_build_unary(b, "ap.neg", sine));
+}
+
+static void erf_gradient(ap_backward *g) {
+  ap_builder *b = g->builder;
+  MlirValue square = AP_MUL(b, g->operands[0], g->operands[0]);
+  MlirValue bell = ap_build_unary(b, "ap.exp", ap_build_unary(b, "ap.neg", square));
+  g->grads[0] = AP_MUL(b, g->grad, ap_build_scale(b, bell, M_2_SQRTPI));
+}
+
+static void abs_gradient(ap_backward *g) {
+  ap_builder *b = g->builder;
+  MlirValue x = g->operands[0], zero = ap_build_scalar(b, x, 0);
+  MlirValue below = ap_build_select(b, ap_build_compare(b, AP_LT, x, zero),
+                                    ap_build_unary(b, "ap.neg", g->grad), zero);
+  g->grads[0] = ap_build_select(b, ap_build_compare(b, AP_GT, x, zero), g->grad, below);
+}
+
+/* Zeros, so that an optimizer still decays a weight that is only rounded. */
+static void floor_gradient(ap_backward *g) {
+  g->grads[0] = ap_build_filled(g->builder, g->op->tensors[0], 0);
+}
+
+static void stopped_gradient(ap_backward *g) { (void)g; }
+
 static void select_gradient(ap_backward *g) {
   ap_builder *b = g->builder;
   MlirValue zero = ap_build_scalar(b, g->grad, 0);
@@ -179,6 +229,31 @@ static int silu_grad_element(ap_element *e, const ap_op *op, const ap_index *at)
   int x = ap_element_read_broadcast(e, op, 1, at);
   return ap_element_formula(e, ap_result_of(op)->dtype, AP_ARGS(grad, x, sigmoid(e, x)),
                             "$0 * $2 * (1.0f + $1 * (1.0f - $2))");
+}
+
+static int sigmoid_element(ap_element *e, const ap_op *op, const ap_index *at) {
+  int share = sigmoid(e, ap_element_read(e, op, 0, at));
+  return ap_element_formula(e, ap_result_of(op)->dtype, AP_ARGS(share), "$0");
+}
+
+/* (1 + tanh(u)) / 2 is the sigmoid of 2u, where u = sqrt(2 / pi) (x + 0.044715 x^3). */
+static int gelu_tanh_gate(ap_element *e, int x) {
+  return sigmoid(
+      e, ap_element_formula(e, AP_F32, AP_ARGS(x), "$0 * (1.59576912f + 0.0713548163f * $0 * $0)"));
+}
+
+static int gelu_tanh_element(ap_element *e, const ap_op *op, const ap_index *at) {
+  int x = ap_element_read(e, op, 0, at);
+  return ap_element_formula(e, ap_result_of(op)->dtype, AP_ARGS(x, gelu_tanh_gate(e, x)),
+                            "$0 * $1");
+}
+
+static int gelu_tanh_grad_element(ap_element *e, const ap_op *op, const ap_index *at) {
+  int grad = ap_element_read_broadcast(e, op, 0, at);
+  int x = ap_element_read_broadcast(e, op, 1, at);
+  return ap_element_formula(
+      e, ap_result_of(op)->dtype, AP_ARGS(grad, x, gelu_tanh_gate(e, x)),
+      "$0 * $2 * (1.0f + $1 * (1.0f - $2) * (1.59576912f + 0.214064449f * $1 * $1))");
 }
 
 static const char *const comparisons[] = {"eq", "ne", "lt", "le", "gt", "ge", NULL};
@@ -237,6 +312,8 @@ const ap_op_def ap_elementwise_rows[] = {
     BINARY("gelu_grad", .shape = float_binary_shape, .rule = ap_linear_rule,
            .formula = "$0 * (0.5f * (1.0f + ap_erf($1 * 0.70710678f)) + "
                       "$1 * 0.39894228f * ap_exp(-0.5f * $1 * $1))"),
+    BINARY("gelu_tanh_grad", .shape = float_binary_shape, .rule = ap_linear_rule,
+           .element = gelu_tanh_grad_element),
     UNARY("exp", .gradient = exp_gradient, .formula = "ap_exp($0)"),
     UNARY("log", .gradient = log_gradient, .formula = "ap_log($0)", .hint = positive_hint),
     UNARY("sqrt", .gradient = sqrt_gradient, .formula = "ap_sqrt($0)", .hint = positive_hint),
@@ -245,6 +322,21 @@ const ap_op_def ap_elementwise_rows[] = {
     UNARY("silu", .gradient = silu_gradient, .element = silu_element),
     UNARY("gelu", .gradient = gelu_gradient,
           .formula = "0.5f * $0 * (1.0f + ap_erf($0 * 0.70710678f))"),
+    UNARY("gelu_tanh", .gradient = gelu_tanh_gradient, .element = gelu_tanh_element),
+    UNARY("sigmoid", .gradient = sigmoid_gradient, .element = sigmoid_element),
+    UNARY("rsqrt", .gradient = rsqrt_gradient, .formula = "1.0f / ap_sqrt($0)",
+          .hint = positive_hint),
+    UNARY("sin", .gradient = sin_gradient, .formula = "ap_sin($0)"),
+    UNARY("cos", .gradient = cos_gradient, .formula = "ap_cos($0)"),
+    UNARY("erf", .gradient = erf_gradient, .formula = "ap_erf($0)"),
+    UNARY("abs", .gradient = abs_gradient, .formula = "ap_abs($0)"),
+    UNARY("floor", .gradient = floor_gradient, .formula = "ap_floor($0)"),
+    {.name = "ap.stop_gradient",
+     AP_TAKES(1),
+     .shape = ap_float_shape,
+     .rule = ap_linear_rule,
+     .gradient = stopped_gradient,
+     .formula = "$0"},
     {.name = "ap.neg",
      AP_TAKES(1),
      .shape = number_shape,

@@ -118,6 +118,9 @@ static ap_status bias_correction_shape(const ap_op *op, ap_type *results, ap_err
   double beta = ap_attr_of(op, "beta")->real;
   if (op->num_operands > 0 && (op->tensors[0]->rank != 0 || op->tensors[0]->dtype != AP_I64))
     return ap_fail(err, AP_INVALID, "needs the count of skipped steps as an i64 scalar");
+  if ((op->num_operands == 2) == (ap_attr_of(op, "beta")->name != NULL) ||
+      (op->num_operands == 2 && (op->tensors[1]->rank != 0 || op->tensors[1]->dtype != AP_F32)))
+    return ap_fail(err, AP_INVALID, "needs either a beta, or 1 - beta as a second, f32 scalar");
   return beta >= 0 && beta < 1 ? scalar_shape(op, results, err)
                                : ap_fail(err, AP_INVALID, "needs a beta from 0 to below 1");
 }
@@ -125,6 +128,9 @@ static ap_status bias_correction_shape(const ap_op *op, ap_type *results, ap_err
 /* In double: 1 - 0.999^t loses most of its digits in f32. Skipped steps do not count. */
 static int bias_correction_element(ap_element *e, const ap_op *op, const ap_index *at) {
   int skipped = op->num_operands > 0 ? ap_element_read(e, op, 0, at) : 0;
+  if (op->num_operands == 2)
+    return ap_element_formula(e, AP_F32, AP_ARGS(skipped, ap_element_read(e, op, 1, at)),
+                              "(float)(1.0 - ap_power(1.0 - $1, control->step - $0))");
   return ap_element_formula(e, AP_F32, AP_ARGS(skipped),
                             "(float)(1.0 - ap_power(%s, control->step - $0))",
                             ap_real_literal(ap_attr_of(op, "beta")->real).text);
@@ -157,8 +163,8 @@ const ap_op_def ap_source_rows[] = {
      .rule = ap_elementwise_rule,
      .formula = "(float)control->learning_rate"},
     {.name = "ap.bias_correction",
-     .max_operands = 1,
-     .attrs = {{.name = "beta", .kind = AP_ATTR_REAL}},
+     .max_operands = 2,
+     .attrs = {{.name = "beta", .kind = AP_ATTR_REAL, .optional = true}},
      .shape = bias_correction_shape,
      .rule = ap_elementwise_rule,
      .element = bias_correction_element},

@@ -4,7 +4,7 @@
 #include "base/unicode.h"
 #include "ir/marks.h"
 #include "ir/seeds.h"
-#include "passes/passes.h"
+#include "passes/train/hyperparameters.h"
 
 static ap_status check_mark(MlirAttribute mark, const char *name, ap_error *err) {
   if (!mark.ptr || mlirAttributeIsAUnit(mark) || mlirAttributeIsABool(mark))
@@ -44,6 +44,8 @@ static ap_status check_argument(ap_program *program, MlirOperation function, int
   MlirAttribute batch = ap_function_get(function, AP_ARGUMENTS, index, "ap.batch");
   AP_TRY(ap_value_type(program, mlirBlockGetArgument(ap_body_of(function), index), &type));
   AP_TRY(check_name(program, function, AP_ARGUMENTS, index, names));
+  int64_t group;
+  AP_TRY(ap_read_group(function, index, err, &group));
   AP_TRY(check_mark(param, "ap.param", err));
   AP_TRY(check_mark(batch, "ap.batch", err));
   if (ap_is_set(param) && !ap_dtype_is_float(type->dtype))

@@ -160,13 +160,16 @@ static ap_status add_copy(staging *s, int64_t index, MlirValue *out_copy) {
   if (!name)
     return ap_out_of_memory(&program->error);
   MlirAttribute unit = mlirUnitAttrGet(program->context);
-  MlirNamedAttribute marks[3] = {
+  MlirNamedAttribute marks[4] = {
       ap_named(program->context, "ap.name", ap_string_attr(program->context, name)),
       ap_named(program->context, "ap.copy", unit)};
   int count = 2;
   if (s->graph.arguments[index]->is_param || ap_argument_is(s->function, index, "ap.batch"))
     marks[count++] = ap_named(program->context,
                               s->graph.arguments[index]->is_param ? "ap.param" : "ap.batch", unit);
+  MlirAttribute group = ap_function_get(s->function, AP_ARGUMENTS, index, "ap.group");
+  if (group.ptr)
+    marks[count++] = ap_named(program->context, "ap.group", group);
   AP_TRY_PUSH(&program->arena, &s->copies, &program->error,
               mlirDictionaryAttrGet(program->context, count, marks));
   *out_copy = mlirBlockAddArgument(ap_body_of(s->function), mlirValueGetType(original),

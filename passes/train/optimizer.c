@@ -4,7 +4,8 @@
  * gradients are not finite changes nothing. */
 #include <math.h>
 
-#include "passes/passes.h"
+#include "base/checked.h"
+#include "passes/train/hyperparameters.h"
 
 static const char norm_reason[] = "the gradients' norm";
 
@@ -13,30 +14,35 @@ typedef struct mesh_scalars {
   const ap_mesh *mesh;
   MlirValue squares[1 << AP_MAX_AXES]; /* by the axes over which they are pending */
   MlirValue clip, is_finite, skipped;  /* the last two only under --amp */
-  MlirValue rate, shrink, step_size, correction, eps;
+  MlirValue group_table;
+  ap_hyperparameters *groups; /* those of the options, and then each group's */
 } mesh_scalars;
 
 typedef struct entry {
   MlirOperation op;
   MlirValue param, gradient;
   mesh_scalars *scalars;
+  int64_t group; /* -1 for none */
 } entry;
 
 typedef struct optimizer {
   ap_program *program;
   MlirOperation function;
   const ap_option_values *options;
-  double weight_decay;
+  int64_t num_groups;
+  bool has_group_table;
   ap_builder builder;
   AP_VEC(entry) entries;
   AP_VEC(mesh_scalars *) meshes;
   ap_map by_mesh;
-  ap_attributes states;
+  ap_attributes arguments;
 } optimizer;
 
 static ap_status add_entry(optimizer *o, MlirOperation op) {
   ap_program *program = o->program;
-  entry e = {op, mlirOperationGetOperand(op, 0), mlirOperationGetOperand(op, 1), NULL};
+  entry e = {op, mlirOperationGetOperand(op, 0), mlirOperationGetOperand(op, 1), NULL, -1};
+  AP_TRY(ap_read_group(o->function, mlirBlockArgumentGetArgNumber(e.param), &program->error,
+                       &e.group));
   const ap_mesh *mesh = ap_type_of(&o->builder, e.param)->layout.mesh;
   bool added;
   e.scalars = ap_map_insert(&o->by_mesh, &program->arena, &mesh, sizeof(const ap_mesh *),
@@ -44,8 +50,10 @@ static ap_status add_entry(optimizer *o, MlirOperation op) {
   if (!e.scalars)
     return ap_out_of_memory(&program->error);
   e.scalars->mesh = mesh;
-  if (added)
+  if (added) {
+    AP_TRY_NEW(&program->arena, e.scalars->groups, o->num_groups + 1, &program->error);
     AP_TRY_PUSH(&program->arena, &o->meshes, &program->error, e.scalars);
+  }
   AP_TRY_PUSH(&program->arena, &o->entries, &program->error, e);
   return o->builder.status;
 }
@@ -73,14 +81,30 @@ static MlirValue mesh_square(ap_builder *b, const mesh_scalars *scalars) {
   return total.ptr ? ap_build_resolved(b, total, norm_reason) : total;
 }
 
-static MlirValue add_state_named(optimizer *o, const char *name, MlirValue like) {
+static MlirValue add_argument(optimizer *o, const char *name, const char *mark, MlirType type) {
   ap_program *program = o->program;
   if (!name ||
-      !AP_PUSH(&program->arena, &o->states, ap_name_dictionary(program->context, name, "ap.state")))
+      !AP_PUSH(&program->arena, &o->arguments, ap_name_dictionary(program->context, name, mark)))
     ap_builder_check(&o->builder, ap_out_of_memory(&program->error));
   if (o->builder.status != AP_OK)
     return (MlirValue){0};
-  return mlirBlockAddArgument(ap_body_of(o->function), mlirValueGetType(like), o->builder.location);
+  return mlirBlockAddArgument(ap_body_of(o->function), type, o->builder.location);
+}
+
+static MlirValue add_state_named(optimizer *o, const char *name, MlirValue like) {
+  return like.ptr ? add_argument(o, name, "ap.state", mlirValueGetType(like)) : like;
+}
+
+static MlirValue add_group_table(optimizer *o, const ap_mesh *mesh) {
+  ap_type type = {.dtype = AP_F32,
+                  .rank = 2,
+                  .shape = {o->num_groups, AP_NUM_GROUP_COLUMNS},
+                  .layout = {.mesh = mesh}};
+  MlirType handle = {0};
+  ap_builder_check(&o->builder, ap_type_handle(o->program, &type, &handle));
+  bool is_copy = o->has_group_table;
+  o->has_group_table = true;
+  return add_argument(o, AP_GROUP_TABLE, is_copy ? "ap.copy" : NULL, handle);
 }
 
 static void use_square(optimizer *o, mesh_scalars *s, MlirValue square) {
@@ -149,22 +173,20 @@ static ap_status report_skip(optimizer *o, ap_attributes *results) {
   return AP_OK;
 }
 
-static void build_scalars(optimizer *o, mesh_scalars *s) {
+static const ap_hyperparameters *hyperparameters_of(optimizer *o, const entry *e) {
   ap_builder *b = &o->builder;
-  s->rate = AP_BUILD(b, "ap.learning_rate");
-  if (o->options->optimizer != AP_OPTIMIZER_ADAMW)
-    return;
-  MlirValue decay = ap_build_scale(b, s->rate, o->weight_decay);
-  s->shrink = AP_SUB(b, ap_build_constant(b, AP_F32, 1), decay);
-  MlirValue unbias[2];
-  for (int i = 0; i < 2; i++)
-    unbias[i] =
-        AP_BUILD(b, "ap.bias_correction", .num_operands = s->skipped.ptr != NULL,
-                 .operands = &s->skipped, .attrs = {{"beta", .real = o->options->betas[i]}});
-  s->step_size = AP_DIV(b, s->rate, unbias[0]);
-  MlirValue root = ap_build_unary(b, "ap.sqrt", unbias[1]);
-  s->correction = AP_DIV(b, ap_build_constant(b, AP_F32, 1), root);
-  s->eps = ap_build_constant(b, AP_F32, o->options->eps);
+  mesh_scalars *s = e->scalars;
+  ap_hyperparameters *h = &s->groups[e->group + 1];
+  if (h->rate.ptr)
+    return h;
+  if (e->group < 0) {
+    *h = ap_fixed_hyperparameters(b, o->options, s->skipped);
+    return h;
+  }
+  if (!s->group_table.ptr)
+    s->group_table = add_group_table(o, s->mesh);
+  *h = ap_fed_hyperparameters(b, o->options->optimizer, s->group_table, e->group, s->skipped);
+  return h;
 }
 
 static MlirValue add_state(optimizer *o, const entry *e, MlirValue gradient, const char *suffix) {
@@ -181,55 +203,59 @@ typedef struct update {
   MlirValue operands[2 * AP_MAX_RESULTS];
 } update;
 
-static MlirValue blend_state(optimizer *o, update *u, MlirValue state, double keep,
+static MlirValue blend_state(optimizer *o, update *u, MlirValue state, ap_coefficient keep,
                              MlirValue news) {
   ap_builder *b = &o->builder;
   u->operands[u->count++] = state;
-  return u->operands[u->count++] = AP_ADD(b, ap_build_scale(b, state, keep), news);
+  return u->operands[u->count++] = AP_ADD(b, ap_build_times(b, state, keep), news);
 }
 
-static MlirValue sgd(optimizer *o, const entry *e, MlirValue weight, MlirValue gradient,
-                     update *u) {
+static MlirValue sgd(optimizer *o, const entry *e, const ap_hyperparameters *h, MlirValue weight,
+                     MlirValue gradient, update *u) {
   ap_builder *b = &o->builder;
-  if (o->weight_decay != 0)
-    gradient = AP_ADD(b, gradient, ap_build_scale(b, weight, o->weight_decay));
-  if (o->options->momentum != 0)
-    gradient = blend_state(o, u, add_state(o, e, gradient, "momentum_buffer"), o->options->momentum,
-                           gradient);
-  return AP_SUB(b, weight, AP_MUL(b, gradient, e->scalars->rate));
+  MlirValue direction = gradient;
+  if (o->options->momentum != 0) {
+    MlirValue buffer = add_state(o, e, gradient, "momentum_buffer");
+    direction = blend_state(o, u, buffer, h->momentum, gradient);
+    if (h->is_nesterov.ptr) {
+      MlirValue ahead = AP_ADD(b, gradient, ap_build_times(b, direction, h->momentum));
+      direction = ap_build_select(b, h->is_nesterov, ahead, direction);
+    }
+  }
+  return AP_SUB(b, weight, AP_MUL(b, direction, h->rate));
 }
 
-static MlirValue adamw(optimizer *o, const entry *e, MlirValue weight, MlirValue gradient,
-                       update *u) {
+static MlirValue adamw(optimizer *o, const entry *e, const ap_hyperparameters *h, MlirValue weight,
+                       MlirValue gradient, update *u) {
   ap_builder *b = &o->builder;
-  const double *betas = o->options->betas;
   MlirValue mean = add_state(o, e, gradient, "exp_avg");
   MlirValue square = add_state(o, e, gradient, "exp_avg_sq");
-  mean = blend_state(o, u, mean, betas[0], ap_build_scale(b, gradient, 1 - betas[0]));
-  square = blend_state(o, u, square, betas[1],
-                       ap_build_scale(b, AP_MUL(b, gradient, gradient), 1 - betas[1]));
-  MlirValue spread = AP_MUL(b, ap_build_unary(b, "ap.sqrt", square), e->scalars->correction);
-  MlirValue direction = AP_DIV(b, mean, AP_ADD(b, spread, e->scalars->eps));
-  MlirValue shrunk = AP_MUL(b, weight, e->scalars->shrink);
-  return AP_SUB(b, shrunk, AP_MUL(b, direction, e->scalars->step_size));
+  mean = blend_state(o, u, mean, h->betas[0], ap_build_times(b, gradient, h->rests[0]));
+  square = blend_state(o, u, square, h->betas[1],
+                       ap_build_times(b, AP_MUL(b, gradient, gradient), h->rests[1]));
+  MlirValue spread = AP_MUL(b, ap_build_unary(b, "ap.sqrt", square), h->correction);
+  MlirValue direction = AP_DIV(b, mean, AP_ADD(b, spread, h->eps));
+  MlirValue shrunk = AP_MUL(b, weight, h->shrink);
+  return AP_SUB(b, shrunk, AP_MUL(b, direction, h->step_size));
 }
 
 static void build_update(optimizer *o, const entry *e) {
   static const char reason[] = "the optimizer's update";
   ap_builder *b = &o->builder;
   start_entry(o, e);
-  if (!e->scalars->rate.ptr)
-    build_scalars(o, e->scalars);
+  const ap_hyperparameters *h = hyperparameters_of(o, e);
   const ap_type *stored = ap_type_of(b, e->param);
   MlirValue gradient = ap_build_cast(b, e->gradient, AP_F32);
   if (e->scalars->clip.ptr)
     gradient = AP_MUL(b, gradient, e->scalars->clip);
   MlirValue weight = ap_build_reshard(b, e->param, &ap_type_of(b, gradient)->layout, reason);
   weight = ap_build_cast(b, weight, AP_F32);
+  if (h->penalty.fed.ptr || h->penalty.fixed != 0)
+    gradient = AP_ADD(b, gradient, ap_build_times(b, weight, h->penalty));
 
   update u = {0};
   MlirValue next =
-      (o->options->optimizer == AP_OPTIMIZER_SGD ? sgd : adamw)(o, e, weight, gradient, &u);
+      (o->options->optimizer == AP_OPTIMIZER_SGD ? sgd : adamw)(o, e, h, weight, gradient, &u);
   for (int i = 0; e->scalars->is_finite.ptr && i < u.count; i += 2)
     u.operands[i + 1] = ap_build_select(b, e->scalars->is_finite, u.operands[i + 1], u.operands[i]);
   if (e->scalars->is_finite.ptr)
@@ -281,10 +307,12 @@ ap_status ap_optimize(ap_program *program, MlirOperation function, const ap_opti
   optimizer o = {.program = program,
                  .function = function,
                  .options = values,
-                 .weight_decay = values->weight_decay >= 0                 ? values->weight_decay
-                                 : values->optimizer == AP_OPTIMIZER_ADAMW ? 0.01
-                                                                           : 0,
                  .builder = ap_builder_at(program, ap_return_of(function))};
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(ap_body_of(function)); i++) {
+    int64_t group;
+    AP_TRY(ap_read_group(function, i, &program->error, &group));
+    o.num_groups = ap_max(o.num_groups, group + 1);
+  }
   AP_FOR_EACH_OP (op, ap_body_of(function))
     if (ap_is(op, "ap.param_grad") && mlirOperationGetNumOperands(op) == 2)
       AP_TRY(add_entry(&o, op));
@@ -296,5 +324,5 @@ ap_status ap_optimize(ap_program *program, MlirOperation function, const ap_opti
   if (values->amp && o.entries.count > 0)
     AP_TRY(report_skip(&o, &results));
   AP_TRY(o.builder.status);
-  return ap_function_retype(program, function, &o.states, &results);
+  return ap_function_retype(program, function, &o.arguments, &results);
 }

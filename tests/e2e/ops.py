@@ -63,6 +63,13 @@ def normal_density(x):
     return np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
+def gelu_tanh(x):
+    inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+    inner_slope = math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x**2)
+    gate = (1 + np.tanh(inner)) / 2
+    return x * gate, lambda g: [g * (gate + x * inner_slope / np.cosh(inner) ** 2 / 2)]
+
+
 def compare(x, y, *, kind):
     return getattr(np.asarray(x), f"__{kind}__")(y), None
 
@@ -237,6 +244,14 @@ OPS = {
     "relu": unary(lambda x: np.maximum(x, 0), lambda x: x > 0),
     "silu": unary(lambda x: x * sigmoid(x), lambda x: sigmoid(x) * (1 + x * sigmoid(-x))),
     "gelu": unary(lambda x: x * normal_cdf(x), lambda x: normal_cdf(x) + x * normal_density(x)),
+    "gelu_tanh": gelu_tanh,
+    "sigmoid": unary(sigmoid, lambda x: sigmoid(x) * sigmoid(-x)),
+    "rsqrt": unary(lambda x: x**-0.5, lambda x: -0.5 * x**-1.5),
+    "sin": unary(np.sin, np.cos),
+    "cos": unary(np.cos, lambda x: -np.sin(x)),
+    "erf": unary(erf, lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x)),
+    "abs": unary(np.abs, np.sign),
+    "floor": unary(np.floor, np.zeros_like),
     "compare": compare,
     "select": select,
     "cast": cast,

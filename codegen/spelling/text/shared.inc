@@ -118,6 +118,31 @@ AP_INLINE float ap_erf(float x) {
   return ap_with_sign(ap_select(size < 1.0f, ap_fma(p, size, size), 1.0f - ap_exp_normal(q)), x);
 }
 
+/* From 2^23 on, every float is whole. */
+AP_INLINE float ap_floor(float x) {
+  int is_small = ap_abs(x) < 8388608.0f;
+  float cut = (float)(int)ap_select(is_small, x, 0.0f);
+  return ap_select(is_small, ap_with_sign(cut - ap_select(cut > x, 1.0f, 0.0f), x), x);
+}
+
+/* The sine of x plus some quarter turns. Whole quarter turns are taken off in double, and the rest
+ * goes through Taylor's series. From 2^29 on that would lose digits, so the result is NaN. */
+AP_INLINE float ap_turned_sin(float x, int quarters) {
+  int is_near = ap_abs(x) < 536870912.0f;
+  float held = ap_select(is_near, x, 0.0f);
+  int n = (int)(held * 0.63661977236758134 + ap_with_sign(0.5f, held));
+  double r = held - n * 1.5707962512969971 - n * 7.5497894158615964e-08 - n * 5.3903028581581189e-15;
+  double z = r * r;
+  double odd = r * (1 - z * (1.0 / 6 - z * (1.0 / 120 - z * (1.0 / 5040 - z * (1.0 / 362880)))));
+  double even =
+      1 - z * (0.5 - z * (1.0 / 24 - z * (1.0 / 720 - z * (1.0 / 40320 - z * (1.0 / 3628800)))));
+  n += quarters;
+  float y = ap_select(n & 1, (float)even, (float)odd);
+  return ap_select(is_near, ap_select((n & 2) != 0, -y, y), AP_NAN);
+}
+AP_INLINE float ap_sin(float x) { return ap_turned_sin(x, 0); }
+AP_INLINE float ap_cos(float x) { return ap_turned_sin(x, 1); }
+
 AP_INLINE double ap_power(double base, ap_i64 exponent) {
   double result = 1.0;
   for (; exponent > 0; exponent >>= 1, base *= base)

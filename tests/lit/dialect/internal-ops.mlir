@@ -26,6 +26,8 @@ func.func @compute(%x: !x, %ids: !ids, %q: !q) {
   %4 = ap.silu_grad %x, %x : (!x, !x) -> !x
   // CHECK-NEXT: ap.gelu_grad %arg0, %arg0
   %5 = ap.gelu_grad %x, %x : (!x, !x) -> !x
+  // CHECK-NEXT: ap.gelu_tanh_grad %arg0, %arg0
+  %gelu_tanh = ap.gelu_tanh_grad %x, %x : (!x, !x) -> !x
   // CHECK-NEXT: ap.check_index %arg1 {bound = 9 : i64}
   %6 = ap.check_index %ids {bound = 9} : (!ids) -> !ids
   // CHECK-NEXT: ap.embedding_grad %arg0, %arg1 : {{.*}} -> tensor<9x6xf32>

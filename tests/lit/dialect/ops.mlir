@@ -40,6 +40,24 @@ func.func @elementwise(%x: !x, %row: !row) {
   %12 = ap.silu %x : (!x) -> !x
   // CHECK-NEXT: ap.gelu
   %13 = ap.gelu %x : (!x) -> !x
+  // CHECK-NEXT: ap.gelu_tanh
+  %gelu_tanh = ap.gelu_tanh %x : (!x) -> !x
+  // CHECK-NEXT: ap.sigmoid
+  %sigmoid = ap.sigmoid %x : (!x) -> !x
+  // CHECK-NEXT: ap.rsqrt
+  %rsqrt = ap.rsqrt %x : (!x) -> !x
+  // CHECK-NEXT: ap.sin
+  %sin = ap.sin %x : (!x) -> !x
+  // CHECK-NEXT: ap.cos
+  %cos = ap.cos %x : (!x) -> !x
+  // CHECK-NEXT: ap.erf
+  %erf = ap.erf %x : (!x) -> !x
+  // CHECK-NEXT: ap.abs
+  %abs = ap.abs %x : (!x) -> !x
+  // CHECK-NEXT: ap.floor
+  %floor = ap.floor %x : (!x) -> !x
+  // CHECK-NEXT: ap.stop_gradient
+  %stop_gradient = ap.stop_gradient %x : (!x) -> !x
   // CHECK-NEXT: %[[LESS:.*]] = ap.compare %arg0, %arg1 {kind = "le"} : {{.*}} -> tensor<4x6xi1>
   %14 = ap.compare %x, %row {kind = "le"} : (!x, !row) -> tensor<4x6xi1>
   // CHECK-NEXT: ap.select %[[LESS]], %arg0, %arg1

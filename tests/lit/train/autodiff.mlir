@@ -30,3 +30,12 @@ func.func @two_uses(%w: tensor<f32> {ap.param}) -> tensor<f32> {
   %2 = ap.add %0, %1 : (tensor<f32>, tensor<f32>) -> tensor<f32>
   return %2 : tensor<f32>
 }
+
+// CHECK-LABEL: @stopped
+// CHECK: ap.param_grad %arg0 {{.*}}: tensor<f32>{{$}}
+// CHECK: ap.param_grad %arg1, %
+func.func @stopped(%a: tensor<f32> {ap.param}, %b: tensor<f32> {ap.param}) -> tensor<f32> {
+  %0 = ap.stop_gradient %a : (tensor<f32>) -> tensor<f32>
+  %1 = ap.mul %0, %b : (tensor<f32>, tensor<f32>) -> tensor<f32>
+  return %1 : tensor<f32>
+}

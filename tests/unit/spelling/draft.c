@@ -44,6 +44,9 @@ static double philox_uniform(const ap_control *control, uint64_t id, uint64_t in
   X(SQRT, "ap_sqrt($0)", sqrt(a))                                                                  \
   X(TANH, "ap_tanh($0)", tanh(a))                                                                  \
   X(ERF, "ap_erf($0)", erf(a))                                                                     \
+  X(SIN, "ap_sin($0)", fabs(a) < 0x1p29 ? sin(a) : NAN)                                            \
+  X(COS, "ap_cos($0)", fabs(a) < 0x1p29 ? cos(a) : NAN)                                            \
+  X(FLOOR, "ap_floor($0)", floor(a))                                                               \
   X(MAX, "ap_max($0, $1)", nan_max(a, b))                                                          \
   X(MIN, "ap_min($0, $1)", nan_min(a, b))                                                          \
   X(RATE, "control->learning_rate", t->control.learning_rate)                                      \

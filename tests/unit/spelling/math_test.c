@@ -69,6 +69,9 @@ START_TEST(functions) {
   draft_function("ap_log($0)", 3, 1.5);
   draft_function("ap_tanh($0)", 5, 1.5);
   draft_function("ap_erf($0)", 5, 1.5);
+  draft_function("ap_sin($0)", 100, 1);
+  draft_function("ap_cos($0)", 100, 1);
+  draft_function("ap_floor($0)", 5, 0);
   draft_function("ap_sqrt($0)", 9, 0);
   draft_function("ap_max($0, $1)", 1, 0);
   draft_function("ap_min($0, $1)", 1, 0);
