@@ -30,6 +30,7 @@ libautopar_runtime = shared_library(
   link_depends: runtime_exports,
   soversion: 0,
   install: true,
+  install_dir: library_dir,
 )
 
 # -Bsymbolic keeps it on its own MLIR, even in a process that has another.
@@ -42,6 +43,7 @@ libautopar = shared_library(
   link_depends: compiler_exports,
   soversion: 0,
   install: true,
+  install_dir: library_dir,
   install_rpath: '$ORIGIN',
 )
 

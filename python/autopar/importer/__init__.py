@@ -1,0 +1,115 @@
+"""From a PyTorch model to an autopar program."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from ..errors import Error
+from . import views
+from .capture import PREFIX, capture
+from .graph import HELD_AS, Value, constant, stamp
+from .inputs import Inputs
+from .lowering import lower_graph
+from .patterns import recognise_patterns
+from .program import Kind, Program, Source
+
+
+def identity_of(tensor: Tensor) -> Hashable:
+    """Equal for tied weights, also where loading has made two objects of them."""
+    if tensor.is_meta or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _source(name: str, kind: Kind, tensor: Tensor) -> Source:
+    if tensor.dtype not in HELD_AS:
+        raise Error(f"'{name}' is {tensor.dtype}, but floats must be float32 or bfloat16")
+    value = Value("argument", tuple(tensor.shape), HELD_AS[tensor.dtype])
+    is_trained = kind is Kind.PARAMETER and tensor.requires_grad
+    return Source([name], kind, tensor, is_trained, parts={name: value})
+
+
+def _input_sources(inputs: Inputs) -> list[Source]:
+    batch = next((x.shape[:1] for x in inputs.tensors.values() if x.dim()), None)
+    return [
+        _source(name, Kind.BATCH if x.shape[:1] == batch else Kind.INPUT, x)
+        for name, x in inputs.tensors.items()
+    ]
+
+
+def _model_sources(model: nn.Module, written: set[str]) -> dict[str, Source]:
+    """By each of their names."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    changing = {identity_of(buffers[name]) for name in written}
+    tensors = [(Kind.PARAMETER, n, x) for n, x in model.named_parameters(remove_duplicate=False)]
+    tensors += [
+        (Kind.BUFFER, n, x) for n, x in buffers.items() if x.is_meta or identity_of(x) in changing
+    ]
+    by_identity: dict[Hashable, Source] = {}
+    for kind, name, tensor in tensors:
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise Error(f"'{name}' has a hook on its gradient, which a compiled step cannot call")
+        if tied := by_identity.get(identity_of(tensor)):
+            tied.names.append(name)
+        else:
+            by_identity[identity_of(tensor)] = _source(name, kind, tensor)
+    return {name: source for source in by_identity.values() for name in source.names}
+
+
+def _outputs(exported: ExportedProgram, model: nn.Module) -> tuple[fx.Node, dict[str, fx.Node]]:
+    """The loss, and the next value of each buffer that the model writes."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    *changes, (_, loss) = zip(
+        exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True
+    )
+    written = {}
+    for spec, node in changes:
+        if spec.kind is not OutputKind.USER_INPUT_MUTATION:
+            name = str(spec.target).removeprefix(PREFIX)
+            if name not in buffers:
+                raise Error(f"the model's forward writes to '{name}', which is no buffer")
+            written[name] = node
+    return loss, written
+
+
+def _placeholders(
+    exported: ExportedProgram, given: list[Source], held: dict[str, Source]
+) -> dict[fx.Node, Any]:
+    values, inputs = {}, iter(given)
+    nodes = exported.graph.find_nodes(op="placeholder")
+    for spec, node in zip(exported.graph_signature.input_specs, nodes, strict=True):
+        name = str(spec.target).removeprefix(PREFIX)
+        if source := next(inputs) if spec.kind is InputKind.USER_INPUT else held.get(name):
+            values[node] = source.parts[source.name]
+            continue
+        data = exported.state_dict.get(spec.target, exported.constants.get(spec.target))
+        if not isinstance(data, Tensor) or (data.is_meta and data.numel()):
+            raise Error(f"the value of '{name}' is unknown; make it a buffer")
+        values[node] = constant(
+            data.new_empty(data.shape, device="cpu") if data.is_meta else data.detach().cpu()
+        )
+    return values
+
+
+def import_model(model: nn.Module, example: Mapping[str, Any]) -> Program:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
+    inputs = Inputs(example)
+    given = _input_sources(inputs)
+    captured = capture(model, inputs)
+    exported = captured.program
+    loss_node, written = _outputs(exported, model)
+    held = _model_sources(model, set(written))
+    values = _placeholders(exported, given, held)
+    loss, *buffers = lower_graph(exported.graph, values, [loss_node, *written.values()])
+
+    results = {"loss": views.reshape(loss, ())}
+    stamp(results["loss"], loss.origin)
+    for name, value in zip(written, buffers, strict=True):
+        results[f"{held[name].name}.next"] = value
+    recognise_patterns(results.values())
+    sources = [*given, *dict.fromkeys(held.values())]
+    return Program(inputs, sources, results, captured.checkpointed)

@@ -1,0 +1,84 @@
+"""Parts a fused projection, such as GPT-2's query, key and value, into a weight for each part.
+
+Splitting the fused weight in two would give one rank all queries and half of the keys. Splitting
+each part gives every rank whole heads.
+"""
+
+import itertools
+from collections import defaultdict
+
+from . import views
+from .graph import Value, in_order
+from .program import Kind, Program, Source
+
+
+def _users_of(program: Program) -> dict[Value, list[Value]]:
+    users: dict[Value, list[Value]] = defaultdict(list)
+    returned = Value("return", (), program.results["loss"].dtype, tuple(program.results.values()))
+    for value in [*in_order(returned.operands), returned]:
+        for operand in value.operands:
+            users[operand].append(value)
+    return users
+
+
+def _span(part: Value) -> tuple[int, int]:
+    return part.attrs["start"], part.attrs["start"] + part.shape[part.attrs["dim"]]
+
+
+def _tiled_dim(whole: Value, users: list[Value]) -> int | None:
+    """The dim that the users cut into parts, if they are all slices and leave no gap or overlap."""
+    dims = {user.attrs["dim"] if user.op == "slice" else None for user in users}
+    if len(dims) != 1 or (dim := dims.pop()) is None:
+        return None
+    spans = [(0, 0), *sorted(set(map(_span, users))), (whole.shape[dim], 0)]
+    return int(dim) if all(a[1] == b[0] for a, b in itertools.pairwise(spans)) else None
+
+
+def _is_stored(x: Value, rank: int, weights: set[Value]) -> bool:
+    return x.rank == rank and (x.operands[0] if x.op == "slice" else x) in weights
+
+
+def _project_apart(y: Value, users: dict[Value, list[Value]], weights: set[Value]) -> None:
+    """Makes each slice of x @ weight + bias a product with a slice of the weight."""
+    matmul, bias = (y.operands[0], y.operands[1]) if y.op == "add" else (y, None)
+    if matmul.op != "matmul" or _tiled_dim(y, users[y]) != y.rank - 1:
+        return
+    x, weight = matmul.operands
+    if not _is_stored(weight, 2, weights) or matmul.attrs["transpose_a"]:
+        return
+    if bias and not (
+        _is_stored(bias, 1, weights) and bias.shape == matmul.shape[-1:] == y.shape[-1:]
+    ):
+        return
+    is_transposed = matmul.attrs["transpose_b"]
+    for part in users[y]:
+        columns = views.narrow(weight, 0 if is_transposed else 1, *_span(part))
+        result = Value("matmul", part.shape, y.dtype, (x, columns), matmul.attrs)
+        part.origin = y.origin
+        part.become(result + views.narrow(bias, 0, *_span(part)) if bias else result)
+
+
+def _store_apart(source: Source, users: dict[Value, list[Value]]) -> None:
+    whole = source.parts[source.name]
+    dim = _tiled_dim(whole, users[whole])
+    readers = [reader for part in users[whole] for reader in users[part]]
+    if dim is None or any(reader.op not in ("matmul", "add") for reader in readers):
+        return
+    source.dim, source.parts = dim, {}
+    for i, span in enumerate(sorted(set(map(_span, users[whole])))):
+        shape = views.replace_dim(whole.shape, dim, span[1] - span[0])
+        argument = source.parts[f"{source.name}:{i}"] = Value("argument", shape, whole.dtype)
+        for part in (part for part in users[whole] if _span(part) == span):
+            for reader in users[part]:
+                reader.operands = tuple(argument if x is part else x for x in reader.operands)
+
+
+def part_fused_weights(program: Program) -> None:
+    parameters = program.of_kind(Kind.PARAMETER)
+    weights = {source.parts[source.name] for source in parameters}
+    users = _users_of(program)
+    for value in list(users):
+        _project_apart(value, users, weights)
+    users = _users_of(program)
+    for source in parameters:
+        _store_apart(source, users)

@@ -1,0 +1,157 @@
+"""Walks an exported graph, and gives each node its value."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from ..errors import UnsupportedOp, UnsupportedOpsError
+from .capture import PLACE, PREFIX
+from .graph import (
+    Origin,
+    Unsupported,
+    Value,
+    cast,
+    compact,
+    constant,
+    filled,
+    held_as,
+    stamp,
+)
+from .ops import LOWERINGS
+from .ops.table import aten
+
+# What they give is not defined, so zeros will do.
+UNINITIALIZED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
+
+
+class _Unknown:
+    """Stands for a result that has no fixed shape."""
+
+
+def _origin_of(node: fx.Node, order: int) -> Origin:
+    modules = list(node.meta.get("nn_module_stack", {}).values())
+    scope = f"{modules[-1][0]}.".removeprefix(PREFIX).strip(".") if modules else ""
+    file, line = node.meta.get("custom", {}).get(PLACE, ("", 0))
+    return Origin(scope, file, line, order)
+
+
+def _is_fixed(fake: Any) -> bool:
+    return isinstance(fake, Tensor) and all(isinstance(size, int) for size in fake.shape)
+
+
+def _placeholder(fake: Any) -> Any:
+    """Lets the walk go on after an unsupported op, to find the others."""
+    if isinstance(fake, tuple | list):
+        return [_placeholder(each) for each in fake]
+    return Value("unsupported", tuple(fake.shape), fake.dtype) if _is_fixed(fake) else _Unknown()
+
+
+def _fold(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Runs the op now. An elementwise one skips the dims along which its operands repeat."""
+    op, fake = node.target, node.meta["val"]
+    if op in UNINITIALIZED:
+        return filled(fake.shape, 0, fake.dtype)
+    is_elementwise = op is aten._to_copy.default or torch.Tag.pointwise in op.tags
+    args, kwargs = pytree.tree_map_only(
+        Value, lambda x: compact(x.data) if is_elementwise else x.data, (args, kwargs)
+    )
+    if "device" in kwargs:
+        kwargs["device"] = "cpu"
+    if op is aten.view.default:
+        op = aten.reshape.default
+    result = op(*args, **kwargs)
+    if is_elementwise and isinstance(result, Tensor):
+        result = result.expand(fake.shape)
+    return pytree.tree_map_only(Tensor, constant, result)
+
+
+def _is_foldable(op: Any, operands: list[Value]) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    # The strides of a constant are not those that the model saw.
+    return (
+        not is_random and op is not aten.as_strided.default and all(x.is_constant for x in operands)
+    )
+
+
+def _conform(value: Any, fake: Any) -> Any:
+    if isinstance(fake, tuple | list):
+        return [_conform(*pair) for pair in zip(value, fake, strict=True)]
+    if value is None:
+        return None
+    assert value.shape == tuple(fake.shape), (value.shape, fake.shape)
+    return value if value.is_constant else cast(value, fake.dtype)
+
+
+def _lower(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    op, fake = node.target, node.meta.get("val")
+    if op is operator.getitem:
+        if not isinstance(args[0], _Unknown) and args[0][args[1]] is None:
+            raise Unsupported(f"for its result {args[1]}")
+        return _placeholder(fake) if isinstance(args[0], _Unknown) else args[0][args[1]]
+    leaves = pytree.tree_leaves((args, kwargs))
+    has_unknowns = any(isinstance(x, _Unknown) for x in leaves)
+    if not isinstance(op, torch._ops.OpOverload):
+        if has_unknowns:
+            return _placeholder(fake)  # arithmetic on a size, whose cause is reported
+        raise Unsupported
+    operands = [x for x in leaves if isinstance(x, Value)]
+    if not all(map(_is_fixed, pytree.tree_leaves(fake))) and not (has_unknowns and op in LOWERINGS):
+        raise Unsupported("whose result is no tensor of a fixed shape")
+    if not has_unknowns and _is_foldable(op, operands):
+        return _fold(node, args, kwargs)
+    if op not in LOWERINGS:
+        raise Unsupported
+    if has_unknowns:
+        return _placeholder(fake)
+    if isinstance(fake, Tensor) and fake.numel() == 0:
+        return filled(fake.shape, 0, fake.dtype)
+    for each in pytree.tree_leaves(fake)[:1]:
+        held_as(each.dtype)
+    return _conform(LOWERINGS[op](fake, *args, **kwargs), fake)
+
+
+def _name_of(node: fx.Node) -> str:
+    """The op as the model called it, before PyTorch decomposed it."""
+    if node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    name = str(getattr(node.target, "overloadpacket", node.target))
+    called = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2].strip("_")
+    return name if called in name else f"{name} (from {called})"
+
+
+def _needed_nodes(outputs: list[fx.Node]) -> set[fx.Node]:
+    needed, pending = set(), list(outputs)
+    while pending:
+        if (node := pending.pop()) not in needed:
+            needed.add(node)
+            pending += node.all_input_nodes
+    return needed
+
+
+def lower_graph(graph: fx.Graph, values: dict[fx.Node, Any], outputs: list[fx.Node]) -> list[Value]:
+    """`values` starts with the placeholders."""
+    needed = _needed_nodes(outputs)
+    unsupported: dict[UnsupportedOp, None] = {}
+    for order, node in enumerate(graph.nodes):
+        if node not in needed or node in values:
+            continue
+        origin = _origin_of(node, order)
+        if node.op == "get_attr":
+            values[node] = None  # a branch or a body, whose user is reported
+            continue
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        try:
+            values[node] = _lower(node, list(args), dict(kwargs))
+        except Unsupported as refusal:
+            place = origin.scope, origin.file, origin.line
+            unsupported[UnsupportedOp(_name_of(node), str(refusal), *place)] = None
+            values[node] = _placeholder(node.meta.get("val"))
+        for value in pytree.tree_leaves(values[node]):
+            if isinstance(value, Value):
+                stamp(value, origin)
+    if unsupported:
+        raise UnsupportedOpsError(list(unsupported))
+    return [values[node] for node in outputs]

@@ -1,0 +1,178 @@
+"""Ops that combine the elements along dims."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .. import views
+from ..graph import (
+    Number,
+    Unsupported,
+    Value,
+    binary,
+    cast,
+    compare,
+    positions,
+    reduce,
+    select,
+    stop_gradient,
+    unary,
+)
+from .elementwise import absolute, power
+from .indexing import pick
+from .table import aten, lowers
+
+Dims: TypeAlias = int | Sequence[int] | None
+MAX_TOP_K = 64
+
+
+def _listed(x: Value, dims: Dims) -> Sequence[int]:
+    return [dims] if isinstance(dims, int) else dims or range(x.rank)
+
+
+def _plain(
+    kind: str, out: Tensor, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    return reduce(kind, cast(x, out.dtype), _listed(x, dim), keepdim)
+
+
+lowers(aten.sum.default, aten.sum.dim_IntList)(partial(_plain, "sum"))
+lowers(aten.mean.default, aten.mean.dim)(partial(_plain, "mean"))
+lowers(aten.amax.default, aten.max.default)(partial(_plain, "max"))
+lowers(aten.amin.default, aten.min.default)(partial(_plain, "min"))
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_of(out: Tensor, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    dims = [] if dim == [] else _listed(x, dim)
+    return cast(reduce("max", cast(x, torch.bool), dims, keepdim), out.dtype)
+
+
+def first_extreme(kind: str, x: Value, dim: int) -> Value:
+    """Its position, with the dim kept."""
+    x = cast(x, torch.int64) if x.dtype == torch.bool else x
+    shape = views.replace_dim(x.shape, dim)
+    index = Value("argmax", shape, torch.int64, (x if kind == "max" else -x,), {"dim": dim})
+    return views.unsqueeze(index, dim)
+
+
+def _position(
+    kind: str, out: Tensor, x: Value, dim: int | None = None, keepdim: bool = False
+) -> Value:
+    if dim is None or not x.rank:
+        x, dim = views.reshape(x, [math.prod(x.shape)]), 0
+    return views.reshape(first_extreme(kind, x, dim % x.rank), out.shape)
+
+
+def _extreme(kind: str, out: Any, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    """On a tie, the first takes all of the gradient."""
+    x = views.with_rank(x, max(x.rank, 1))
+    index = first_extreme(kind, x, dim % x.rank)
+    return [views.reshape(y, out[0].shape) for y in (pick(x, dim % x.rank, index), index)]
+
+
+lowers(aten.argmax.default)(partial(_position, "max"))
+lowers(aten.argmin.default)(partial(_position, "min"))
+lowers(aten.max.dim)(partial(_extreme, "max"))
+lowers(aten.min.dim)(partial(_extreme, "min"))
+
+
+@lowers(aten.topk.default)
+def top_k(
+    out: Any, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Value]:
+    if k > MAX_TOP_K or not x.is_float:
+        raise Unsupported(f"on integers, or with k above {MAX_TOP_K}")
+    dim %= x.rank
+    # What is taken must rank below all the rest, even an infinity.
+    left = binary("max", stop_gradient(x if largest else -x), torch.finfo(x.dtype).min)
+    indices = []
+    for _ in range(k):
+        indices.append(first_extreme("max", left, dim))
+        left = select(compare("eq", positions(x.shape, dim), indices[-1]), -math.inf, left)
+    values = [views.unsqueeze(pick(x, dim, index), dim) for index in indices]
+    return [views.concat(values, dim), views.concat(indices, dim)]
+
+
+@lowers(aten.cumsum.default)
+def cumulative_sum(out: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
+    x = cast(x, out.dtype)
+    if not x.rank:
+        return x
+    dim %= x.rank
+    pairs = views.replace_dim(x.shape, dim, x.shape[dim], x.shape[dim])
+    is_earlier = compare("le", positions(pairs, dim + 1), positions(pairs, dim))
+    return reduce("sum", select(is_earlier, views.unsqueeze(x, dim), 0), [dim + 1])
+
+
+@lowers(aten.var.correction)
+def variance(
+    out: Tensor, x: Value, dim: Dims = None, correction: Number | None = None, keepdim: bool = False
+) -> Value:
+    dims, x = _listed(x, dim), cast(x, torch.float32)
+    count = math.prod(x.shape[i] for i in dims) - (1 if correction is None else correction)
+    centered = x - reduce("mean", x, dims, keep_dims=True)
+    return cast(reduce("sum", centered * centered, dims, keepdim) / max(count, 0), out.dtype)
+
+
+@lowers(aten.var_mean.correction)
+def variance_and_mean(out: Any, x: Value, dim: Dims = None, **options: Any) -> list[Value]:
+    mean = reduce("mean", x, _listed(x, dim), options.get("keepdim", False))
+    return [variance(out[0], x, dim, **options), mean]
+
+
+def _root(total: Value, degree: float) -> Value:
+    """With PyTorch's gradient of 0 at 0."""
+    is_zero = compare("eq", total, 0)
+    return select(is_zero, 0, power(select(is_zero, 1, total), 1 / degree))
+
+
+@lowers(aten.std.correction)
+def deviation(out: Tensor, *operands: Any, **options: Any) -> Value:
+    return _root(variance(out, *operands, **options), 2)
+
+
+@lowers(aten.linalg_vector_norm.default)
+def vector_norm(
+    out: Tensor,
+    x: Value,
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Value:
+    dims, x = _listed(x, dim), cast(x, torch.float32)
+    if math.isinf(ord):
+        norm = reduce("max" if ord > 0 else "min", absolute(x), dims, keepdim)
+    elif ord == 0:
+        norm = reduce("sum", cast(compare("ne", x, 0), x.dtype), dims, keepdim)
+    else:
+        norm = _root(reduce("sum", power(x if ord == 2 else absolute(x), ord), dims, keepdim), ord)
+    return cast(norm, out.dtype)
+
+
+@lowers(aten._softmax.default)
+def softmax(out: Tensor, x: Value, dim: int, half_to_float: bool = False) -> Value:
+    return unary("softmax", cast(x, out.dtype), dim=dim % x.rank)
+
+
+def log_softmax(x: Value, dim: int) -> Value:
+    x = cast(x, torch.float32)
+    shifted = x - reduce("max", stop_gradient(x), [dim], keep_dims=True)
+    return shifted - unary("log", reduce("sum", unary("exp", shifted), [dim], keep_dims=True))
+
+
+lowers(aten._log_softmax.default)(lambda out, x, dim, _: cast(log_softmax(x, dim), out.dtype))
+
+
+@lowers(aten.logsumexp.default)
+def log_sum_exp(out: Tensor, x: Value, dim: Dims, keepdim: bool = False) -> Value:
+    dims, x = _listed(x, dim), cast(x, torch.float32)
+    top = reduce("max", stop_gradient(x), dims, keep_dims=True)
+    top = select(compare("eq", absolute(top), math.inf), 0, top)
+    total = reduce("sum", unary("exp", x - top), dims, keep_dims=True)
+    return cast(views.reshape(unary("log", total) + top, out.shape), out.dtype)

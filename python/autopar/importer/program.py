@@ -1,0 +1,52 @@
+"""An imported model."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from torch import Tensor
+
+from .graph import Value
+from .inputs import Inputs
+
+
+class Kind(Enum):
+    BATCH = auto()  # an input whose dim 0 is the batch
+    INPUT = auto()
+    PARAMETER = auto()
+    BUFFER = auto()  # one that the model writes, or whose values are unknown; others are constants
+
+
+@dataclass(eq=False)
+class Source:
+    """A tensor of the model or of its example."""
+
+    names: list[str]  # several for tied weights
+    kind: Kind
+    tensor: Tensor
+    is_trained: bool = False
+    group: int | None = None  # its row of the optimizer's hyperparameters
+    # The arguments that hold it, side by side along `dim`. Only a fused weight has several.
+    parts: dict[str, Value] = field(default_factory=dict)
+    dim: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def split(self, whole: Tensor) -> dict[str, Tensor]:
+        """A tensor of this shape, by argument."""
+        if len(self.parts) == 1:
+            return {self.name: whole}
+        sizes = [part.shape[self.dim] for part in self.parts.values()]
+        return dict(zip(self.parts, whole.split(sizes, self.dim), strict=True))
+
+
+@dataclass
+class Program:
+    inputs: Inputs
+    sources: list[Source]
+    results: dict[str, Value]  # the loss, and then NAME.next for each buffer that the model writes
+    checkpointed: list[str]
+
+    def of_kind(self, *kinds: Kind) -> list[Source]:
+        return [source for source in self.sources if source.kind in kinds]

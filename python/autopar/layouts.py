@@ -1,0 +1,133 @@
+"""From `shard=`, and a Hugging Face `tp_plan`, to a layout for each argument."""
+
+import difflib
+import glob
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+from torch import nn
+
+from .errors import Error
+from .importer.program import Kind, Program, Source
+
+# For each dim: None, an axis, or several. A string is a style of a tp_plan, or as for --shard.
+Layout: TypeAlias = Sequence[str | Sequence[str] | None] | str
+Dims: TypeAlias = list[tuple[str, ...]]
+
+BATCH_AXIS, TENSOR_AXIS = "dp", "tp"
+# Styles that say where activations are, which the compiler decides.
+WHOLE_STYLES = ("sequence_parallel", "replicate", "replicated_with_grad_allreduce", "all_reduce")
+
+
+def _dims_of(layout: Layout) -> Dims:
+    if isinstance(layout, str):
+        words = layout.replace(" ", "").split(",") if layout else []
+        return [() if word == "_" else tuple(word.split("+")) for word in words]
+    if isinstance(layout, Sequence):
+        dims = [(dim,) if isinstance(dim, str) else () if dim is None else dim for dim in layout]
+        if all(isinstance(dim, Sequence) and all(isinstance(x, str) for x in dim) for dim in dims):
+            return [tuple(dim) for dim in dims]
+    raise TypeError(f"a layout is like ('tp', None) or (('dp', 'tp'), None), not {layout!r}")
+
+
+def _splits(style: str) -> bool:
+    return "colwise" in style or "rowwise" in style
+
+
+def _no_match(pattern: str, names: Sequence[str], what: str) -> Error:
+    close = difflib.get_close_matches(pattern, names, n=1)
+    hint = f"; did you mean '{close[0]}'?" if close else ""
+    return Error(f"shard: '{pattern}' matches no {what}{hint}")
+
+
+def _split_dims(module: nn.Module, style: str) -> dict[str, int]:
+    """The dim that a style splits, for each of the module's own parameters."""
+    splits_outputs = "colwise" in style
+    # Both are stored [in, out], where nn.Linear has [out, in].
+    is_flipped = isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D"
+    dims = {"weight": -2 if splits_outputs != is_flipped else -1}
+    return dims | {"bias": -1} if splits_outputs else dims
+
+
+class _Layouts:
+    def __init__(self, model: nn.Module, program: Program, tensor_axis: str) -> None:
+        self.sources = {name: source for source in program.sources for name in source.names}
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.own_plan: Mapping[str, str] = getattr(model, "tp_plan", None) or {}
+        self.tensor_axis = tensor_axis
+        self.chosen: dict[Source, Dims] = {}
+
+    def names_axis(self, axis: str) -> bool:
+        return any(axis in dim for dims in self.chosen.values() for dim in dims)
+
+    def apply(self, pattern: str, layout: Layout) -> None:
+        is_own = isinstance(layout, str) and self.own_plan.get(pattern) == layout
+        if isinstance(layout, str) and (is_own or _splits(layout) or layout in WHOLE_STYLES):
+            # A model's own plan also names the modules of its other configurations.
+            if not self.apply_style(pattern, layout) and not is_own:
+                raise _no_match(pattern, list(self.modules), "module")
+            return
+        dims = _dims_of(layout)
+        names = [name for name in self.sources if name == pattern or fnmatchcase(name, pattern)]
+        if not names:
+            raise _no_match(pattern, list(self.sources), "input or parameter")
+        for name in names:
+            shape = list(self.sources[name].tensor.shape)
+            if len(shape) != len(dims):
+                raise Error(
+                    f"shard: '{pattern}' lists {len(dims)} dims, but it matches '{name}', "
+                    f"which has the shape {shape}"
+                )
+            self.chosen[self.sources[name]] = dims
+
+    def apply_style(self, pattern: str, style: str) -> bool:
+        """Whether the pattern matches anything."""
+        modules = [name for name in self.modules if fnmatchcase(name, pattern)]
+        dims = {
+            f"{name}.{own}": dim
+            for name in modules
+            for own, dim in _split_dims(self.modules[name], style).items()
+        }
+        if not modules:
+            dim = _split_dims(nn.Module(), style)["weight"]
+            dims = {name: dim for name in self.sources if fnmatchcase(name, pattern)}
+        for name, dim in dims.items():
+            source = self.sources.get(name)
+            if source and _splits(style) and (rank := source.tensor.dim()) >= -dim:
+                self.chosen[source] = [(self.tensor_axis,) * (i == rank + dim) for i in range(rank)]
+        return bool(dims)
+
+
+def shard_rules(
+    model: nn.Module,
+    program: Program,
+    shard: Mapping[str, Layout],
+    axes: Sequence[str],
+    tensor_axis: str,
+) -> list[str]:
+    """The values of --shard. `axes` are those of a pipeline stage."""
+    if not isinstance(shard, Mapping):
+        raise TypeError("shard must map globs to layouts, as in {'*q_proj.weight': ('tp', None)}")
+    layouts = _Layouts(model, program, tensor_axis)
+    for pattern, layout in shard.items():
+        layouts.apply(pattern, layout)
+
+    # An axis with one of the usual names, and no other use, gets the usual layouts.
+    written = dict(layouts.chosen)
+    if tensor_axis in axes and not layouts.names_axis(tensor_axis):
+        for pattern, style in layouts.own_plan.items():
+            layouts.apply(pattern, style)
+    if BATCH_AXIS in axes and not layouts.names_axis(BATCH_AXIS):
+        for source in program.of_kind(Kind.BATCH):
+            layouts.chosen[source] = [(BATCH_AXIS,), *[()] * (source.tensor.dim() - 1)]
+
+    rules = []
+    for source, dims in (layouts.chosen | written).items():
+        text = ",".join("+".join(dim) or "_" for dim in dims)
+        for axis in (axis for dim in dims for axis in dim if axis not in axes):
+            raise Error(
+                f"shard: '{source.name}' is split over '{axis}', but the axes are {list(axes)}"
+            )
+        rules += [f"{glob.escape(name)}={text}" for name in source.parts]
+    return rules

@@ -1,0 +1,210 @@
+"""The public C API of libautopar and libautopar-runtime, through ctypes."""
+
+import ctypes
+import functools
+import itertools
+import json
+import os
+import weakref
+from collections.abc import Iterable
+from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import Error
+
+MAX_DIMS = 12
+ALL_RANKS = -1
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+INPUT, PARAM, STATE, RESULT, GRADIENT = range(5)
+
+
+class _Message(ctypes.Structure):
+    _fields_ = [("text", ctypes.c_char * 2048)]
+
+
+class _OptionInfo(ctypes.Structure):
+    _fields_ = [("name", c_char_p), ("value_name", c_char_p), ("help", c_char_p)]
+
+
+class _TensorInfo(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char_p),
+        ("role", c_int),
+        ("is_batch", c_bool),
+        ("dtype", c_int),
+        ("rank", c_int),
+        ("shape", c_int64 * MAX_DIMS),
+        ("bytes", c_int64),
+    ]
+
+
+class _SessionConfig(ctypes.Structure):
+    _fields_ = [("seed", c_int64), ("timeout_seconds", c_double), ("ignores_launcher", c_bool)]
+
+
+_ERR, _OUT = POINTER(_Message), POINTER(c_void_p)
+# The result and the parameters of each function. Those that take an _ERR give a status.
+_SIGNATURES: dict[str, list[Any]] = {
+    "ap_options_create": [c_int, _ERR, _OUT],
+    "ap_options_destroy": [None, c_void_p],
+    "ap_options_set": [c_int, c_void_p, c_char_p, c_char_p, _ERR],
+    "ap_option_info_at": [POINTER(_OptionInfo), c_int],
+    "ap_compile": [c_int, c_char_p, c_size_t, c_char_p, c_void_p, _ERR, _OUT],
+    "ap_plan_destroy": [None, c_void_p],
+    "ap_plan_tensor": [c_bool, c_void_p, c_int64, POINTER(_TensorInfo)],
+    "ap_plan_learning_rate": [c_double, c_void_p],
+    "ap_plan_warning": [c_char_p, c_void_p, c_int64],
+    "ap_plan_explain": [c_int, c_void_p, c_char_p, c_int64, _ERR, _OUT],
+    "ap_plan_report": [c_int, c_void_p, c_int64, c_double, _ERR, _OUT],
+    "ap_session_open": [c_int, c_void_p, POINTER(_SessionConfig), _ERR, _OUT],
+    "ap_session_close": [None, c_void_p],
+    "ap_session_first_rank": [c_int64, c_void_p],
+    "ap_session_feed": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
+    "ap_session_fetch_everywhere": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
+    "ap_session_step": [c_int, c_void_p, c_double, _ERR, POINTER(c_double)],
+    "ap_session_report": [c_int, c_void_p, c_int64, c_double, _ERR, _OUT],
+    "ap_session_save": [c_int, c_void_p, c_char_p, _ERR],
+    "ap_session_load": [c_int, c_void_p, c_char_p, _ERR],
+    "ap_session_set_note": [c_int, c_void_p, c_char_p, c_char_p, _ERR],
+    "ap_session_note": [c_char_p, c_void_p, c_char_p],
+    "free": [None, c_void_p],
+}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The compiler's library, through which the loader also finds the runtime's names."""
+    folder = os.environ.get("AUTOPAR_LIBRARY_DIR") or Path(__file__).parent / "lib"
+    try:
+        return ctypes.CDLL(os.path.join(folder, "libautopar.so.0"))
+    except OSError as error:
+        raise Error(f"cannot load autopar's library: {error}") from error
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    function = _library()[name]
+    function.restype, *parameters = _SIGNATURES[name]
+    function.argtypes = parameters
+    return function
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    """Leave out the ap_error, which becomes an exception."""
+    function = _function(name)
+    if _ERR not in function.argtypes:
+        return function(*arguments)
+    message, place = _Message(), function.argtypes.index(_ERR)
+    if function(*arguments[:place], byref(message), *arguments[place:]):
+        raise Error(message.text.decode(errors="replace"))
+    return None
+
+
+def _made_by(name: str, *arguments: Any) -> c_void_p:
+    made = c_void_p()
+    _call(name, *arguments, byref(made))
+    return made
+
+
+def _text_from(name: str, *arguments: Any) -> str:
+    text = _made_by(name, *arguments)
+    try:
+        return ctypes.string_at(text).decode(errors="replace")
+    finally:
+        _call("free", text)
+
+
+def _bytes(text: str | os.PathLike[str]) -> bytes:
+    data = os.fsencode(text)
+    if b"\0" in data:
+        raise ValueError(f"{text!r} holds a null character")
+    return data
+
+
+def option_names() -> list[str]:
+    infos = itertools.takewhile(bool, (_call("ap_option_info_at", i) for i in itertools.count()))
+    return [info.contents.name.decode() for info in infos]
+
+
+class Plan:
+    def __init__(self, source: str, name: str, settings: Iterable[tuple[str, str]]) -> None:
+        self.name = name
+        options, text = _made_by("ap_options_create"), source.encode()
+        try:
+            for option, value in settings:
+                _call("ap_options_set", options, _bytes(option), _bytes(value))
+            self.handle = _made_by("ap_compile", text, len(text), _bytes(name), options)
+        finally:
+            _call("ap_options_destroy", options)
+        weakref.finalize(self, _call, "ap_plan_destroy", self.handle)
+
+        self.tensors: dict[tuple[int, str], tuple[int, _TensorInfo]] = {}  # by role and name
+        while _call("ap_plan_tensor", self.handle, len(self.tensors), info := _TensorInfo()):
+            self.tensors[info.role, info.name.decode()] = len(self.tensors), info
+
+    @property
+    def learning_rate(self) -> float:
+        return float(_call("ap_plan_learning_rate", self.handle))
+
+    def warnings(self) -> list[str]:
+        texts = (_call("ap_plan_warning", self.handle, i) for i in itertools.count())
+        return [text.decode(errors="replace") for text in itertools.takewhile(bool, texts)]
+
+    def explain(self, rank: int) -> str:
+        return _text_from("ap_plan_explain", self.handle, _bytes(self.name), rank)
+
+    def report(self, rank: int, compile_seconds: float) -> dict[str, Any]:
+        return dict(json.loads(_text_from("ap_plan_report", self.handle, rank, compile_seconds)))
+
+
+def _close(session: c_void_p, plan: Plan) -> None:
+    """Holds on to the plan, which must outlive its session."""
+    _call("ap_session_close", session)
+
+
+class Session:
+    def __init__(self, plan: Plan, seed: int, timeout: float) -> None:
+        self._plan = plan
+        self._handle = _made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
+        self.close = weakref.finalize(self, _close, self._handle, plan)
+
+    @property
+    def first_rank(self) -> int:
+        return int(_call("ap_session_first_rank", self._handle))
+
+    def feed(self, role: int, name: str, tensor: Tensor) -> None:
+        index, info = self._plan.tensors[role, name]
+        dense = tensor.detach().to("cpu", DTYPES[info.dtype]).resolve_neg().contiguous()
+        _call("ap_session_feed", self._handle, index, dense.data_ptr(), dense.nbytes)
+
+    def fetch(self, role: int, name: str) -> Tensor:
+        index, info = self._plan.tensors[role, name]
+        tensor = torch.empty(info.shape[: info.rank], dtype=DTYPES[info.dtype], device="cpu")
+        _call("ap_session_fetch_everywhere", self._handle, index, tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    def step(self, learning_rate: float) -> float:
+        loss = c_double()
+        _call("ap_session_step", self._handle, learning_rate, byref(loss))
+        return loss.value
+
+    def report(self, rank: int, compile_seconds: float) -> dict[str, Any]:
+        text = _text_from("ap_session_report", self._handle, rank, compile_seconds)
+        return dict(json.loads(text))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        _call("ap_session_save", self._handle, _bytes(path))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        _call("ap_session_load", self._handle, _bytes(path))
+
+    def set_note(self, name: str, text: str) -> None:
+        _call("ap_session_set_note", self._handle, _bytes(name), _bytes(text))
+
+    def note(self, name: str) -> str | None:
+        text = _call("ap_session_note", self._handle, _bytes(name))
+        return None if text is None else str(text.decode())

@@ -1,0 +1,144 @@
+"""What would give other numbers than PyTorch is refused, with its place and cause."""
+
+import inspect
+
+import autopar
+import pytest
+import torch
+from eager import Loss, adamw, assert_same_state, regression, regression_batches
+from torch import nn, optim
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+BATCH = regression_batches(1)[0]
+
+
+class Unusual(nn.Module):
+    def forward(self, x):
+        x.cumprod(0)
+        x = x.sort().values
+        x = x + torch.rand(3)
+        x = x + x[x > 0].sum()
+        return x + x.double().sum().float()
+
+
+def test_all_unsupported_ops_are_listed_with_module_and_line():
+    model = regression(nn.Linear(6, 3), Unusual(), nn.Sequential(nn.RReLU()))
+    with pytest.raises(autopar.UnsupportedOpsError) as refusal:
+        autopar.parallelize(model, BATCH, optimizer=adamw(model))
+    start = inspect.getsourcelines(Unusual.forward)[1]
+    found = {
+        (op.op.split()[0], op.line - start) for op in refusal.value.ops if op.module == "net.1"
+    }
+    assert found >= {("aten.sort", 2), ("aten.rand", 3), ("aten.index", 4), ("aten._to_copy", 5)}
+    assert "cumprod" not in str(refusal.value)
+    assert f"aten.sort in module 'net.1', at {__file__}:{start + 2}" in str(refusal.value)
+    assert refusal.value.ops[-1].module == "net.2.0" and "rrelu" in refusal.value.ops[-1].op
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def clips_its_weight(model, x):
+    with torch.no_grad():
+        model.net.weight.clamp_(-1, 1)
+    return model.net(x).sum()
+
+
+def hooks_a_gradient(model, x):
+    y = model.net(x)
+    y.register_hook(torch.neg)
+    return y.sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, x: m.net(x), r"must be one float, but it gave .* \[4, 3\]"),
+        (lambda m, x: m.net(x).sum() if x.sum() > 0 else 0, "torch.export cannot trace"),
+        (lambda m, x: Reversal.apply(m.net(x)).sum(), "autograd.Function.* uses Reversal"),
+        (lambda m, x: checkpoint(torch.sum, m.net(x), use_reentrant=True), "use_reentrant=False"),
+        (lambda m, x: m.net(x).sum() + m.net.bias.data.add_(1).sum(), "writes to 'net.bias'"),
+        (clips_its_weight, "clamp_ under no_grad"),
+        (hooks_a_gradient, "hook"),
+    ],
+)
+def test_models(function, message):
+    with pytest.raises(autopar.Error, match=message):
+        autopar.parallelize(Loss(function, net=nn.Linear(6, 3)), {"x": BATCH["x"]})
+
+
+def test_half_precision():
+    with pytest.raises(autopar.Error, match=r"'net.0.weight' is torch.float16"):
+        autopar.parallelize(regression().half(), BATCH)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (optim.RMSprop, "RMSprop is not supported"),
+        (type("Mine", (optim.AdamW,), {}), "Mine is not supported"),
+        (lambda weights: optim.AdamW(weights, amsgrad=True), "amsgrad=True"),
+        (lambda weights: optim.SGD(weights, momentum=0.9, dampening=0.1), "dampening=0.1"),
+        (lambda weights: adamw(regression()), "no parameter of the model"),
+    ],
+)
+def test_optimizers(make, message):
+    model = regression()
+    with pytest.raises(autopar.Error, match=message):
+        autopar.parallelize(model, BATCH, optimizer=make(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"microbatches": 2}, TypeError, "did you mean 'micro_batches'"),
+        ({"lr": 0.1}, TypeError, "on the torch optimizer"),
+        ({"zero": 4}, autopar.Error, "zero '4'"),
+        ({"shard": {"net.0.wieght": ("tp", None)}}, autopar.Error, "did you mean 'net.0.weight'"),
+        ({"shard": {"net.0.*": ("tp", None)}}, autopar.Error, "2 dims.*'net.0.bias'"),
+        ({"shard": {"x": ("db", None)}}, autopar.Error, "'x' is split over 'db'"),
+        ({"shard": {"x": (0, 1)}}, TypeError, "a layout is like"),
+        ({"shard": {"nets.0": "colwise"}}, autopar.Error, "matches no module"),
+    ],
+)
+def test_strategies(keywords, error, message):
+    model = regression()
+    with pytest.raises(error, match=message):
+        autopar.parallelize(model, BATCH, optimizer=adamw(model), mesh={"tp": 2}, **keywords)
+
+
+def test_a_refused_step_or_checkpoint_loses_nothing(tmp_path):
+    def loss(model, ids, labels, scale):
+        return F.cross_entropy(model.table(ids[:, :2]).flatten(0, 1), labels.flatten()) * scale
+
+    model = Loss(loss, table=nn.Embedding(5, 3))
+    ids, labels = torch.tensor([[0, 4, 99], [1, 2, 99]]), torch.tensor([[0, -100], [2, 1]])
+    batch, optimizer = {"ids": ids, "labels": labels, "scale": 2}, adamw(model)
+    trainer = autopar.parallelize(model, batch, optimizer=optimizer, mesh={"dp": 2})
+    for change, message in [
+        ({"ids": ids + 1}, r"ids\[0, 1\] is 5, outside the range 0 to 4"),
+        ({"labels": labels.where(labels < 2, 3)}, r"labels\[1, 0\] is 3"),
+        ({"ids": ids[:1]}, r"shape \[1, 3\].*compiled for \[2, 3\]"),
+        ({"ids": ids.float()}, "'ids' is torch.float32"),
+        ({"ids": None}, "lacks the tensor 'ids'"),
+        ({"mask": ids}, "'mask' was not in the example"),
+        ({"scale": 3}, "stays 2"),
+    ]:
+        with pytest.raises(autopar.Error, match=message):
+            trainer.step(**batch | change)
+    with pytest.raises(autopar.Error, match=str(tmp_path)):
+        trainer.load(tmp_path)
+    assert_same_state(trainer.state_dict(), model.state_dict(), tolerance=0)
+    assert trainer.step(**batch | {"ids": ids.int()}) == pytest.approx(model(**batch).item())
+
+    model.table.weight.requires_grad_(False)
+    with pytest.raises(autopar.Error, match="changed after parallelize"):
+        trainer.step(**batch)
