@@ -342,7 +342,7 @@ ap_status ap_options_create(ap_error *err, ap_options **out_options) {
                                        .micro_batches = 1,
                                        .chunks = 1,
                                        .rank = -1};
-  options->canonical = ap_arena_array(&options->arena, AP_COUNT(rows), sizeof(char *));
+  options->canonical = ap_arena_array(&options->arena, AP_COUNT(rows), sizeof(ap_spelling));
   if (options->canonical)
     return AP_OK;
   ap_options_destroy(options);
@@ -358,7 +358,7 @@ void ap_options_destroy(ap_options *options) {
 
 const char *ap_options_get(const ap_options *options, const char *name) {
   int row = find_row(name);
-  return row < 0 ? NULL : options->canonical[row];
+  return row < 0 ? NULL : options->canonical[row].items;
 }
 
 const char *ap_option_default(const char *name, const char *optimizer) {
@@ -407,17 +407,23 @@ ap_status ap_options_set(ap_options *options, const char *name, const char *valu
 
   ap_option_values values = options->values;
   ap_text spelling = {0};
-  if (row->traits & REPEATS && options->canonical[index])
-    ap_text_printf(&spelling, "%s ", options->canonical[index]);
+  ap_text_puts(&spelling, "");
   ap_status status =
       parse_in_c_locale(row, &(parser){&options->arena, &values, &spelling, err}, trim(text));
-  const char *canonical = ap_text_finish(&spelling, &options->arena);
+  ap_spelling canonical = row->traits & REPEATS ? options->canonical[index] : (ap_spelling){0};
+  int64_t earlier = canonical.count;
+  bool is_kept = !spelling.failed;
+  for (size_t i = 0; is_kept && status == AP_OK && i <= spelling.length; i++)
+    is_kept = AP_PUSH(&options->arena, &canonical, spelling.data[i]);
+  ap_text_release(&spelling);
   if (status != AP_OK) {
     ap_error_prefix(err, "--%s '%.200s'", name, value);
     return status;
   }
-  if (!canonical || !AP_PUSH(&options->arena, &options->given, given))
+  if (!is_kept || !AP_PUSH(&options->arena, &options->given, given))
     return ap_out_of_memory(err);
+  if (earlier > 0)
+    canonical.items[earlier - 1] = ' ';
   options->values = values;
   options->canonical[index] = canonical;
   return AP_OK;

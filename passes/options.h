@@ -41,11 +41,14 @@ typedef struct ap_option_values {
   bool tf32;
 } ap_option_values;
 
+/* Terminated, or empty. It grows in place, since a large model may have a rule for each weight. */
+typedef AP_VEC(char) ap_spelling;
+
 struct ap_options {
   ap_arena arena;
   ap_option_values values;
   AP_VEC(ap_setting) given; /* each accepted call of ap_options_set(), in order */
-  const char **canonical;   /* by index of the option */
+  ap_spelling *canonical;   /* by index of the option */
 };
 
 /* As ap_option_info_at(), with the options that only a pass takes. */

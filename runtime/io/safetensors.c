@@ -16,7 +16,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "tensors are stored as they are in memory");
 
-enum { LENGTH_BYTES = 8, MOST_HEADER_BYTES = 100000000 };
+enum { LENGTH_BYTES = 8, MOST_HEADER_BYTES = 100000000, MOST_HEADER_VALUES = 1 << 22 };
 static const char metadata_key[] = "__metadata__";
 
 typedef enum number_kind { SIGNED, UNSIGNED, IEEE_FLOAT, BRAIN_FLOAT, E4M3, E5M2 } number_kind;
@@ -93,6 +93,14 @@ static int64_t header_bytes(const ap_tensor_file *file) {
   return length > MOST_HEADER_BYTES ? -1 : (int64_t)length;
 }
 
+/* A parsed value takes a hundred times the bytes of its shortest text. */
+static int64_t most_values_in(const char *json, int64_t length) {
+  int64_t count = 0;
+  for (int64_t i = 0; i < length; i++)
+    count += json[i] == ',' || json[i] == '[' || json[i] == '{';
+  return count;
+}
+
 static ap_status parse_header(ap_tensor_file *file, ap_error *err) {
   int64_t length = header_bytes(file);
   bool has_header = file->size > LENGTH_BYTES && file->bytes[LENGTH_BYTES] == '{';
@@ -106,6 +114,9 @@ static ap_status parse_header(ap_tensor_file *file, ap_error *err) {
                                      : "something else, or cut short");
   if (length > file->size - LENGTH_BYTES)
     return ap_fail(err, AP_INVALID, "the file is cut short inside its safetensors header");
+  if (most_values_in(file->bytes + LENGTH_BYTES, length) > MOST_HEADER_VALUES)
+    return ap_fail(err, AP_INVALID, "the safetensors header is over the limit of %d values",
+                   MOST_HEADER_VALUES);
   file->data_start = LENGTH_BYTES + length;
   json_error_t fault;
   file->header = json_loadb(file->bytes + LENGTH_BYTES, (size_t)length,
@@ -162,7 +173,7 @@ static ap_status read_stream(ap_tensor_file *file, ap_error *err) {
 
 static ap_status load(ap_tensor_file *file, ap_error *err) {
   ap_reader *reader = &file->reader;
-  if (!file->bytes) {
+  if (file->size < 0) {
     AP_TRY(ap_reader_open(file->path, err, reader));
     file->path = reader->name;
     void *mapping = reader->file_bytes > 0 ? mmap(NULL, (size_t)reader->file_bytes, PROT_READ,
@@ -177,7 +188,7 @@ static ap_status load(ap_tensor_file *file, ap_error *err) {
   return named(file, parse_header(file, err), err);
 }
 
-/* `source` has a path, and bytes unless they are still to be loaded. */
+/* `source` has a path, and its bytes, or a size of -1 if they are still to be loaded. */
 static ap_status open_file(ap_tensor_file source, ap_error *err, ap_tensor_file **out_file) {
   ap_tensor_file *file = *out_file = malloc(sizeof *file);
   if (!file)
@@ -195,12 +206,12 @@ static ap_status open_file(ap_tensor_file source, ap_error *err, ap_tensor_file 
 }
 
 ap_status ap_tensor_file_open(const char *path, ap_error *err, ap_tensor_file **out_file) {
-  return open_file((ap_tensor_file){.path = path}, err, out_file);
+  return open_file((ap_tensor_file){.path = path, .size = -1}, err, out_file);
 }
 
 ap_status ap_tensor_file_view(const void *bytes, size_t size, const char *name, ap_error *err,
                               ap_tensor_file **out_file) {
-  ap_tensor_file source = {.path = name, .bytes = bytes ? bytes : "", .size = (int64_t)size};
+  ap_tensor_file source = {.path = name, .bytes = bytes, .size = (int64_t)size};
   return open_file(source, err, out_file);
 }
 

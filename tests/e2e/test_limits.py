@@ -98,6 +98,12 @@ def test_flags_that_multiply(autopar, layers, flags, cause):
     assert status == 1 and "limit" in message and cause in message
 
 
+def test_a_rule_for_each_of_very_many_weights(autopar):
+    rules = ["--shard", "arg[0123456789]*=_"] * 20_000
+    program = autopar.write(function("tensor<2xf32>"))
+    assert call("autopar", program, *rules) == (0, "")
+
+
 def test_brackets_in_strings_and_comments_and_aliases_in_turn_are_not_nesting(autopar):
     brackets = "([{<" * 1000
     aliases = "".join(f"#a{i} = [[{i}]]\n" for i in range(1000))

@@ -72,6 +72,7 @@ WRONG = {
     "cut in the header": (WHOLE[:40], "cut short"),
     "cut in the data": (WHOLE[:-1], "lacks 1 bytes of 'model.x'"),
     "huge header": ((2**30).to_bytes(8, "little") + b"{}", "limit of 100 MB"),
+    "crowded header": ((3 * 2**22).to_bytes(8, "little") + b"[]," * 2**22, "4194304 values"),
     "overflow": (stored("F64", np.array([1, 2, 1e300, 4]).tobytes()), "element 2 of 'model.x'"),
     "misspelt": (stored("F32", bytes(16), "modle.x"), "did you mean 'modle.x'"),
     "wrapped": (stored("F32", bytes(16), "_orig_mod.model.x"), "mean '_orig_mod.model.x'"),
