@@ -66,7 +66,7 @@ static ap_status open_cpu(ap_session *session, const ap_fabric_config *config, a
 ap_status ap_processes_open_target(ap_session *session, ap_fabric_config config, ap_error *err) {
   bool on_cpu = session->plan->target == AP_TARGET_CPU;
   config.launcher = session->launcher;
-  config.observer = &session->observer;
+  config.board = &session->board;
   ap_status status = state_terms(session, err, &config.terms);
   if (status == AP_OK && !on_cpu)
     status =

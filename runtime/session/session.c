@@ -162,6 +162,7 @@ ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, 
     return ap_out_of_memory(err);
   session->plan = plan;
   session->config = *config;
+  session->board = (ap_wait_board)AP_WAIT_BOARD_INIT;
   if (!(config->timeout_seconds > 0))
     session->config.timeout_seconds = default_timeout_seconds;
   session->scalar_bindings[AP_LOSS] = find_loss(plan);

@@ -47,10 +47,10 @@ struct ap_session {
   AP_VEC(ap_setting) notes; /* the texts are from malloc() */
   int64_t *votes;           /* room for one number a rank */
   atomic_bool failed;
-  ap_wait_observer observer; /* of a process's waits for others */
 
   /* A call returns only when all of this process's ranks have. These let another thread see that
    * one of them never will. */
+  ap_wait_board board;            /* of MPI */
   _Atomic int64_t *last_finished; /* by hosted rank: the number of its last step */
   atomic_bool has_first_failure;
   ap_error first_failure;

@@ -287,9 +287,10 @@ static ap_status exchange(ap_endpoint *base, ap_stream stream, int64_t num_messa
       return AP_OK;
     if (fabric->aborted)
       return fail_as_aborted(err);
-    if (!await_ring(fabric, &self->bell, peeked, &patience))
-      return ap_fail_as_late(&(ap_wait_place){.call = "an exchange", .message = open},
-                             fabric->config.timeout_seconds, err);
+    if (!await_ring(fabric, &self->bell, peeked, &patience)) {
+      ap_wait_place place = ap_place_of_message(open);
+      return ap_fail_as_late(&place, fabric->config.timeout_seconds, err);
+    }
   }
 }
 

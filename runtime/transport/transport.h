@@ -81,8 +81,8 @@ typedef struct ap_fabric_config {
   const ap_launcher *launcher;  /* NULL where the ranks are threads; borrowed */
   /* The rest matters only under a launcher, and may be zero. */
   ap_terms terms;
-  const ap_wait_observer *observer; /* borrowed */
-  int64_t piece_bytes; /* the most that one call of MPI moves: a multiple of 8 that fits an int */
+  ap_wait_board *board; /* borrowed */
+  int64_t piece_bytes;  /* the most that one call of MPI moves: a multiple of 8 that fits an int */
 } ap_fabric_config;
 
 AP_NODISCARD ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_error *err,

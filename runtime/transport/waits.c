@@ -25,13 +25,19 @@ static void print_group(ap_text *text, const ap_grouping *grouping, int64_t rank
   }
 }
 
+ap_wait_place ap_place_of_message(const ap_message *message) {
+  return (ap_wait_place){.call = "an exchange",
+                         .direction = message->is_send ? AP_SENDING : AP_RECEIVING,
+                         .rank = message->peer};
+}
+
 ap_phrase ap_wait_phrase(const ap_wait_place *place) {
   ap_text text = {0};
   if (place->grouping)
     print_group(&text, place->grouping, place->rank);
-  else if (place->message)
+  else if (place->direction != AP_NO_DIRECTION)
     ap_text_printf(&text, ", %s rank %" PRId64,
-                   place->message->is_send ? "sending to" : "receiving from", place->message->peer);
+                   place->direction == AP_SENDING ? "sending to" : "receiving from", place->rank);
   ap_phrase phrase;
   snprintf(phrase.text, sizeof phrase.text, "%s%s", place->call, text.data ? text.data : "");
   ap_text_release(&text);
@@ -41,6 +47,21 @@ ap_phrase ap_wait_phrase(const ap_wait_place *place) {
 ap_status ap_fail_as_late(const ap_wait_place *place, double timeout_seconds, ap_error *err) {
   return ap_fail(err, AP_FAILED, "timed out after %g s in %s", timeout_seconds,
                  ap_wait_phrase(place).text);
+}
+
+void ap_wait_board_post(ap_wait_board *board, const ap_wait_place *place) {
+  pthread_mutex_lock(&board->lock);
+  board->place = *place;
+  board->postings++;
+  pthread_mutex_unlock(&board->lock);
+}
+
+int64_t ap_wait_board_read(ap_wait_board *board, ap_wait_place *out_place) {
+  pthread_mutex_lock(&board->lock);
+  *out_place = board->place;
+  int64_t postings = board->postings;
+  pthread_mutex_unlock(&board->lock);
+  return postings;
 }
 
 ap_patience ap_patience_start(void) { return (ap_patience){.last_look = ap_seconds_now()}; }

@@ -12,11 +12,11 @@ from harness import BINARY, EXTRA_FLAGS, PATIENCE_SECONDS
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 # Open MPI never frees what it starts with.
-MPIRUN = ["env", "ASAN_OPTIONS=detect_leaks=0", "mpirun", "--allow-run-as-root", "--oversubscribe"]
+LEAKY = ["env", "ASAN_OPTIONS=detect_leaks=0"]
 
 
 def mpirun(ranks: int) -> list[str]:
-    return [*MPIRUN, "-np", str(ranks)]
+    return [*LEAKY, "mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
 
 
 def two_machines() -> list[object]:
@@ -25,7 +25,7 @@ def two_machines() -> list[object]:
     probe = subprocess.run([script, "--probe"], capture_output=True, text=True, check=False)
     if probe.returncode != 0:
         pytest.skip(f"cannot make two network namespaces: {probe.stderr.strip()}")
-    return [script, "-np", "2"]
+    return [*LEAKY, script, "-np", "2"]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 #include "tools/autopar/run.h"
 
 #include <inttypes.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -103,6 +104,9 @@ static ap_status follow_if_launched(run *r, command *c, ap_error *err) {
   static const char nowhere[] = "/dev/null";
   ap_launcher launcher;
   AP_TRY(ap_launcher_detect(err, &launcher));
+  /* Open MPI writes to the socket of a rank that has died, which must not end this one unheard. */
+  if (launcher.world_size > 1)
+    signal(SIGPIPE, SIG_IGN);
   c->is_follower = launcher.rank > 0;
   if (!c->is_follower)
     return AP_OK;

@@ -25,58 +25,73 @@ static int64_t find_straggler(const ap_session *session, int64_t *out_step) {
   return -1;
 }
 
-static void end_process(const char *message) {
-  fprintf(stderr, "autopar: %s\n", message);
-  _exit(EXIT_FAILURE);
+/* Since when something has had its value. */
+typedef struct streak {
+  int64_t value;
+  double start;
+} streak;
+
+/* A value of 0 stands for nothing, which has no length. */
+static double length_of(streak *s, int64_t value, double now) {
+  if (value == 0 || value != s->value)
+    *s = (streak){value, now};
+  return now - s->start;
 }
 
-static void *watch_threads(void *argument) {
-  watchdog *dog = argument;
-  const ap_session *session = dog->session;
+typedef struct watch {
+  ap_session *session;
+  streak failure, lag, wait;
+  bool has_noted_wait;
+} watch;
+
+static ap_status check_session(watch *w, double now, ap_error *err) {
+  ap_session *session = w->session;
   double timeout = session->config.timeout_seconds;
-  ap_patience clock = ap_patience_start();
-  double last_healthy = 0, last_level = 0;
-  for (int64_t watched_step = 0, step;
-       !ap_bell_wait(&dog->dismissal, 0, false, clock.last_look + AP_PATIENCE_TICK_SECONDS);
-       watched_step = step) {
-    double now = ap_patience_spent(&clock);
-    int64_t straggler = find_straggler(session, &step);
-    if (straggler < 0 || step != watched_step)
-      last_level = now;
-    if (!session->has_first_failure)
-      last_healthy = now;
-    if (now - last_healthy > grace_seconds)
-      end_process(session->first_failure.message);
-    if (now == last_healthy && now - last_level > timeout + grace_seconds) {
-      ap_error err;
-      ap_error_set(&err,
+  if (session->has_first_failure) {
+    *err = session->first_failure;
+    return length_of(&w->failure, 1, now) > grace_seconds ? AP_FAILED : AP_OK;
+  }
+  int64_t step, straggler = find_straggler(session, &step);
+  if (length_of(&w->lag, straggler < 0 ? 0 : step, now) > timeout + grace_seconds)
+    return ap_fail(err, AP_FAILED,
                    "timed out after %g s at the end of step %" PRId64 ", waiting for rank %" PRId64,
                    timeout, step, straggler);
-      end_process(err.message);
-    }
+
+  ap_wait_place place;
+  int64_t postings = ap_wait_board_read(&session->board, &place);
+  double waited = length_of(&w->wait, place.call ? postings : 0, now);
+  if (waited > timeout + grace_seconds)
+    return ap_fail(err, AP_FAILED, "rank %" PRId64 ": timed out after %g s in %s",
+                   session->first_rank, timeout, ap_wait_phrase(&place).text);
+  if (waited > notable_wait_seconds && signals_received() && !w->has_noted_wait) {
+    w->has_noted_wait = true;
+    fprintf(stderr, "note: rank %" PRId64 " is told to stop while it waits in %s\n",
+            session->first_rank, ap_wait_phrase(&place).text);
   }
-  return NULL;
+  return AP_OK;
 }
 
-static void note_wait(void *context, const ap_wait_place *place, double waited_seconds) {
-  watchdog *dog = context;
-  if (dog->has_spoken || waited_seconds < notable_wait_seconds || !signals_received())
-    return;
-  dog->has_spoken = true;
-  fprintf(stderr, "note: rank %" PRId64 " is told to stop while it waits in %s\n",
-          dog->session->first_rank, ap_wait_phrase(place).text);
+static void *keep_watch(void *argument) {
+  watchdog *dog = argument;
+  watch w = {.session = dog->session};
+  ap_patience clock = ap_patience_start();
+  ap_error err;
+  while (!ap_bell_wait(&dog->dismissal, 0, false, clock.last_look + AP_PATIENCE_TICK_SECONDS))
+    if (check_session(&w, ap_patience_spent(&clock), &err) != AP_OK) {
+      fprintf(stderr, "autopar: %s\n", err.message);
+      _exit(EXIT_FAILURE);
+    }
+  return NULL;
 }
 
 /* Without a thread to spare, the run goes unwatched. */
 void watchdog_start(ap_session *session, watchdog *out_dog) {
   *out_dog = (watchdog){.session = session};
-  session->observer = (ap_wait_observer){note_wait, out_dog};
-  out_dog->has_thread =
-      session->num_ranks > 1 && pthread_create(&out_dog->thread, NULL, watch_threads, out_dog) == 0;
+  out_dog->has_thread = session->plan->world_size > 1 &&
+                        pthread_create(&out_dog->thread, NULL, keep_watch, out_dog) == 0;
 }
 
 void watchdog_stop(watchdog *dog) {
-  dog->session->observer = (ap_wait_observer){0};
   ap_bell_ring(&dog->dismissal);
   if (dog->has_thread)
     pthread_join(dog->thread, NULL);

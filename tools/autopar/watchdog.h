@@ -1,8 +1,8 @@
 /* Speaks for a session whose call cannot return.
  *
- * A thread cannot be ended from outside, so when a rank that is a thread stops answering, the
- * watchdog prints the failure and ends the process. A rank that is a process says where it waits
- * when it is told to stop, since its launcher is about to kill it. */
+ * A rank that is a thread may stop answering, and MPI may never return once a peer is gone. Neither
+ * can be ended from outside, so the watchdog prints the failure and ends the process. It also says
+ * where a process waits when that is told to stop, since its launcher is about to kill it. */
 #ifndef AP_TOOLS_AUTOPAR_WATCHDOG_H
 #define AP_TOOLS_AUTOPAR_WATCHDOG_H
 
@@ -13,7 +13,7 @@
 
 typedef struct watchdog {
   ap_session *session;
-  bool has_thread, has_spoken;
+  bool has_thread;
   pthread_t thread;
   ap_bell dismissal;
 } watchdog;

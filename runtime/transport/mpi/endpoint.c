@@ -47,7 +47,8 @@ static ap_status track(ap_mpi_endpoint *self, int result, const ap_mpi_call *cal
 static ap_status finish_calls(ap_mpi_endpoint *self, ap_error *err) {
   for (int64_t i = 0; i < self->in_flight.count; i++) {
     ap_mpi_call *call = &self->in_flight.items[i];
-    self->world->place.message = call->message;
+    ap_wait_place place = call->message ? ap_place_of_message(call->message) : self->world->place;
+    AP_TRY(ap_mpi_world_enter(self->world, place, err));
     AP_TRY(ap_mpi_world_wait(self->world, &call->request, err));
   }
   self->in_flight.count = 0;
@@ -228,12 +229,14 @@ static ap_status collective(ap_endpoint *base, ap_stream stream, int64_t num_seg
   for (int64_t i = 0; i < num_segments; i++)
     AP_TRY(start_segment(&b, &segments[i]));
   AP_TRY(reduce_staged(&b));
-  return finish_calls(self, err);
+  AP_TRY(finish_calls(self, err));
+  ap_mpi_world_leave(self->world);
+  return AP_OK;
 }
 
 static ap_status start_message(ap_mpi_endpoint *self, const ap_message *message, ap_error *err) {
   const ap_mpi *mpi = &self->world->mpi;
-  self->world->place.message = message;
+  AP_TRY(ap_mpi_world_enter(self->world, ap_place_of_message(message), err));
   for (int64_t at = 0; at < message->bytes; at += self->piece_bytes) {
     char *data = (char *)message->data + at;
     int bytes = (int)ap_min(self->piece_bytes, message->bytes - at), peer = (int)message->peer;
@@ -253,12 +256,13 @@ static ap_status exchange(ap_endpoint *base, ap_stream stream, int64_t num_messa
                           const ap_message *messages, ap_error *err) {
   (void)stream;
   ap_mpi_endpoint *self = (ap_mpi_endpoint *)base;
-  AP_TRY(ap_mpi_world_enter(self->world, (ap_wait_place){.call = "an exchange"}, err));
   for (int sending = 0; sending <= 1; sending++)
     for (int64_t i = 0; i < num_messages; i++)
       if (messages[i].is_send == sending)
         AP_TRY(start_message(self, &messages[i], err));
-  return finish_calls(self, err);
+  AP_TRY(finish_calls(self, err));
+  ap_mpi_world_leave(self->world);
+  return AP_OK;
 }
 
 /* The rank's memory is the host's, and its calls are over when they return. */

@@ -59,7 +59,9 @@ static ap_status meet(ap_mpi_world *world, const char *occasion, ap_error *err) 
   MPI_Request request;
   AP_TRY(ap_mpi_world_enter(world, (ap_wait_place){.call = occasion}, err));
   AP_TRY(ap_mpi_world_check(world, world->mpi.MPI_Ibarrier(world->comm, &request), err));
-  return ap_mpi_world_wait(world, &request, err);
+  AP_TRY(ap_mpi_world_wait(world, &request, err));
+  ap_mpi_world_leave(world);
+  return AP_OK;
 }
 
 ap_status ap_mpi_fabric_meet(ap_fabric *base, const char *occasion, ap_error *err) {
@@ -152,7 +154,7 @@ static ap_status join(mpi_fabric *fabric, ap_error *err, ap_neighbours *out_neig
   const ap_launcher *launcher = fabric->config.launcher;
   AP_TRY(ap_mpi_world_open(fabric->config.timeout_seconds, err, &fabric->world));
   ap_mpi_world *world = fabric->world;
-  world->observer = fabric->config.observer;
+  world->board = fabric->config.board;
   if (world->size != launcher->world_size || world->rank != launcher->rank)
     return ap_fail(err, AP_UNAVAILABLE,
                    "%s started this process as rank %" PRId64 " of %" PRId64

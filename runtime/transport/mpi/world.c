@@ -85,18 +85,23 @@ ap_status ap_mpi_world_wait(ap_mpi_world *world, MPI_Request *request, ap_error 
     double waited = ap_patience_spent(&patience);
     if (waited > world->timeout_seconds)
       return lose_rank(world, ap_fail_as_late(&world->place, world->timeout_seconds, err));
-    if (world->observer && world->observer->notify)
-      world->observer->notify(world->observer->context, &world->place, waited);
     pause_between_polls(world->has_own_core, waited);
   }
 }
 
 ap_status ap_mpi_world_enter(ap_mpi_world *world, ap_wait_place place, ap_error *err) {
   world->place = place;
+  if (world->board)
+    ap_wait_board_post(world->board, &place);
   if (!world->has_failed)
     return AP_OK;
   return ap_fail(err, AP_FAILED, "cannot start %s after an earlier failure",
                  ap_wait_phrase(&place).text);
+}
+
+void ap_mpi_world_leave(ap_mpi_world *world) {
+  if (world->board)
+    ap_wait_board_post(world->board, &(ap_wait_place){0});
 }
 
 /* Polls until `deadline`, and then leaves the request to MPI. */

@@ -23,7 +23,7 @@ typedef struct ap_mpi_world {
   MPI_Comm comm;
   int rank, size;
   double timeout_seconds;
-  const ap_wait_observer *observer; /* may be NULL */
+  ap_wait_board *board; /* may be NULL */
   bool has_own_core;
   AP_VEC(ap_mpi_neighbour) neighbours;
   ap_wait_place place; /* of the calls in flight */
@@ -44,6 +44,8 @@ void ap_mpi_world_close(ap_mpi_world *world);
 
 /* Names the calls that follow, for messages, or refuses them after a failure. */
 AP_NODISCARD ap_status ap_mpi_world_enter(ap_mpi_world *world, ap_wait_place place, ap_error *err);
+/* After they have all ended. */
+void ap_mpi_world_leave(ap_mpi_world *world);
 /* Both fail the world if the call does. */
 AP_NODISCARD ap_status ap_mpi_world_check(ap_mpi_world *world, int result, ap_error *err);
 AP_NODISCARD ap_status ap_mpi_world_wait(ap_mpi_world *world, MPI_Request *request, ap_error *err);
