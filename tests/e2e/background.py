@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 from harness import BINARY, EXTRA_FLAGS, PATIENCE_SECONDS
 
-needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+needs_mpirun = pytest.mark.skipif(
+    not shutil.which("mpirun") or os.environ.get("AUTOPAR_TEST_MPI") == "false",
+    reason="Open MPI is not installed, or this build has no MPI transport",
+)
 # Open MPI never frees what it starts with.
 LEAKY = ["env", "ASAN_OPTIONS=detect_leaks=0"]
 

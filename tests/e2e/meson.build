@@ -5,6 +5,7 @@ e2e_programs = [autopar, autopar_opt, write_llama]
 e2e_settings = {
   'AUTOPAR': autopar.full_path(),
   'AUTOPAR_BUILD_DIR': meson.project_build_root(),
+  'AUTOPAR_TEST_MPI': open_mpi.found().to_string(),
   'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache',
 }
 
@@ -26,8 +27,8 @@ endforeach
 
 test(
   'processes',
-  open_mpi.found() ? e2e_python : shell,
-  args: open_mpi.found() ? e2e_pytest + files('test_processes.py', 'test_silent_ranks.py') : skip + 'this build has no MPI',
+  e2e_python,
+  args: e2e_pytest + files('test_processes.py', 'test_silent_ranks.py'),
   suite: ['e2e', 'mpi'],
   env: e2e_settings,
   depends: e2e_programs + libautopar_runtime,

@@ -35,6 +35,7 @@ test('toolkit', toolkit_test, suite: 'gpu', env: gpu_settings, timeout: 600)
 
 pytest = find_program('pytest', 'pytest-3', required: false)
 on_stand_ins.set('AUTOPAR', autopar.full_path())
+on_stand_ins.set('AUTOPAR_TEST_MPI', open_mpi.found().to_string())
 on_stand_ins.set('AUTOPAR_BUILD_DIR', meson.project_build_root())
 test(
   'command',

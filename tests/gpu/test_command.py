@@ -38,7 +38,10 @@ func.func @main(%table: tensor<3x1xf32> {ap.name = "table"}, %ids: tensor<2xi64>
 }
 """
 
-needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+needs_mpirun = pytest.mark.skipif(
+    not shutil.which("mpirun") or os.environ.get("AUTOPAR_TEST_MPI") == "false",
+    reason="Open MPI is not installed, or this build has no MPI transport",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -113,7 +113,7 @@ static ap_status follow_if_launched(run *r, command *c, ap_error *err) {
   c->output = c->output ? nowhere : NULL;
   c->report = NULL;
   c->json = false;
-  if (c->trace) {
+  if (c->trace && strcmp(c->trace, "-") != 0) {
     snprintf(r->trace_path, sizeof r->trace_path, "%s.%" PRId64, c->trace, launcher.rank);
     c->trace = strcmp(c->trace, "/dev/stdout") == 0 ? nowhere : r->trace_path;
   }

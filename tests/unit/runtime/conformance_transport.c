@@ -285,13 +285,27 @@ END_TEST
 static void check_absent_member(rig_rank *r) {
   ap_error err;
   if (r->rank != 0)
-    ASSERT_REFUSED(reduce_over_world(r, AP_SUM, 4, &err), "all_reduce");
+    ASSERT_REFUSED(reduce_over_world(r, AP_SUM, 4, &err), "all_reduce over y+x");
 }
 
-/* The timeout also holds for connecting, which takes a real NCCL several seconds. */
-START_TEST(an_absent_member_times_out_by_name) {
+static void check_absent_peer(rig_rank *r) {
+  ap_error err;
+  ap_message message = {0, false, rig_slot(r, 0), 4};
+  if (r->rank != 0)
+    ASSERT_REFUSED(
+        r->endpoint->table->exchange(r->endpoint, AP_STREAM_COMPUTE, 1, &message, &err) ||
+            r->endpoint->table->drain(r->endpoint, &err),
+        "exchange");
+}
+
+static void only_connect(rig_rank *r) { (void)r; }
+
+/* The timeout also holds for connecting, which takes a real NCCL several seconds. Processes first
+ * meet without it, as one of them may have sat out the last timeout. */
+START_TEST(an_absent_rank_times_out_by_name) {
   const char *seconds = getenv("AUTOPAR_TEST_TIMEOUT");
-  rig_run(2, seconds ? strtod(seconds, NULL) : 1, 0, check_absent_member);
+  rig_run(2, patience_seconds, 0, only_connect);
+  rig_run(2, seconds ? strtod(seconds, NULL) : 1, 0, _i ? check_absent_peer : check_absent_member);
 }
 END_TEST
 
@@ -343,7 +357,7 @@ void add_transport_tests(Suite *suite) {
   }
   if (rig_has_world(2)) {
     tcase_add_loop_test(tests, the_messages_of_a_pair_are_matched_in_order, 0, 2);
-    tcase_add_test(tests, an_absent_member_times_out_by_name);
+    tcase_add_loop_test(tests, an_absent_rank_times_out_by_name, 0, 2);
   }
   fflush(stdout);
   suite_add_tcase(suite, tests);
