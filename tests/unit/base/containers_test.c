@@ -89,6 +89,23 @@ START_TEST(map_values_never_move) {
   ck_assert_ptr_null(ap_map_find(&map, &(int){0}, 1));
 }
 
+/* Keys of one word take a path of their own. */
+START_TEST(map_keys_of_every_size_differ_by_any_bit) {
+  enum { LONGEST = 24 };
+  ap_map map = {0};
+  for (int round = 0; round < 2; round++)
+    for (int size = 0; size <= LONGEST; size++)
+      for (int bit = -1; bit < 8 * size; bit++) {
+        unsigned char key[LONGEST] = {0};
+        if (bit >= 0)
+          key[bit / 8] = (unsigned char)(1 << bit % 8);
+        bool added;
+        int *value = ap_map_insert(&map, &arena, key, (size_t)size, sizeof *value, &added);
+        ck_assert(added == (round == 0) && *value == (added ? 0 : 1000 * size + bit));
+        *value = 1000 * size + bit;
+      }
+}
+
 START_TEST(only_near_names_are_suggested) {
   static const char *const names[] = {"transpose", "transpose_b", "dims"};
   ap_nearest near = {.wanted = "tranpose_b"}, far = {.wanted = "causal"};
@@ -161,6 +178,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, a_failed_append_is_remembered);
   tcase_add_test(tests, a_vector_keeps_its_items_as_it_grows);
   tcase_add_test(tests, map_values_never_move);
+  tcase_add_test(tests, map_keys_of_every_size_differ_by_any_bit);
   tcase_add_test(tests, only_near_names_are_suggested);
   tcase_add_test(tests, suggestions_see_through_case_swaps_prefixes_and_stars);
   tcase_add_test(tests, messages_are_printable_utf8);
