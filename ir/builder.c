@@ -81,10 +81,12 @@ MlirValue ap_build_layout_op(ap_builder *builder, const char *name, MlirValue va
                              const ap_layout *layout, const char *cause) {
   const ap_type *from = ap_type_of(builder, value);
   ap_type to = ap_type_in(from, layout);
+  static const ap_attr unset[AP_MAX_ATTRS];
   ap_op op = {.def = ap_find_row(builder->program->op_table, ap_ref(name)),
               .num_operands = 1,
               .num_results = 1,
-              .tensors = (const ap_type *[]){from, &to}};
+              .tensors = (const ap_type *[]){from, &to},
+              .attrs = unset};
   MlirOperation created =
       create(builder, &op, &value,
              cause ? ap_location_with_cause(builder->location, cause) : builder->location);

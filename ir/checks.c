@@ -95,11 +95,16 @@ ap_status ap_check_without_layouts(const ap_op_def *def, MlirOperation handle, a
     return ap_fail(err, AP_INVALID, "cannot have a region");
   AP_TRY(ap_check_attr_names(def, handle, err));
   AP_TRY(ap_read_op_attrs(def, handle, attrs, err, &op));
-  op.tensors = tensors;
-  for (int i = 0; i < op.num_operands + op.num_results; i++) {
-    AP_TRY(read_tensor(handle, ap_tensor_value(&op, i), err, &types[i]));
+  for (int i = 0; i < op.num_operands; i++) {
+    AP_TRY(read_tensor(handle, mlirOperationGetOperand(handle, i), err, &types[i]));
     tensors[i] = &types[i];
   }
+  for (int i = 0; i < op.num_results; i++) {
+    int tensor = op.num_operands + i;
+    AP_TRY(read_tensor(handle, mlirOperationGetResult(handle, i), err, &types[tensor]));
+    tensors[tensor] = &types[tensor];
+  }
+  op.tensors = tensors;
   return ap_check_shapes(&op, err);
 }
 
