@@ -135,10 +135,15 @@ LogicalResult MeshOp::verifySymbolUses(SymbolTableCollection &) {
                  ap_bridge_hooks(wrap(getContext()))->verify_module(wrap(module.getOperation())));
 }
 
-void dropoutOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
-  if (!(*this)->hasAttr("id"))
+using Effects = SmallVectorImpl<MemoryEffects::EffectInstance>;
+
+static void addDrawEffect(Operation *op, Effects &effects) {
+  if (op->hasAttr("p") && !op->hasAttr("id"))
     effects.emplace_back(MemoryEffects::Write::get());
 }
+
+void dropoutOp::getEffects(Effects &effects) { addDrawEffect(*this, effects); }
+void attentionOp::getEffects(Effects &effects) { addDrawEffect(*this, effects); }
 
 void addPlanDialect(DialectRegistry &registry);
 

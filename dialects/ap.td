@@ -50,7 +50,7 @@ foreach name = [
     "constant", "add", "sub", "mul", "div", "max", "min", "neg", "exp", "log", "sqrt", "tanh",
     "relu", "silu", "gelu", "compare", "select", "cast", "matmul", "reduce", "argmax", "reshape",
     "broadcast", "transpose", "slice", "concat", "softmax", "layer_norm", "rms_norm", "embedding",
-    "attention", "cross_entropy", "sin", "cos", "erf", "abs", "floor", "rsqrt", "sigmoid",
+    "cross_entropy", "sin", "cos", "erf", "abs", "floor", "rsqrt", "sigmoid",
     "gelu_tanh", "stop_gradient",
     // What gradients, expansions and optimizers are made of.
     "iota", "pad", "scale", "contract", "silu_grad", "gelu_grad", "check_index", "embedding_grad",
@@ -59,7 +59,8 @@ foreach name = [
   def Ap_#name#Op : Ap_ComputeOp<name>;
 
 // Two dropouts of one value draw different masks, so one is pure only once it has its id.
-def Ap_dropoutOp : Ap_ComputeOp<"dropout", [DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]>;
+foreach name = ["dropout", "attention"] in
+  def Ap_#name#Op : Ap_ComputeOp<name, [DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]>;
 
 foreach name = ["reshard", "all_reduce", "all_gather", "reduce_scatter", "all_to_all",
                 "broadcast_from", "exchange", "local_slice", "local_pad", "relabel"] in

@@ -119,9 +119,10 @@ void ap_loops_key(const ap_loops *loops, ap_text *key);
  * [batch, kv_heads, keys, depth]; lse, the log-sum-exp of each row of scores, is f32
  * [batch, heads, queries]. Global head h reads global key/value head h / group. Under `causal`,
  * global query i sees keys 0..i. A row with no score above -infinity gives zeros and no gradient.
+ * With dropout, `rows` is like lse but i64, and a weight's draw has the index row * keys + key.
  *
- * Buffers, forward:  q, k, v, mask?, then the written out, lse.
- * Buffers, backward: q, k, v, mask?, out, lse, dout, then the written dq, dk, dv, dscores?.
+ * Buffers, forward:  q, k, v, mask?, rows?, then the written out, lse.
+ * Buffers, backward: q, k, v, mask?, rows?, out, lse, dout, then the written dq, dk, dv, dscores?.
  * dk and dv are written whole: zeros for a head that no local query head reads. */
 typedef struct ap_attention {
   ap_dtype dtype;
@@ -132,6 +133,9 @@ typedef struct ap_attention {
   int64_t keys, depth, group;
   int num_cuts;
   int head_cut, kv_head_cut, query_cut; /* whose offsets make indices global; AP_NO_CUT for 0 */
+  bool has_dropout;
+  double p;
+  int64_t id;
 } ap_attention;
 
 /* table[id - first row] = the sum of the rows that have that id, in order; zeros elsewhere. Ids

@@ -142,7 +142,7 @@ typedef struct ap_op_def {
   /* Corrects the attributes that hold the size of a dim of the result. */
   void (*resize)(ap_attr *attrs, int dim, int64_t size);
   ap_amp_policy amp;
-  bool is_random; /* each such op gets an `id` of its own, which its gradient shares */
+  bool is_random; /* with a `p`, it gets an `id` of its own, which its gradient shares */
 
   bool is_declared; /* by an embedder: the row is the start of an ap_declared */
   bool is_step;     /* one step of a reshard, of the kind `step` */

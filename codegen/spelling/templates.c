@@ -9,11 +9,12 @@
 
 /* Returns how many there are. */
 static int name_buffers(const ap_attention *a, const char *names[AP_MAX_TEMPLATE_BUFFERS]) {
-  const char *const all[AP_MAX_TEMPLATE_BUFFERS] = {"q",    "k",  "v",  "mask", "out",    "lse",
-                                                    "dout", "dq", "dk", "dv",   "dscores"};
-  int count = 0, end = a->backward ? AP_MAX_TEMPLATE_BUFFERS - !a->wants_dscores : 6;
+  const char *const all[AP_MAX_TEMPLATE_BUFFERS] = {"q",   "k",    "v",  "mask", "rows", "out",
+                                                    "lse", "dout", "dq", "dk",   "dv",   "dscores"};
+  int count = 0, end = a->backward ? AP_MAX_TEMPLATE_BUFFERS - !a->wants_dscores : 7;
   for (int i = 0; i < end; i++)
-    if (a->has_mask || strcmp(all[i], "mask") != 0)
+    if ((a->has_mask || strcmp(all[i], "mask") != 0) &&
+        (a->has_dropout || strcmp(all[i], "rows") != 0))
       names[count++] = all[i];
   return count;
 }
@@ -23,16 +24,18 @@ ap_signature ap_attention_signature(const ap_attention *attention,
   const char *names[AP_MAX_TEMPLATE_BUFFERS];
   int count = name_buffers(attention, names);
   for (int i = 0; i < count; i++)
-    room[i] = (ap_kernel_buffer){.dtype = strcmp(names[i], "lse") == 0 ? AP_F32 : attention->dtype};
-  int num_read = (attention->backward ? 6 : 3) + attention->has_mask;
+    room[i] = (ap_kernel_buffer){.dtype = strcmp(names[i], "lse") == 0    ? AP_F32
+                                          : strcmp(names[i], "rows") == 0 ? AP_I64
+                                                                          : attention->dtype};
+  int num_read = (attention->backward ? 6 : 3) + attention->has_mask + attention->has_dropout;
   return (ap_signature){count, num_read, attention->num_cuts, room, true};
 }
 
-/* The scale goes in as bits, since how a float prints depends on the locale. */
-static uint32_t scale_bits(int64_t depth) {
-  float scale = (float)(1 / sqrt((double)ap_max(depth, 1)));
+/* A float goes in as bits, since how it prints depends on the locale. */
+static uint32_t bits_of(double number) {
+  float rounded = (float)number;
   uint32_t bits;
-  memcpy(&bits, &scale, sizeof bits);
+  memcpy(&bits, &rounded, sizeof bits);
   return bits;
 }
 
@@ -49,7 +52,13 @@ void ap_attention_begin(ap_writer *w, const ap_attention *attention) {
           a->group);
   ap_line(w, "a.queries = %s, a.keys = %" PRId64 ", a.depth = %" PRId64 ";",
           ap_say_extent(w, a->queries), a->keys, a->depth);
-  ap_line(w, "a.scale = ap_from_bits(0x%" PRIx32 "u);", scale_bits(a->depth));
+  ap_line(w, "a.scale = ap_from_bits(0x%" PRIx32 "u);",
+          bits_of(1 / sqrt((double)ap_max(a->depth, 1))));
+  if (a->has_dropout) {
+    ap_line(w, "a.has_dropout = 1, a.control = control, a.id = %" PRId64 ";", a->id);
+    ap_line(w, "a.p = ap_from_bits(0x%" PRIx32 "u), a.kept = ap_from_bits(0x%" PRIx32 "u);",
+            bits_of(a->p), bits_of(a->p < 1 ? 1 / (1 - a->p) : 0));
+  }
   ap_line(w, "a.first_head = %s, a.first_kv_head = %s, a.first_query = %s;",
           ap_say_offset(w, a->head_cut), ap_say_offset(w, a->kv_head_cut),
           ap_say_offset(w, a->query_cut));

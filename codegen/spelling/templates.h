@@ -6,7 +6,7 @@
 #include "codegen/spelling/writer.h"
 
 /* AP_TILE in text/shared.inc. */
-enum { AP_ATTENTION_TILE = 64, AP_MAX_TEMPLATE_BUFFERS = 11 };
+enum { AP_ATTENTION_TILE = 64, AP_MAX_TEMPLATE_BUFFERS = 12 };
 
 /* Each keeps the buffers' dtypes in `room`. */
 ap_signature ap_attention_signature(const ap_attention *attention,

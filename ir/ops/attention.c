@@ -1,5 +1,9 @@
 /* Attention. The batch, the heads and the queries can be split; each rank needs all the keys of its
- * heads. The forward kernel keeps the log-sum-exp of each row, so the scores are never stored. */
+ * heads. The forward kernel keeps the log-sum-exp of each row, so the scores are never stored.
+ *
+ * With a `p`, the weights get the mask that an ap.dropout of that id would give them. The kernels
+ * then take each row's number in the whole tensor, so that it survives any split and micro-batch.
+ */
 #include "ir/ops/rows.h"
 
 enum { Q, K, V, MASK };
@@ -7,10 +11,15 @@ enum { BATCH, HEADS, ROWS, DEPTH, NUM_DIMS };
 /* The backward op's operands end with out, lse and dout. */
 enum { BACKWARD_EXTRAS = 3 };
 
-static bool is_backward(const ap_op *op) { return op->num_operands > MASK + 1; }
+static bool is_backward(const ap_op *op) { return op->def->min_operands > MASK; }
 
+static bool has_row_numbers(const ap_op *op) {
+  return op->def->form == AP_FORM_KERNEL && ap_attr_of(op, "p")->name;
+}
+
+/* q, k, v and the mask. Any row numbers follow them. */
 static int num_inputs(const ap_op *op) {
-  return op->num_operands - (is_backward(op) ? BACKWARD_EXTRAS : 0);
+  return op->num_operands - has_row_numbers(op) - (is_backward(op) ? BACKWARD_EXTRAS : 0);
 }
 
 static ap_type scores_of(const ap_op *op) {
@@ -26,6 +35,9 @@ static ap_type lse_of(const ap_op *op) {
 
 static ap_status attention_shape(const ap_op *op, ap_type *results, ap_error *err) {
   const ap_type *q = op->tensors[Q], *k = op->tensors[K], *v = op->tensors[V];
+  if (num_inputs(op) < MASK || num_inputs(op) > MASK + 1)
+    return ap_fail(err, AP_INVALID, "takes row numbers if it has a p, and only then");
+  AP_TRY(ap_expect_dropout(op, err));
   AP_TRY(ap_float_shape(op, results, err));
   for (int i = K; i < num_inputs(op); i++)
     AP_TRY(ap_expect_same_dtype(q, op->tensors[i], err));
@@ -43,7 +55,12 @@ static ap_status attention_shape(const ap_op *op, ap_type *results, ap_error *er
   if (num_inputs(op) > MASK && !ap_broadcasts_to(op->tensors[MASK], &scores))
     return ap_fail(err, AP_INVALID, "cannot broadcast its mask, %s, to its scores, %s",
                    ap_shape_phrase(op->tensors[MASK]).text, ap_shape_phrase(&scores).text);
-  return AP_OK;
+  if (!has_row_numbers(op))
+    return AP_OK;
+  ap_type rows = lse_of(op);
+  if (!ap_type_same_shape(op->tensors[num_inputs(op)], &rows))
+    return ap_fail(err, AP_INVALID, "needs a row number for each query");
+  return ap_expect_dtype(op->tensors[num_inputs(op)], AP_I64, "its row numbers", err);
 }
 
 static ap_status forward_shape(const ap_op *op, ap_type *results, ap_error *err) {
@@ -55,12 +72,12 @@ static ap_status forward_shape(const ap_op *op, ap_type *results, ap_error *err)
 static ap_status backward_shape(const ap_op *op, ap_type *results, ap_error *err) {
   AP_TRY(attention_shape(op, results, err));
   ap_type lse = lse_of(op);
+  int first = op->num_operands - BACKWARD_EXTRAS;
   for (int i = 0; i < BACKWARD_EXTRAS; i++) {
-    const ap_type *given = op->tensors[num_inputs(op) + i],
-                  *wanted = i == 1 ? &lse : op->tensors[Q];
+    const ap_type *given = op->tensors[first + i], *wanted = i == 1 ? &lse : op->tensors[Q];
     if (given->dtype != wanted->dtype || !ap_type_same_shape(given, wanted))
       return ap_fail(err, AP_INVALID, "needs %s for operand %d", ap_shape_phrase(wanted).text,
-                     num_inputs(op) + i);
+                     first + i);
   }
   results[K] = results[V] = *op->tensors[K];
   results[MASK] = scores_of(op);
@@ -103,23 +120,44 @@ static void attention_rule(const ap_op *op, ap_rule *rule) {
   }
 }
 
+static MlirValue build_row_numbers(ap_builder *b, const ap_op *op) {
+  ap_type rows = lse_of(op);
+  rows.layout = op->tensors[Q]->layout;
+  MlirValue numbers = ap_build_iota(b, &rows, BATCH);
+  for (int dim = HEADS; dim <= ROWS; dim++) {
+    numbers = AP_MUL(b, numbers, ap_build_constant(b, AP_I64, (double)rows.shape[dim]));
+    numbers = AP_ADD(b, numbers, ap_build_iota(b, &rows, dim));
+  }
+  return numbers;
+}
+
+#define SAME_ATTRS(op) {*ap_attr_of(op, "causal"), *ap_attr_of(op, "p"), *ap_attr_of(op, "id")}
+
+enum { SAVED_LSE, SAVED_ROW_NUMBERS };
+
 static void attention_expand(ap_expansion *x) {
-  MlirValue results[2];
-  x->result = AP_BUILD(x->builder, "ap.attention_forward", .num_operands = x->op->num_operands,
-                       .operands = x->operands, .attrs = {*ap_attr_of(x->op, "causal")},
-                       .num_results = 2, .results = results);
-  x->saved[0] = results[1];
+  int count = x->op->num_operands;
+  MlirValue operands[MASK + 2], results[2];
+  memcpy(operands, x->operands, (size_t)count * sizeof *operands);
+  if (ap_attr_of(x->op, "p")->name)
+    operands[count++] = x->saved[SAVED_ROW_NUMBERS] = build_row_numbers(x->builder, x->op);
+  x->result =
+      AP_BUILD(x->builder, "ap.attention_forward", .num_operands = count, .operands = operands,
+               .attrs = SAME_ATTRS(x->op), .num_results = 2, .results = results);
+  x->saved[SAVED_LSE] = results[1];
 }
 
 static void attention_gradient(ap_backward *g) {
   int count = g->op->num_operands;
-  MlirValue operands[MASK + 1 + BACKWARD_EXTRAS];
+  MlirValue operands[MASK + 2 + BACKWARD_EXTRAS];
   memcpy(operands, g->operands, (size_t)count * sizeof *operands);
+  if (ap_attr_of(g->op, "p")->name)
+    operands[count++] = g->saved[SAVED_ROW_NUMBERS];
   operands[count++] = g->result;
-  operands[count++] = g->saved[0];
+  operands[count++] = g->saved[SAVED_LSE];
   operands[count++] = g->grad;
   AP_BUILD(g->builder, "ap.attention_backward", .num_operands = count, .operands = operands,
-           .attrs = {*ap_attr_of(g->op, "causal")}, .num_results = ap_wants(g, MASK) ? 4 : 3,
+           .attrs = SAME_ATTRS(g->op), .num_results = ap_wants(g, MASK) ? 4 : 3,
            .results = g->grads);
   if (ap_wants(g, MASK))
     g->grads[MASK] = ap_build_sum_to(g->builder, g->grads[MASK], g->op->tensors[MASK]);
@@ -138,6 +176,9 @@ static void attention_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_
   a->backward = is_backward(op);
   a->causal = ap_attr_of(op, "causal")->number;
   a->has_mask = num_inputs(op) > MASK;
+  a->has_dropout = has_row_numbers(op);
+  a->p = ap_attr_of(op, "p")->real;
+  a->id = ap_attr_of(op, "id")->number;
   a->wants_dscores = op->num_results > MASK;
   for (int dim = 0; a->has_mask && dim < op->tensors[MASK]->rank; dim++)
     a->mask_spans[NUM_DIMS - op->tensors[MASK]->rank + dim] = op->tensors[MASK]->shape[dim] != 1;
@@ -154,21 +195,24 @@ static void attention_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_
   a->num_cuts = (int)e->cuts.count;
 }
 
-#define ATTENTION(op_name, inputs, ...)                                                            \
+#define ATTENTION(op_name, inputs, optional_inputs, ...)                                           \
   {.name = (op_name),                                                                              \
    .min_operands = (inputs),                                                                       \
-   .max_operands = (inputs) + 1,                                                                   \
-   .attrs = {{.name = "causal", .optional = true}},                                                \
+   .max_operands = (inputs) + (optional_inputs),                                                   \
+   .attrs = {{.name = "causal", .optional = true},                                                 \
+             {.name = "p", .kind = AP_ATTR_REAL, .optional = true},                                \
+             {.name = "id", .kind = AP_ATTR_INT, .optional = true}},                               \
    .rule = attention_rule,                                                                         \
    __VA_ARGS__}
 
 const ap_op_def ap_attention_rows[] = {
-    ATTENTION("ap.attention", 3, .form = AP_FORM_COMPOSITE, .shape = attention_shape,
-              .gradient = attention_gradient, .gradient_needs_expansion = true,
-              .expand = attention_expand, .flops = attention_flops, .amp = AP_AMP_OPERANDS),
-    ATTENTION("ap.attention_forward", 3, .form = AP_FORM_KERNEL, .shape = forward_shape,
+    ATTENTION("ap.attention", 3, 1, .is_random = true, .form = AP_FORM_COMPOSITE,
+              .shape = attention_shape, .gradient = attention_gradient,
+              .gradient_needs_expansion = true, .expand = attention_expand,
+              .flops = attention_flops, .amp = AP_AMP_OPERANDS),
+    ATTENTION("ap.attention_forward", 3, 2, .form = AP_FORM_KERNEL, .shape = forward_shape,
               .max_results = 2, .kernel = attention_kernel),
-    ATTENTION("ap.attention_backward", 3 + BACKWARD_EXTRAS, .form = AP_FORM_KERNEL,
+    ATTENTION("ap.attention_backward", 3 + BACKWARD_EXTRAS, 2, .form = AP_FORM_KERNEL,
               .shape = backward_shape, .max_results = 4, .kernel = attention_kernel),
     {0},
 };

@@ -65,3 +65,13 @@ void ap_linear_rule(const ap_op *op, ap_rule *rule) {
   ap_elementwise_rule(op, rule);
   rule->linear[0] = 1;
 }
+
+ap_status ap_expect_dropout(const ap_op *op, ap_error *err) {
+  double p = ap_attr_of(op, "p")->real;
+  if (!(p >= 0 && p <= 1))
+    return ap_fail(err, AP_INVALID, "needs a p from 0 to 1");
+  int64_t id = ap_attr_of(op, "id")->number;
+  if (id < 0 || id > INT32_MAX)
+    return ap_fail(err, AP_INVALID, "needs an id from 0 to %d", INT32_MAX);
+  return AP_OK;
+}

@@ -25,6 +25,8 @@ AP_NODISCARD ap_status ap_expect_dtype(const ap_type *type, ap_dtype dtype, cons
                                        ap_error *err);
 AP_NODISCARD ap_status ap_expect_same_dtype(const ap_type *a, const ap_type *b, ap_error *err);
 AP_NODISCARD ap_status ap_expect_dim(const ap_type *type, int64_t dim, ap_error *err);
+/* Checks the attributes `p` and `id`. */
+AP_NODISCARD ap_status ap_expect_dropout(const ap_op *op, ap_error *err);
 bool ap_broadcasts_to(const ap_type *part, const ap_type *whole);
 /* Widens the shape of `*result` to what it and `other` broadcast to. */
 AP_NODISCARD ap_status ap_broadcast_with(ap_type *result, const ap_type *other, ap_error *err);

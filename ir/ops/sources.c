@@ -78,12 +78,7 @@ static int iota_element(ap_element *e, const ap_op *op, const ap_index *at) {
 }
 
 static ap_status dropout_shape(const ap_op *op, ap_type *results, ap_error *err) {
-  double p = ap_attr_of(op, "p")->real;
-  if (!(p >= 0 && p <= 1))
-    return ap_fail(err, AP_INVALID, "needs a p from 0 to 1");
-  int64_t id = ap_attr_of(op, "id")->number;
-  if (id < 0 || id > INT32_MAX)
-    return ap_fail(err, AP_INVALID, "needs an id from 0 to %d", INT32_MAX);
+  AP_TRY(ap_expect_dropout(op, err));
   return ap_float_shape(op, results, err);
 }
 

@@ -174,7 +174,7 @@ def embedding(table, ids):
     return table[ids], backward
 
 
-def attention(q, k, v, *mask, causal=False):
+def attention(q, k, v, *mask, causal=False, **of_dropout):
     batch, groups, keys, depth = k.shape
     repeats = q.shape[1] // groups
     k, v = np.repeat(k, repeats, 1), np.repeat(v, repeats, 1)
@@ -182,12 +182,14 @@ def attention(q, k, v, *mask, causal=False):
     if causal:
         scores = np.where(np.tri(q.shape[2], keys, dtype=bool), scores, -np.inf)
     weights, weights_backward = softmax(scores, dim=-1)
+    factors = dropout(np.ones(weights.shape), **of_dropout)[0] if of_dropout else 1
+    weights = weights * factors
 
     def regroup(g):
         return g.reshape(batch, groups, repeats, keys, depth).sum(2)
 
     def backward(g):
-        (of_scores,) = weights_backward(g @ flip(v))
+        (of_scores,) = weights_backward(g @ flip(v) * factors)
         scaled = of_scores / math.sqrt(depth)
         of_k, of_v = regroup(flip(scaled) @ q), regroup(flip(weights) @ g)
         return [scaled @ k, of_k, of_v, *(of_scores for _ in mask)]

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from graph import Graph
-from harness import assert_same_bits
+from harness import assert_close, assert_same_bits
 from layouts import Layout, Mesh
+from reference import Training, evaluate
 
 P = 0.25
 SHAPE = (101, 203)
@@ -47,3 +48,26 @@ def test_each_seed_and_step_has_its_own_mask(autopar, flag):
 @pytest.mark.parametrize("dims", [(("x",), ("y",)), ((), ("y", "x"))])
 def test_every_layout_has_the_same_mask(autopar, dims):
     assert_same_bits(two_dropouts(autopar, dims=dims), two_dropouts(autopar))
+
+
+@pytest.mark.parametrize(
+    ("dims", "flags"),
+    [([("x",), (), (), ()], ["--micro-batches=2"]), ([(), ("y",), ("x",), ()], ["--recompute=*"])],
+)
+def test_attention_drops_the_same_weights_however_it_is_cut(autopar, dims, flags):
+    """There are more queries and keys than a tile has."""
+    mesh, random = Mesh("m", {"x": 2, "y": 2}, list(range(4))), np.random.default_rng(0)
+    graph = Graph([mesh])
+    x = graph.argument(random.standard_normal((3, 2, 70, 4)), "ap.batch", Layout(mesh, dims))
+    q, k, v = (
+        graph.op("mul", x, graph.argument(random.standard_normal((70, 4)), "ap.param"))
+        for _ in range(3)
+    )
+    attended = graph.op("attention", q, k, v, causal=True, p=P)
+    attended.scope = "attention"
+    graph.results = [
+        graph.op("reduce", graph.op("mul", attended, x), kind="sum", dims=[0, 1, 2, 3])
+    ]
+    flags = ["--optimizer=none", "--grads", *flags]
+    run = autopar.run(autopar.write(str(graph)), *flags, inputs=graph.inputs)
+    assert_close(run.tensors, evaluate(graph, Training()), tolerance=1e-5)

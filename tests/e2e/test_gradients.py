@@ -44,6 +44,7 @@ SAMPLES = [
     ("embedding", [(6, 3), IDS], {}),
     ("attention", [Q, KV, KV], {"causal": True}),
     ("attention", [Q, KV, KV, (2, 1, 3, 3)], {}),
+    ("attention", [Q, KV, KV, (3, 3)], {"causal": True, "p": 0.25}),
     ("cross_entropy", [(2, 3, 5), LABELS], {}),
     ("dropout", [(4, 6)], {"p": 0.25}),
 ]

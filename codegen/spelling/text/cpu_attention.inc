@@ -109,6 +109,23 @@ AP_SHARED_CODE void ap_weigh(const ap_bench *b, ap_i64 count, const float *shift
   AP_FOR_QUERIES(i) total[i] += sum[i];
 }
 
+/* Fills b->mask_t, which the scores no longer need, with dropout's factors. */
+AP_SHARED_CODE void ap_draw(const ap_attention *a, const ap_bench *b, ap_i64 key, ap_i64 count) {
+  const ap_attention own = *a; /* which no store can alias */
+  ap_i64 first[AP_QUERIES];
+  for (int i = 0; i < AP_QUERIES; i++)
+    first[i] = ap_first_draw(a, b->plane, b->query + i) + key;
+  float *factors = b->mask_t;
+  for (ap_i64 j = 0; j < count; j++, factors += AP_QUERIES)
+    AP_FOR_QUERIES(i) factors[i] = ap_kept(&own, first[i] + j);
+}
+
+AP_SHARED_CODE void ap_drop(const ap_bench *b, float *tile, ap_i64 count) {
+  const float *factors = b->mask_t;
+  for (ap_i64 j = 0; j < count; j++, tile += AP_QUERIES, factors += AP_QUERIES)
+    AP_FOR_QUERIES(i) tile[i] *= factors[i];
+}
+
 AP_SHARED_CODE void ap_scale_queries(float *tile, ap_i64 rows, const float *factors) {
   for (ap_i64 j = 0; j < rows; j++, tile += AP_QUERIES)
     AP_FOR_QUERIES(i) tile[i] *= factors[i];
@@ -137,6 +154,10 @@ AP_INLINE void ap_forward_tile(const ap_attention *a, const ap_bench *b) {
       total[i] *= decay[i];
     }
     ap_weigh(b, count, shift, total);
+    if (a->has_dropout) {
+      ap_draw(a, b, key, count);
+      ap_drop(b, b->scores, count);
+    }
     if (key > 0)
       ap_scale_queries(b->sum_t, a->depth, decay);
     ap_sum_keys(a, b, ap_key_rows(a, b, a->v, key, count, b->v), count, b->scores);
@@ -203,12 +224,18 @@ AP_INLINE void ap_backward_tile(const ap_attention *a, const ap_bench *b) {
     ap_weigh(b, count, shift, unused);
     if (is_coarse)
       ap_scale_queries(b->scores, count, norm);
-    ap_sum_queries(b, b->dv + key * b->width, b->scores, count, b->dout);
     ap_dot_keys(a, b->dscores, ap_key_rows(a, b, a->v, key, count, b->v), count, b->dout_t);
+    if (a->has_dropout) {
+      ap_draw(a, b, key, count);
+      ap_drop(b, b->dscores, count);
+    }
     float *dscores = b->dscores;
     const float *weights = b->scores;
     for (ap_i64 j = 0; j < count; j++, dscores += AP_QUERIES, weights += AP_QUERIES)
       AP_FOR_QUERIES(i) dscores[i] = weights[i] * (dscores[i] - delta[i]);
+    if (a->has_dropout)
+      ap_drop(b, b->scores, count);
+    ap_sum_queries(b, b->dv + key * b->width, b->scores, count, b->dout);
     ap_sum_queries(b, b->dk + key * b->width, b->dscores, count, b->q);
     ap_sum_keys(a, b, k, count, b->dscores);
     if (a->has_dscores)

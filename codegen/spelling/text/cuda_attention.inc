@@ -143,6 +143,11 @@ AP_INLINE void ap_score(const ap_attention *a, ap_tile *tiles, ap_i64 plane, ap_
   }
 }
 
+/* What dropout multiplies a weight by, or 1 without dropout. */
+AP_INLINE float ap_factor(const ap_attention *a, ap_i64 plane, ap_i64 query, ap_i64 key) {
+  return a->has_dropout ? ap_kept(a, ap_first_draw(a, plane, query) + key) : 1.0f;
+}
+
 /* One block's work: a slab of a tile of rows of a plane. */
 struct ap_share {
   ap_i64 plane, row, column;
@@ -176,6 +181,9 @@ template <typename T, int CHUNKS> AP_INLINE void ap_attend(const ap_attention *a
         const float shift = ap_shift(top[i]), decay = ap_weight(before - shift);
         total[i] *= decay;
         AP_FOR_4(j) total[i] += scores[i][j] = ap_weight(scores[i][j] - shift);
+        AP_FOR_4(j) {
+          scores[i][j] *= ap_factor(a, at.plane, at.row + ap_patch_row(i), key + ap_patch_column(j));
+        }
         AP_FOR_CHUNKS(chunk) AP_FOR_4(j) sums[chunk][i][j] *= decay;
       }
       const ap_rows v = ap_rows_of(a->v, ap_kv_plane(a, at.plane), a->keys, key);
@@ -249,7 +257,9 @@ AP_INLINE void ap_attend_dq(const ap_attention *a, ap_query_facts *all_facts) {
         ap_dot<T>(a, tiles, dout, ap_rows_of(a->v, kv_plane, a->keys, key), dscores);
         AP_FOR_4(i) AP_FOR_4(j) {
           const float weight = ap_weight(scores[i][j] - facts[i].shift) * facts[i].norm;
-          dscores[i][j] = weight * (dscores[i][j] - facts[i].delta);
+          const float factor =
+              ap_factor(a, at.plane, at.row + ap_patch_row(i), key + ap_patch_column(j));
+          dscores[i][j] = weight * (dscores[i][j] * factor - facts[i].delta);
         }
         const ap_rows k = ap_rows_of(a->k, kv_plane, a->keys, key);
         ap_sum_rows<T, CHUNKS>(a, tiles, dscores, k, at.column, sums);
@@ -288,7 +298,10 @@ AP_INLINE void ap_attend_dkv(const ap_attention *a, const ap_query_facts *all_fa
             facts = all_facts[q.first + ap_patch_column(j)];
           AP_FOR_4(i) {
             weights[i][j] = ap_weight(weights[i][j] - facts.shift) * facts.norm;
-            dscores[i][j] = weights[i][j] * (dscores[i][j] - facts.delta);
+            const float factor =
+                ap_factor(a, plane, query + ap_patch_column(j), at.row + ap_patch_row(i));
+            dscores[i][j] = weights[i][j] * (dscores[i][j] * factor - facts.delta);
+            weights[i][j] *= factor;
           }
         }
         ap_sum_rows<T, CHUNKS>(a, tiles, weights, dout, at.column, dv);

@@ -198,12 +198,14 @@ AP_INLINE void ap_put(int is_bf16, void *tensor, ap_i64 at, float value) {
 #define AP_TILE 64
 
 typedef struct ap_attention {
-  int is_bf16, causal, has_mask, has_dscores;
-  float scale;
+  int is_bf16, causal, has_mask, has_dscores, has_dropout;
+  float scale, p, kept;
+  const ap_control *control;
+  ap_i64 id;
   ap_i64 batch, heads, kv_heads, queries, keys, depth, group;
   ap_i64 first_head, first_kv_head, first_query;
   int mask_spans[4];
-  void *q, *k, *v, *mask, *out, *lse, *dout, *dq, *dk, *dv, *dscores;
+  void *q, *k, *v, *mask, *rows, *out, *lse, *dout, *dq, *dk, *dv, *dscores;
 } ap_attention;
 
 /* A plane counts the local heads of all of the batch. */
@@ -223,6 +225,16 @@ AP_INLINE ap_i64 ap_mask_at(const ap_attention *a, ap_i64 plane, ap_i64 query, a
   at = a->mask_spans[1] ? at * a->heads + plane % a->heads : at;
   at = a->mask_spans[2] ? at * a->queries + query : at;
   return a->mask_spans[3] ? at * a->keys + key : at;
+}
+
+/* The index of the first draw of a query's weights. Past the last query it is of no account. */
+AP_INLINE ap_i64 ap_first_draw(const ap_attention *a, ap_i64 plane, ap_i64 query) {
+  return query < a->queries ? ((const ap_i64 *)a->rows)[plane * a->queries + query] * a->keys : 0;
+}
+
+/* What dropout multiplies a weight by. */
+AP_INLINE float ap_kept(const ap_attention *a, ap_i64 draw) {
+  return ap_select(ap_uniform(a->control, a->id, draw) >= a->p, a->kept, 0.0f);
 }
 
 AP_INLINE ap_i64 ap_tiles(ap_i64 count) { return (count + AP_TILE - 1) / AP_TILE; }
