@@ -1,9 +1,13 @@
-"""Prints the totals of a meson test log, counting the cases inside each test program."""
+"""Prints the totals of a meson test log, counting the cases inside each test program.
+
+Further arguments are outputs of pytest. One that is missing, or has no totals, is a failure.
+"""
 
 import json
 import re
 import sys
 from collections import Counter
+from pathlib import Path
 
 CHECK_TOTALS = re.compile(r"^\d+%: Checks: (\d+), Failures: (\d+), Errors: (\d+)$", re.MULTILINE)
 LIT_TOTAL = re.compile(r"^  (?P<word>[A-Z][a-zA-Z ]*?) *: +(?P<count>\d+) \(", re.MULTILINE)
@@ -48,6 +52,9 @@ def main() -> None:
         for line in log:
             test = json.loads(line)
             totals += cases_of(test["result"], test.get("stdout", ""))
+    for path in map(Path, sys.argv[2:]):
+        output = path.read_text(errors="replace") if path.exists() else ""
+        totals += reported_cases(output) or Counter(failed=1)
     print(f"{totals['passed']} passed, {totals['failed']} failed, {totals['skipped']} skipped")
 
 

@@ -22,6 +22,9 @@ INLINE_LIMIT = 1 << 14
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     """A temporary name, which takes the place of `path` if all goes well."""
+    if path.exists() and not path.is_file():
+        raise Error(f"cannot write {path}: it is no regular file")
+    path = path.resolve()
     if not path.parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")

@@ -161,16 +161,17 @@ class Plan:
         return dict(json.loads(_text_from("ap_plan_report", self.handle, rank, compile_seconds)))
 
 
-def _close(session: c_void_p, plan: Plan) -> None:
-    """Holds on to the plan, which must outlive its session."""
-    _call("ap_session_close", session)
+def _close(session: c_void_p, plan: Plan, process: int) -> None:
+    """Holds on to the plan, which must outlive its session. A fork has none of its threads."""
+    if os.getpid() == process:
+        _call("ap_session_close", session)
 
 
 class Session:
     def __init__(self, plan: Plan, seed: int, timeout: float) -> None:
         self._plan = plan
         self._handle = _made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
-        self.close = weakref.finalize(self, _close, self._handle, plan)
+        self.close = weakref.finalize(self, _close, self._handle, plan, os.getpid())
 
     @property
     def first_rank(self) -> int:

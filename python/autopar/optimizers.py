@@ -22,7 +22,7 @@ REFUSED_OPTIONS = ("amsgrad", "maximize", "dampening", "differentiable")
 
 
 @dataclass(frozen=True)
-class Row:
+class _Row:
     """The parameters that are updated alike."""
 
     group: int
@@ -42,7 +42,7 @@ class Optimizer:
         self._has_momentum = any(group.get("momentum") for group in optimizer.param_groups)
         self._members = self._list_members()
         self._states: dict[Source, Mapping[str, Any]] = {}
-        self.rows: list[Row] = []
+        self._rows: list[_Row] = []
         self._assign_rows(program)
         self.table()
 
@@ -63,10 +63,10 @@ class Optimizer:
                 if not source.is_trained or source in self._states:
                     continue
                 state = self._states[source] = self._optimizer.state.get(parameter, {})
-                row = Row(index, int(state.get("step", 0)))
-                if row not in self.rows:
-                    self.rows.append(row)
-                source.group = self.rows.index(row)
+                row = _Row(index, int(state.get("step", 0)))
+                if row not in self._rows:
+                    self._rows.append(row)
+                source.group = self._rows.index(row)
         for source in sources.values():
             source.is_trained = source in self._states
         if not self._states:
@@ -86,6 +86,20 @@ class Optimizer:
                     for name, part in source.split(state[key]).items():
                         yield f"{name}.{key}", part
 
+    def earlier_steps(self) -> dict[str, int]:
+        """By parameter."""
+        return {x.name: self._rows[x.group or 0].earlier_steps for x in self._states}
+
+    def set_earlier_steps(self, steps: Mapping[str, int]) -> None:
+        for index, row in enumerate(self._rows):
+            counts = {steps.get(x.name, 0) for x in self._states if x.group == index}
+            if len(counts) > 1:
+                raise Error(
+                    f"the parameters of group {row.group} had taken unequal steps in PyTorch when "
+                    "the checkpoint's trainer was made; give this one that optimizer's state too"
+                )
+            self._rows[index] = _Row(row.group, counts.pop())
+
     @property
     def learning_rate(self) -> float:
         return float(self._optimizer.param_groups[0]["lr"])
@@ -98,10 +112,10 @@ class Optimizer:
                 "Load trainer.state_dict() into the model, and parallelize it again"
             )
         return torch.tensor(
-            [self._columns(row) for row in self.rows], device="cpu", dtype=torch.float32
+            [self._columns(row) for row in self._rows], device="cpu", dtype=torch.float32
         )
 
-    def _columns(self, row: Row) -> list[float]:
+    def _columns(self, row: _Row) -> list[float]:
         group = self._optimizer.param_groups[row.group]
         for option in REFUSED_OPTIONS:
             if group.get(option):

@@ -21,7 +21,7 @@ from .importer.index_limits import find_index_limits
 from .importer.program import Kind, Program, Source
 from .importer.text import write_program
 from .layouts import TENSOR_AXIS, Layout, shard_rules
-from .optimizers import GROUP_TABLE, Optimizer, Row
+from .optimizers import GROUP_TABLE, Optimizer
 
 HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
 NOTE, NOTE_VERSION = "python.state", 1
@@ -167,13 +167,10 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint folder, which a trainer with any other strategy can load."""
-        rows = self._optimizer.rows if self._optimizer else []
         note = {
             "version": NOTE_VERSION,
             "buffers": {x.name: self._fetch(x).flatten().tolist() for x in self._written},
-            "earlier_steps": {
-                x.name: rows[x.group].earlier_steps for x in self._held if x.group is not None
-            },
+            "earlier_steps": self._optimizer.earlier_steps() if self._optimizer else {},
         }
         self._session.set_note(NOTE, json.dumps(note))
         self._session.save(path)
@@ -182,14 +179,15 @@ class Trainer:
         """Goes on from a checkpoint. The optimizer's settings and any scheduler are not in it."""
         self._session.load(path)
         note = json.loads(self._session.note(NOTE) or "{}")
+        if note.get("version", NOTE_VERSION) != NOTE_VERSION:
+            self.close()
+            raise Error(f"{path} was written by a newer version of the package")
         for source in self._written:
             if (values := note.get("buffers", {}).get(source.name)) is not None:
-                self._feed(source, torch.tensor(values).reshape(source.tensor.shape))
-        for source in self._held:
-            if self._optimizer and source.group is not None:
-                rows = self._optimizer.rows
-                earlier = note.get("earlier_steps", {}).get(source.name, 0)
-                rows[source.group] = Row(rows[source.group].group, earlier)
+                buffer = torch.tensor(values, dtype=source.tensor.dtype, device="cpu")
+                self._feed(source, buffer.reshape(source.tensor.shape))
+        if self._optimizer:
+            self._optimizer.set_earlier_steps(note.get("earlier_steps", {}))
 
     def close(self) -> None:
         """Frees the ranks' memory and threads now, rather than when the trainer is collected."""

@@ -115,9 +115,10 @@ def test_attention_and_the_norms_are_single_ops(tmp_path):
 
 
 def test_gpt2_needs_no_mask_and_has_one_gelu_op(tmp_path):
-    ops = exported_ops(tmp_path, gpt2(), text_batch() | {"use_cache": False})
+    ops = exported_ops(tmp_path, gpt2(dropout=0.1), text_batch() | {"use_cache": False})
     assert len(ops["gelu_tanh"]) == 2 and "tanh" not in ops
-    assert all("causal" in line and line.count("%") == 4 for line in ops["attention"])
+    for line in ops["attention"]:
+        assert "{causal, p = 0.1," in line and line.count("%") == 4
 
 
 def test_a_tied_weight_is_split_under_either_name_and_labels_are_not_the_ids():

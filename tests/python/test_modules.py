@@ -78,6 +78,28 @@ def test_buffers_change_with_each_step_and_are_in_a_checkpoint(tmp_path):
     assert trainer.step(**batches[0]) == loss
 
 
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2))
+        self.register_buffer("average", torch.zeros(2))
+
+    def forward(self, x):
+        self.average = self.average / 2 + (x * self.weight).detach() / 2
+        return (x * self.weight - 3 * self.average).square().sum()
+
+
+def test_a_stored_checkpoint_of_version_1_goes_on():
+    """It was saved after two steps in PyTorch, and then one in a trainer."""
+    model, batch = Averaging(), {"x": torch.tensor([1.0, -2.0])}
+    optimizer = adamw(model)
+    trainer = autopar.parallelize(model, batch, optimizer=optimizer)
+    trainer.load(Path(__file__).parent / "data/checkpoint-1")
+    wanted = [eager_step(model, optimizer, batch) for _ in range(5)]
+    assert [trainer.step(**batch) for _ in range(2)] == pytest.approx(wanted[3:], rel=1e-5)
+    assert_same_state(trainer.state_dict(), model.state_dict(), tolerance=1e-6)
+
+
 def test_dropout_keeps_the_mean_and_drops_whole_channels():
     def loss(model, x):
         return (F.dropout(x, 0.25) * model.elements + F.dropout1d(x, 0.5) * model.channels).sum()

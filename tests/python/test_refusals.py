@@ -65,14 +65,24 @@ def hooks_a_gradient(model, x):
         (lambda m, x: m.net(x).sum() if x.sum() > 0 else 0, "torch.export cannot trace"),
         (lambda m, x: Reversal.apply(m.net(x)).sum(), "autograd.Function.* uses Reversal"),
         (lambda m, x: checkpoint(torch.sum, m.net(x), use_reentrant=True), "use_reentrant=False"),
-        (lambda m, x: m.net(x).sum() + m.net.bias.data.add_(1).sum(), "writes to 'net.bias'"),
-        (clips_its_weight, "clamp_ under no_grad"),
+        (lambda m, x: m.net(x).sum() + m.net.bias.data.add_(1).sum(), "add_ changes a tensor"),
+        (lambda m, x: (y := m.net(x)).detach()[0].round_().sum() + y.sum(), "round_ changes a"),
+        (clips_its_weight, r"test_refusals.py:\d+: clamp_ changes a tensor that has a gradient"),
         (hooks_a_gradient, "hook"),
     ],
 )
 def test_models(function, message):
     with pytest.raises(autopar.Error, match=message):
         autopar.parallelize(Loss(function, net=nn.Linear(6, 3)), {"x": BATCH["x"]})
+
+
+def test_a_weight_that_is_a_view_of_another():
+    model = regression(nn.Linear(6, 3), nn.Linear(3, 6), nn.Linear(6, 3))
+    model.net[1].weight = nn.Parameter(model.net[0].weight.t())
+    with pytest.raises(
+        autopar.Error, match="'net.0.weight' and 'net.1.weight' are different views"
+    ):
+        autopar.parallelize(model, BATCH)
 
 
 def test_half_precision():

@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ..errors import Error
 from . import views
 from .capture import PREFIX, capture
-from .graph import HELD_AS, Value, constant, stamp
+from .graph import HELD_AS, Value, constant, plain_torch, stamp
 from .inputs import Inputs
 from .lowering import lower_graph
 from .patterns import recognise_patterns
@@ -49,13 +49,18 @@ def _model_sources(model: nn.Module, written: set[str]) -> dict[str, Source]:
         (Kind.BUFFER, n, x) for n, x in buffers.items() if x.is_meta or identity_of(x) in changing
     ]
     by_identity: dict[Hashable, Source] = {}
+    by_address: dict[int, str] = {}
     for kind, name, tensor in tensors:
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             raise Error(f"'{name}' has a hook on its gradient, which a compiled step cannot call")
         if tied := by_identity.get(identity_of(tensor)):
             tied.names.append(name)
-        else:
-            by_identity[identity_of(tensor)] = _source(name, kind, tensor)
+            continue
+        if tensor.data_ptr() and (other := by_address.setdefault(tensor.data_ptr(), name)) != name:
+            raise Error(
+                f"'{other}' and '{name}' are different views of one tensor; use one of them"
+            )
+        by_identity[identity_of(tensor)] = _source(name, kind, tensor)
     return {name: source for source in by_identity.values() for name in source.names}
 
 
@@ -104,12 +109,14 @@ def import_model(model: nn.Module, example: Mapping[str, Any]) -> Program:
     loss_node, written = _outputs(exported, model)
     held = _model_sources(model, set(written))
     values = _placeholders(exported, given, held)
-    loss, *buffers = lower_graph(exported.graph, values, [loss_node, *written.values()])
+    with plain_torch():
+        loss, *buffers = lower_graph(exported.graph, values, [loss_node, *written.values()])
 
     results = {"loss": views.reshape(loss, ())}
     stamp(results["loss"], loss.origin)
     for name, value in zip(written, buffers, strict=True):
         results[f"{held[name].name}.next"] = value
-    recognise_patterns(results.values())
+    with plain_torch():
+        recognise_patterns(results.values())
     sources = [*given, *dict.fromkeys(held.values())]
     return Program(inputs, sources, results, captured.checkpointed)

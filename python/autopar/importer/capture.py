@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from .ops import LOWERINGS
 
 PREFIX = "model."  # of the names in the exported program
 PLACE = "autopar.place"  # the key of a node's file and line
+IN_PLACE = re.compile(r"(?!requires_grad|detach).*[^_]_|__setitem__|__i(add|sub|mul|truediv|pow)__")
 NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
@@ -77,6 +79,11 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _refusal(cause: str) -> Error:
+    file, line = _calling_line()
+    return Error(f"{file}:{line}: {cause}")
+
+
 def _calling_line() -> tuple[str, int]:
     """The innermost one outside PyTorch. The export's own traces only have `forward` methods."""
     places = ((frame.f_code.co_filename, frame.f_lineno) for frame in _callers())
@@ -89,6 +96,26 @@ class _Watcher(torch.overrides.TorchFunctionMode):
     It also turns no_grad, inference_mode and `.data` into `detach`, which survives the export.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.detached: dict[
+            int, Tensor
+        ] = {}  # by id; each shares the memory of one with a gradient
+
+    def check_write(self, name: str, target: Tensor) -> None:
+        """PyTorch lets the gradient pass such a write unchanged, and the export would not."""
+        is_detached = any(id(x) in self.detached for x in (target, target._base))
+        if is_detached or (target.requires_grad and not torch.is_grad_enabled()):
+            raise _refusal(
+                f"{name} changes a tensor that has a gradient, under no_grad or detached"
+            )
+
+    def detach(self, x: Tensor) -> Tensor:
+        detached = x.detach()
+        if x.requires_grad:
+            self.detached[id(detached)] = detached
+        return detached
+
     def __torch_function__(
         self,
         function: Callable[..., Any],
@@ -97,19 +124,40 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name == "__get__" and getattr(function, "__self__", None) is Tensor.data:
-            return args[0].detach()
+        is_data = getattr(function, "__self__", None) is Tensor.data
+        if is_data and name == "__set__":
+            raise _refusal("torch.export drops an assignment to .data")
         if function is Tensor.register_hook:
-            raise Error("torch.export drops the hook that the model puts on a tensor's gradient")
-        if not torch.is_grad_enabled():
-            in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-            if in_place and args and isinstance(args[0], Tensor) and args[0].requires_grad:
-                raise Error(f"the model calls {name} under no_grad on a tensor that has a gradient")
+            raise _refusal("torch.export drops a gradient's hook")
+        if is_data or name == "detach":
+            return self.detach(args[0])
+        if (
+            args
+            and isinstance(args[0], Tensor)
+            and (IN_PLACE.fullmatch(name) or kwargs.get("inplace"))
+        ):
+            self.check_write(name, args[0])
+        if not torch.is_grad_enabled() and name != "__get__":
             args, kwargs = pytree.tree_map_only(
-                Tensor, lambda x: x.detach() if x.requires_grad else x, (args, kwargs)
+                Tensor, lambda x: self.detach(x) if x.requires_grad else x, (args, kwargs)
             )
         with fx_traceback.annotate({PLACE: _calling_line()}):
             return function(*args, **kwargs)
+
+
+def _write_assigned_buffers(model: nn.Module, before: Mapping[str, Tensor]) -> None:
+    """The export notices a buffer that is written in place, but not one that is assigned."""
+    assigned = {}
+    for name, new in model.named_buffers(remove_duplicate=False):
+        if (old := before.get(name, new)) is not new:
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise Error(
+                    f"the model's forward changes the shape or dtype of the buffer '{name}'"
+                )
+            assigned[name] = new.detach().clone()
+    for name, new in assigned.items():
+        owner, _, attribute = name.rpartition(".")
+        model.get_submodule(owner)._buffers[attribute] = before[name].copy_(new)
 
 
 class _Loss(nn.Module):
@@ -121,9 +169,11 @@ class _Loss(nn.Module):
         self.keywords = inputs.keywords
 
     def forward(self, *tensors: Tensor) -> Tensor:
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
         with _Watcher():
             loss = _loss_of(self.model(**self.keywords(tensors)))
         _refuse_own_gradients(loss)
+        _write_assigned_buffers(self.model, buffers)
         return loss
 
 

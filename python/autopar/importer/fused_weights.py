@@ -11,6 +11,8 @@ from . import views
 from .graph import Value, in_order
 from .program import Kind, Program, Source
 
+MAX_PARTS = 12  # a product that is cut finer is no fusion of projections
+
 
 def _users_of(program: Program) -> dict[Value, list[Value]]:
     users: dict[Value, list[Value]] = defaultdict(list)
@@ -31,7 +33,8 @@ def _tiled_dim(whole: Value, users: list[Value]) -> int | None:
     if len(dims) != 1 or (dim := dims.pop()) is None:
         return None
     spans = [(0, 0), *sorted(set(map(_span, users))), (whole.shape[dim], 0)]
-    return int(dim) if all(a[1] == b[0] for a, b in itertools.pairwise(spans)) else None
+    is_tiled = all(a[1] == b[0] for a, b in itertools.pairwise(spans))
+    return int(dim) if is_tiled and len(spans) - 2 <= MAX_PARTS else None
 
 
 def _is_stored(x: Value, rank: int, weights: set[Value]) -> bool:

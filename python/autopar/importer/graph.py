@@ -1,6 +1,7 @@
 """A program while it is imported: values that point to their operands."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -94,6 +95,13 @@ class Value:
 
 
 Operand: TypeAlias = Value | Number
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Constants are computed on the CPU and in their own dtypes, whatever the caller has set."""
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def held_as(dtype: torch.dtype) -> torch.dtype:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import Error
 from . import views
-from .graph import Value, in_order
+from .graph import Value, in_order, plain_torch
 from .ops.losses import IGNORED_LABEL
 from .program import Kind, Program
 
@@ -60,6 +60,7 @@ def _bound_of(value: Value) -> int | None:
     return value.attrs["bound"] if value.op == "check_index" else None
 
 
+@plain_torch()
 def find_index_limits(program: Program) -> list[IndexLimit]:
     limits = []
     for value in in_order(program.results.values()):

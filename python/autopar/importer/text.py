@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import views
-from .graph import HELD_AS, Origin, Shape, Value, compact, in_order
+from .graph import HELD_AS, Origin, Shape, Value, compact, in_order, plain_torch
 from .program import Kind, Program, Source
 
 ELEMENT_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.int64: "i64", torch.bool: "i1"}
@@ -158,6 +158,7 @@ def _marks(source: Source) -> list[str]:
     return ["ap.param"] + ([] if source.group is None else [_attribute("ap.group", source.group)])
 
 
+@plain_torch()
 def write_program(program: Program, inline_limit: int) -> Text:
     """A table of constants with more elements than the limit becomes an argument."""
     writer = _Writer(inline_limit)

@@ -119,7 +119,7 @@ def attention(
     usual_scale = 1 / math.sqrt(q.shape[-1])
     scale = usual_scale if scale is None else scale
     is_regular = q.rank == k.rank <= 4 and k.shape == v.shape and q.shape == tuple(out.shape)
-    if dropout_p or not is_regular or (q.rank == 4 and q.shape[0] != k.shape[0]):
+    if not is_regular or (q.rank == 4 and q.shape[0] != k.shape[0]):
         return _unfused(q * scale, k, v, mask, causal, dropout_p)
 
     q, k, v = (views.with_rank(x, 4) for x in (q, k, v))
@@ -128,5 +128,6 @@ def attention(
     grouped = [_before_repeating(x) for x in (k, v)]
     operands = [q, *(grouped if grouped[0].shape == grouped[1].shape else (k, v))]
     operands += [] if mask is None else [mask]
-    result = Value("attention", q.shape, q.dtype, tuple(operands), {"causal": causal})
+    attrs = {"causal": causal, "p": float(dropout_p) or False}
+    result = Value("attention", q.shape, q.dtype, tuple(operands), attrs)
     return views.reshape(result, out.shape)

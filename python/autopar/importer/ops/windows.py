@@ -106,7 +106,7 @@ def average_pool(
         return _windows(y, out.shape[-2:], size, stride or size, padding, [1])
 
     # Pooling ones tells what each window's sum is divided by, whatever the options.
-    ones = torch.ones(1, *x.shape[-2:])
+    ones = torch.ones(1, *x.shape[-2:], dtype=torch.float32)
     means = aten.avg_pool2d(ones, size, stride, *options)[0]
     shares = means / aten.avg_pool2d(ones, size, stride, padding, any(options[1:2]), True, 1)[0]
     return reduce("sum", sums(x), [-2, -1]) * constant(shares.to(x.dtype))
@@ -115,7 +115,7 @@ def average_pool(
 def _resample(op: Any, out: Tensor, x: Value, counts: Sequence[int] | None, *options: Any) -> Value:
     """Along each of the last two dims, it is a product with what the op makes of the identity."""
     for i in (1, 0):
-        identity = torch.eye(x.shape[-1])[:, None, None, :]
+        identity = torch.eye(x.shape[-1], dtype=torch.float32)[:, None, None, :]
         if counts is None:
             shares = op(identity, None, *options[:-1], [1.0, options[-1][i]])
         else:
