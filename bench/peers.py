@@ -13,7 +13,7 @@ def set_up(folder: Path) -> Path:
     python, installed = folder / "bin/python", folder / REQUIREMENTS.name
     wanted = REQUIREMENTS.read_text()
     if not installed.exists() or installed.read_text() != wanted:
-        print(f"Installing PyTorch and JAX, about 7 GB, in {folder}", file=sys.stderr)
+        print(f"Installing PyTorch and JAX, about 8 GB, in {folder}", file=sys.stderr)
         output_of(sys.executable, "-m", "venv", folder)
         output_of(python, "-m", "pip", "install", "--requirement", REQUIREMENTS)
         installed.write_text(wanted)

@@ -81,7 +81,7 @@ AP_NODISCARD ap_status ap_cuda_backend_open(const ap_plan *plan, int64_t local_r
                                             ap_backend **out_backend);
 
 /* Before any device opens: only `ranks` of the local ranks run on this process's cores. */
-void ap_cpu_backend_share_cores(ap_backend *backend, int64_t ranks);
+void ap_cpu_backend_share_cores(ap_backend *base, int64_t ranks);
 
 /* Builds the plan's kernels for each of a list such as "sm_80,sm_90", and makes them its images.
  * Needs NVRTC, but no GPU and no driver. On failure the plan keeps the images that it had. */
