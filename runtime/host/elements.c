@@ -135,6 +135,16 @@ void ap_copy_past_cache(void *target, const void *source, int64_t bytes) {
   memcpy((char *)target + done, (const char *)source + done, (size_t)(bytes - done));
 }
 
+/* The prefetcher follows each lane by itself, so more lines are on their way at once. */
+void ap_copy_from_afar(void *target, const void *source, int64_t bytes) {
+  enum { LINE = 64, LANES = 4, LEAST_BYTES = 64 << 10 };
+  int64_t lane = bytes < LEAST_BYTES ? 0 : bytes / LANES / LINE * LINE, done = LANES * lane;
+  for (int64_t at = 0; at < lane; at += LINE)
+    for (int i = 0; i < LANES; i++)
+      memcpy((char *)target + i * lane + at, (const char *)source + i * lane + at, LINE);
+  memcpy((char *)target + done, (const char *)source + done, (size_t)(bytes - done));
+}
+
 static void copy_run(const ap_copy *copy, const char *source, char *target, int64_t count) {
   if (!copy->reduces) {
     memcpy(target, source, (size_t)(count * ap_dtype_bytes(copy->dtype)));

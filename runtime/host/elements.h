@@ -44,8 +44,10 @@ typedef struct ap_run_reduction {
 
 void ap_reduce_runs(const ap_run_reduction *job);
 
-/* As memcpy(), but faster where the target would not stay in the cache anyway. */
+/* As memcpy(), but faster where the target would not stay in the cache anyway, and where the source
+ * is in another core's cache. */
 void ap_copy_past_cache(void *target, const void *source, int64_t bytes);
+void ap_copy_from_afar(void *target, const void *source, int64_t bytes);
 
 /* Unless it reduces, the data need not be aligned. */
 void ap_host_copy(const ap_copy *copy);

@@ -2,8 +2,8 @@
  *
  * In a collective the members post their calls and meet; each then does its own share, and they
  * meet again before any buffer may change. An all-reduce's share is one slice, reduced once and
- * stored to every member, so all get the same bits. In an exchange a sender offers its messages,
- * and waits until their receivers have copied them. */
+ * stored to every member, so all get the same bits; a broadcast is shared likewise. In an exchange
+ * a sender offers its messages, and waits until their receivers have copied them. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -15,7 +15,12 @@
 #include "runtime/host/machine.h"
 #include "runtime/transport/transport.h"
 
-enum { MOST_THREADS = 4096, CACHE_LINE_BYTES = 64, MOST_CACHED_BYTES = 6 << 20 };
+enum {
+  MOST_THREADS = 4096,
+  CACHE_LINE_BYTES = 64,
+  TILE_BYTES = 16 << 10,
+  MOST_CACHED_BYTES = 6 << 20
+};
 
 typedef struct group {
   _Atomic int64_t arrived, meetings;
@@ -143,7 +148,18 @@ static void copy_bytes(void *target, const void *source, int64_t bytes, int64_t 
   if (total_bytes > MOST_CACHED_BYTES)
     ap_copy_past_cache(target, source, bytes);
   else
-    memcpy(target, source, (size_t)bytes);
+    ap_copy_from_afar(target, source, bytes);
+}
+
+/* The rank reads one slice of the root's source once, and stores it to every member. */
+static void broadcast_share(const seat *s, const char *source, int64_t bytes) {
+  ap_range tiles = ap_cut_range(ap_ceil_div(bytes, TILE_BYTES), s->size, s->index);
+  for (int64_t tile = tiles.offset; tile < tiles.offset + tiles.extent; tile++) {
+    int64_t at = tile * TILE_BYTES;
+    for (int64_t i = 0; i < s->size; i++)
+      copy_bytes((char *)s->self->targets[i] + at, source + at, ap_min(TILE_BYTES, bytes - at),
+                 bytes);
+  }
 }
 
 static void do_share(const seat *s, const ap_collective *call) {
@@ -172,7 +188,7 @@ static void do_share(const seat *s, const ap_collective *call) {
     ap_reduce_runs(&job);
     break;
   case AP_STEP_BROADCAST:
-    copy_bytes(call->target, self->sources[call->root], bytes, bytes);
+    broadcast_share(s, self->sources[call->root], bytes);
     break;
   default: {
     int64_t offset = call->kind == AP_STEP_ALL_TO_ALL ? s->index * bytes : 0;
