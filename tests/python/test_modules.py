@@ -128,6 +128,8 @@ def test_a_checkpointed_module_is_recomputed():
 
 def test_inputs_may_be_nested_or_no_tensors_and_the_model_is_left_alone():
     def loss(model, pair, scale, unused):
+        if torch.rand([]) < 0.0:  # a LayerDrop that is switched off
+            return None
         return {"loss": (model.net(pair[0]) - pair[1]["y"]).abs().mean()[None] * scale}
 
     model, (batch,) = Loss(loss, net=nn.Linear(6, 3)), regression_batches(1)

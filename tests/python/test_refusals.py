@@ -13,13 +13,33 @@ from torch.utils.checkpoint import checkpoint
 BATCH = regression_batches(1)[0]
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+@torch.library.custom_op("autopar_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
 class Unusual(nn.Module):
     def forward(self, x):
         x.cumprod(0)
         x = x.sort().values
         x = x + torch.rand(3)
         x = x + x[x > 0].sum()
-        return x + x.double().sum().float()
+        x = x + x.double().sum().float()
+        x = Reversal.apply(x)
+        return twice(x)
 
 
 def test_all_unsupported_ops_are_listed_with_module_and_line():
@@ -31,19 +51,10 @@ def test_all_unsupported_ops_are_listed_with_module_and_line():
         (op.op.split()[0], op.line - start) for op in refusal.value.ops if op.module == "net.1"
     }
     assert found >= {("aten.sort", 2), ("aten.rand", 3), ("aten.index", 4), ("aten._to_copy", 5)}
+    assert found >= {("Reversal", 6), ("autopar_tests.twice", 7)}
     assert "cumprod" not in str(refusal.value)
     assert f"aten.sort in module 'net.1', at {__file__}:{start + 2}" in str(refusal.value)
     assert refusal.value.ops[-1].module == "net.2.0" and "rrelu" in refusal.value.ops[-1].op
-
-
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return -gradient
 
 
 def clips_its_weight(model, x):
@@ -62,8 +73,11 @@ def hooks_a_gradient(model, x):
     ("function", "message"),
     [
         (lambda m, x: m.net(x), r"must be one float, but it gave .* \[4, 3\]"),
-        (lambda m, x: m.net(x).sum() if x.sum() > 0 else 0, "torch.export cannot trace"),
-        (lambda m, x: Reversal.apply(m.net(x)).sum(), "autograd.Function.* uses Reversal"),
+        (
+            lambda m, x: m.net(x).sum() if x.sum() > 0 else 0,
+            r"test_refusals.py:\d+: torch.export cannot",
+        ),
+        (lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [m.net(x)]).sum(), "cond"),
         (lambda m, x: checkpoint(torch.sum, m.net(x), use_reentrant=True), "use_reentrant=False"),
         (lambda m, x: m.net(x).sum() + m.net.bias.data.add_(1).sum(), "add_ changes a tensor"),
         (lambda m, x: (y := m.net(x)).detach()[0].round_().sum() + y.sum(), "round_ changes a"),
@@ -82,6 +96,13 @@ def test_a_weight_that_is_a_view_of_another():
     with pytest.raises(
         autopar.Error, match="'net.0.weight' and 'net.1.weight' are different views"
     ):
+        autopar.parallelize(model, BATCH)
+
+
+def test_a_backward_hook():
+    model = regression()
+    model.net[2].register_full_backward_hook(print)
+    with pytest.raises(autopar.UnsupportedOpsError, match="BackwardHook"):
         autopar.parallelize(model, BATCH)
 
 

@@ -110,7 +110,7 @@ def import_model(model: nn.Module, example: Mapping[str, Any]) -> Program:
     held = _model_sources(model, set(written))
     values = _placeholders(exported, given, held)
     with plain_torch():
-        loss, *buffers = lower_graph(exported.graph, values, [loss_node, *written.values()])
+        loss, *buffers = lower_graph(captured, values, [loss_node, *written.values()])
 
     results = {"loss": views.reshape(loss, ())}
     stamp(results["loss"], loss.origin)

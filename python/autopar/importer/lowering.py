@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from ..errors import UnsupportedOp, UnsupportedOpsError
-from .capture import PLACE, PREFIX
+from .capture import PREFIX, Capture
 from .graph import (
     Origin,
     Unsupported,
@@ -22,6 +22,7 @@ from .graph import (
 )
 from .ops import LOWERINGS
 from .ops.table import aten
+from .watcher import PLACE
 
 # What they give is not defined, so zeros will do.
 UNINITIALIZED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
@@ -131,11 +132,13 @@ def _needed_nodes(outputs: list[fx.Node]) -> set[fx.Node]:
     return needed
 
 
-def lower_graph(graph: fx.Graph, values: dict[fx.Node, Any], outputs: list[fx.Node]) -> list[Value]:
+def lower_graph(
+    captured: Capture, values: dict[fx.Node, Any], outputs: list[fx.Node]
+) -> list[Value]:
     """`values` starts with the placeholders."""
     needed = _needed_nodes(outputs)
-    unsupported: dict[UnsupportedOp, None] = {}
-    for order, node in enumerate(graph.nodes):
+    unsupported = dict.fromkeys(captured.unsupported)
+    for order, node in enumerate(captured.program.graph.nodes):
         if node not in needed or node in values:
             continue
         origin = _origin_of(node, order)
