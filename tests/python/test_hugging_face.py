@@ -2,16 +2,20 @@
 
 import json
 import os
+import runpy
 import subprocess
+import sys
 from pathlib import Path
 
 import autopar
 import pytest
 import torch
+import transformers
 from eager import adamw, assert_trains_alike, exported_ops
 from hugging_face import COLUMNS, MODELS, ROWS, gpt2, llama, padded_batch, text_batch
 
-BUILD = Path(os.environ.get("AUTOPAR_BUILD_DIR") or Path(__file__).parents[2] / "build").resolve()
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / os.environ.get("AUTOPAR_BUILD_DIR", "build")
 STRATEGIES = {
     "dp": {"mesh": {"dp": 2}},
     "tp": {"mesh": {"tp": 2}},
@@ -164,3 +168,23 @@ def test_dropout_does_not_depend_on_the_layout():
     assert abs(alone[0] - alone[1]) > 1e-2
     split = losses(seed=1, mesh={"dp": 2, "tp": 2}, shard={"*c_attn.weight": COLUMNS})
     assert split == pytest.approx(alone, abs=1e-5)
+
+
+def test_the_example_writes_what_from_pretrained_loads(tmp_path, monkeypatch, capsys):
+    start, output, text = tmp_path / "start", tmp_path / "output", tmp_path / "text"
+    text.write_text("the quick brown fox jumps over a lazy dog " * 5)
+    letters = {letter: i for i, letter in enumerate("\u0120abcdefghijklmnopqrstuvwxyz")}
+    tokenizer = transformers.GPT2Tokenizer(vocab=letters, merges=[])
+    tokenizer.save_pretrained(start)
+    gpt2().save_pretrained(start)
+    flags = f"--model {start} --text {text} --output {output} --steps 8 --length 12 --lr 0.01"
+    monkeypatch.setattr(sys, "argv", ["finetune_gpt2.py", *flags.split()])
+    runpy.run_path(str(ROOT / "examples/finetune_gpt2.py"), run_name="__main__")
+
+    assert "8/8" in capsys.readouterr().err
+    ids = transformers.AutoTokenizer.from_pretrained(output)("the quick brown", return_tensors="pt")
+    before, after = (
+        transformers.GPT2LMHeadModel.from_pretrained(folder)(**ids, labels=ids.input_ids).loss
+        for folder in (start, output)
+    )
+    assert after < 0.8 * before

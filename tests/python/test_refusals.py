@@ -39,7 +39,9 @@ class Unusual(nn.Module):
         x = x + x[x > 0].sum()
         x = x + x.double().sum().float()
         x = Reversal.apply(x)
-        return twice(x)
+        with torch.no_grad():
+            middle = x.median(0).values
+        return twice(x + middle)
 
 
 def test_all_unsupported_ops_are_listed_with_module_and_line():
@@ -51,7 +53,7 @@ def test_all_unsupported_ops_are_listed_with_module_and_line():
         (op.op.split()[0], op.line - start) for op in refusal.value.ops if op.module == "net.1"
     }
     assert found >= {("aten.sort", 2), ("aten.rand", 3), ("aten.index", 4), ("aten._to_copy", 5)}
-    assert found >= {("Reversal", 6), ("autopar_tests.twice", 7)}
+    assert found >= {("Reversal", 6), ("aten.median", 8), ("autopar_tests.twice", 9)}
     assert "cumprod" not in str(refusal.value)
     assert f"aten.sort in module 'net.1', at {__file__}:{start + 2}" in str(refusal.value)
     assert refusal.value.ops[-1].module == "net.2.0" and "rrelu" in refusal.value.ops[-1].op
@@ -77,7 +79,10 @@ def hooks_a_gradient(model, x):
             lambda m, x: m.net(x).sum() if x.sum() > 0 else 0,
             r"test_refusals.py:\d+: torch.export cannot",
         ),
-        (lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [m.net(x)]).sum(), "cond"),
+        (
+            lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [m.net(x)]).sum(),
+            "cond is not supported",
+        ),
         (lambda m, x: checkpoint(torch.sum, m.net(x), use_reentrant=True), "use_reentrant=False"),
         (lambda m, x: m.net(x).sum() + m.net.bias.data.add_(1).sum(), "add_ changes a tensor"),
         (lambda m, x: (y := m.net(x)).detach()[0].round_().sum() + y.sum(), "round_ changes a"),

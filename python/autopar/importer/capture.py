@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx import traceback as fx_traceback
 
 from ..errors import Error, UnsupportedOp
 from .inputs import Inputs
 from .ops import LOWERINGS
-from .watcher import Watcher, model_line
+from .watcher import PLACE, Watcher, model_line
 
 PREFIX = "model."  # of the names in the exported program
 
@@ -73,6 +73,17 @@ class _Loss(nn.Module):
         return loss
 
 
+def _place_regions(root: fx.GraphModule) -> None:
+    """The ops under an autocast take the place of their region, which has none: use the first's."""
+    for body in root.graph.find_nodes(op="get_attr"):
+        inner = getattr(root, str(body.target), None)
+        nodes = inner.graph.nodes if isinstance(inner, fx.GraphModule) else ()
+        calls = [x.meta.get("custom", {}) for x in nodes if x.op == "call_function"]
+        if places := [notes[PLACE] for notes in calls if PLACE in notes]:
+            for region in body.users:
+                region.meta["custom"] = region.meta.get("custom", {}) | {PLACE: places[0]}
+
+
 def capture(model: nn.Module, inputs: Inputs) -> Capture:
     device = next((weight.device for weight in model.parameters()), "cpu")
     # One tensor under two names would become one placeholder.
@@ -87,11 +98,13 @@ def capture(model: nn.Module, inputs: Inputs) -> Capture:
             stack.enter_context(module.register_forward_pre_hook(hook))
             stack.enter_context(module.register_forward_hook(watcher.leave_module))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(fx_traceback.preserve_node_meta())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # of PyTorch to itself
         try:
             program = torch.export.export(_Loss(model, inputs, watcher), tensors, strict=False)
+            _place_regions(program.graph_module)
             program = program.run_decompositions(decompositions)
             return Capture(program, watcher.checkpointed, watcher.unsupported)
         except Error:

@@ -60,7 +60,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self._modules = [""]  # that are running
         self._applications: dict[type, tuple[str, str, int]] = {}  # of each autograd.Function
         self._detached: dict[int, Tensor] = {}  # each shares the memory of one with a gradient
-        self._uniform: Tensor | None = None  # the last result of torch.rand
+        self._uniform: Tensor | None = None  # the last scalar from torch.rand
 
     def enter_module(self, name: str, *call: Any) -> None:
         self._modules.append(name)
@@ -115,12 +115,18 @@ class Watcher(torch.overrides.TorchFunctionMode):
         is_data = getattr(function, "__self__", None) is Tensor.data
         if is_data and name == "__set__":
             raise _refusal("torch.export drops an assignment to .data")
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            raise _refusal(f"{name} is not supported: a step has no control flow")
         if function is Tensor.register_hook:
             raise _refusal("torch.export drops a gradient's hook")
+        if function is torch._C._set_grad_enabled:
+            # Unseen by the export, whose record of it would cost the ops inside their places.
+            with torch._C.DisableTorchFunction():
+                return function(*args)
         if (is_data or name == "detach") and args:
             return self._detach(args[0])
         # Some models ask `if torch.rand([]) < layerdrop`, even where the answer is always no.
-        if name == "lt" and args[0] is self._uniform and not args[0].dim():
+        if name == "lt" and args[0] is self._uniform:
             if isinstance(args[1], int | float) and args[1] <= 0:
                 return False
         is_in_place = IN_PLACE.fullmatch(name) or kwargs.get("inplace")
@@ -133,6 +139,6 @@ class Watcher(torch.overrides.TorchFunctionMode):
             )
         with fx_traceback.annotate({PLACE: _calling_line()}):
             result = function(*args, **kwargs)
-        if function is torch.rand:
+        if function is torch.rand and not result.dim():
             self._uniform = result
         return result
