@@ -50,24 +50,31 @@ static const char *macro_name(ap_writer *w, const ap_slices *slices, int tensor)
                                    : ap_say(w, "out%d", tensor - slices->num_read);
 }
 
+/* It reads only names that start with ap_, since the statements may declare any other. */
 static void write_macro(ap_writer *w, const ap_slices *slices, int tensor) {
   const ap_sliced_tensor *t = &slices->tensors[tensor];
   const char *parameters = "", *at = "(ap_i64)0";
+  ap_line(w, "%s%s *ap_b%d = b%d;", tensor < slices->num_read ? "const " : "",
+          ap_element_type(t->dtype), tensor, tensor);
+  ap_line(w, "(void)ap_b%d;", tensor);
   for (int dim = 0; dim < t->rank; dim++) {
     const ap_sliced_dim *d = &t->dims[dim];
     if (d->is_inner)
       parameters = ap_say(w, "%s%sp%d", parameters, *parameters ? ", " : "", dim);
-    at = ap_say(w, "(%s * %s + %s)", at, ap_say_extent(w, d->extent),
+    const char *extent = ap_say(w, "ap_n%d_%d", tensor, dim);
+    ap_line(w, "const ap_i64 %s = %s;", extent, ap_say_extent(w, d->extent));
+    ap_line(w, "(void)%s;", extent);
+    at = ap_say(w, "(%s * %s + %s)", at, extent,
                 d->is_inner      ? ap_say(w, "(p%d)", dim)
                 : d->follows < 0 ? "0"
                                  : ap_say(w, "ap_at%d", d->follows));
   }
   const char *name = macro_name(w, slices, tensor);
   if (tensor < slices->num_read)
-    ap_line(w, "#define %s(%s) %s(b%d[%s])", name, parameters,
+    ap_line(w, "#define %s(%s) %s(ap_b%d[%s])", name, parameters,
             t->dtype == AP_BF16 ? "ap_widen" : "", tensor, at);
   else
-    ap_line(w, "#define %s(%s%svalue) (b%d[%s] = %s)", name, parameters, *parameters ? ", " : "",
+    ap_line(w, "#define %s(%s%svalue) (ap_b%d[%s] = %s)", name, parameters, *parameters ? ", " : "",
             tensor, at,
             t->dtype == AP_BF16 ? "ap_narrow(ap_round_bf16(value))"
             : t->dtype == AP_I1 ? "(value) != 0"

@@ -115,8 +115,10 @@ int ap_declared_element(ap_element *element, const ap_op *op, const ap_index *at
       there[dim] = result_dim(op, i, dim) < 0 ? (ap_index){0} : at[result_dim(op, i, dim)];
     args[i] = ap_element_read(element, op, i, there);
   }
-  return ap_element_formula(element, ap_result_of(op)->dtype, op->num_operands, args, "%s",
-                            filled_text(element, op));
+  /* The text may end in a comment. */
+  ap_dtype dtype = ap_result_of(op)->dtype;
+  return ap_element_formula(element, dtype, op->num_operands, args, "(%s\n)%s",
+                            filled_text(element, op), dtype == AP_I1 ? " != 0" : "");
 }
 
 static ap_sliced_dim describe_dim(ap_element *element, const ap_op *op, int tensor, int dim) {
