@@ -37,12 +37,17 @@ static ap_status convert_operand(lowering *l, ap_builder *b, MlirOperation op, i
   return AP_OK;
 }
 
-/* An op that cannot mix its operands' types computes in f32 and rounds once. The casts fuse away.
- */
-static ap_status compute_wide(lowering *l, ap_builder *b, const ap_op *op) {
+static ap_status widen_operands(lowering *l, ap_builder *b, const ap_op *op) {
   for (int i = 0; i < op->num_operands; i++)
     if (is_lowered(l, mlirOperationGetOperand(op->handle, i)))
       AP_TRY(convert_operand(l, b, op->handle, i, AP_F32));
+  return AP_OK;
+}
+
+/* An op that cannot mix its operands' types computes in f32 and rounds once. The casts fuse away.
+ */
+static ap_status compute_wide(lowering *l, ap_builder *b, const ap_op *op) {
+  AP_TRY(widen_operands(l, b, op));
   if (ap_result_of(op)->dtype != AP_F32 || ap_result_of(op)->rank == 0)
     return AP_OK;
   MlirValue result = mlirOperationGetResult(op->handle, 0);
@@ -59,8 +64,9 @@ static ap_status lower_op(lowering *l, MlirOperation handle) {
   ap_builder b = ap_builder_at(program, handle);
   ap_op op;
   AP_TRY(ap_read_op(program, handle, &op));
-  if (op.def->is_declared && op.num_results > 1)
-    return compute_wide(l, &b, &op);
+  /* Such results of an embedder's op are likely to be statistics or the loss. */
+  if (op.def->is_declared && (op.num_results > 1 || ap_result_of(&op)->rank < op.tensors[0]->rank))
+    return widen_operands(l, &b, &op);
   if (op.num_results != 1)
     return ap_fail_at(program, b.location, "--amp must come before differentiation and partition");
   for (int i = 0; op.def->amp == AP_AMP_OPERANDS && i < op.num_operands; i++)

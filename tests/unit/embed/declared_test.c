@@ -82,6 +82,14 @@ static const ap_op_spec specs[] = {
      .whole = "k",
      .attributes = {"k"},
      .kernel = "for (ap_i64 k = 0; k < $k; k++) out0(k, 100 * first_j + 10 * first_i + k);"},
+    {.name = "fw.sum",
+     .rule = "ij->",
+     .summed = "ij",
+     .kernel = "float b0 = 0, b1 = 1; const ap_i64 extent0 = 0, extent1 = 0;\n"
+               "for (ap_i64 i = extent0; i < n_i; i++)\n"
+               "  for (ap_i64 j = extent1; j < n_j; j++) b0 += b1 * in0(i, j);\n"
+               "out0(b0);"},
+    {.name = "fw.is_set", .rule = "...->...:i1", .formula = "$0 // any number but 0"},
     {.name = "fw.opaque", .rule = "bi->bi", .whole = "i"},
 };
 
@@ -222,6 +230,47 @@ START_TEST(a_kernel_reads_and_rounds_bf16) {
 }
 END_TEST
 
+static double loss_of(const char *source, const char *strategy, const float *x, int64_t bytes) {
+  declare_all();
+  ap_plan *plan = compile(host_parse(source), strategy);
+  ap_session *session;
+  double loss;
+  ASSERT_OK(ap_session_open(plan, NULL, &err, &session));
+  ASSERT_OK(ap_session_feed(session, host_tensor(plan, "arg0", AP_BINDING_INPUT), x, bytes, &err));
+  ASSERT_OK(ap_session_step(session, 0, &err, &loss));
+  ap_session_close(session);
+  ap_plan_destroy(plan);
+  return loss;
+}
+
+#define OF_SQUARE(op)                                                                              \
+  "!X = tensor<3x3xf32>\n!B = tensor<3x3xi1>\nfunc.func @main(%x: !X) -> tensor<f32> {\n" op       \
+  "\n%l = fw.sum %y : (!X) -> tensor<f32>\nreturn %l : tensor<f32>\n}"
+
+START_TEST(a_kernels_own_names_hide_none_of_ours) {
+  static const float x[] = {1, 2, 4, 8, 16, 32, 64, 128, 256};
+  ck_assert_double_eq(
+      loss_of(OF_SQUARE("%y = ap.neg %x : (!X) -> !X"), "mesh=a=2,b=2 shard=arg0=a,b", x, sizeof x),
+      -511);
+}
+END_TEST
+
+START_TEST(a_formula_may_end_in_a_comment_and_give_any_number_for_true) {
+  static const float x[9] = {0.5F, 2, 256};
+  ck_assert_double_eq(loss_of(OF_SQUARE("%b = fw.is_set %x : (!X) -> !B\n"
+                                        "%y = ap.cast %b : (!B) -> !X"),
+                              "", x, sizeof x),
+                      3);
+}
+END_TEST
+
+START_TEST(amp_does_not_round_a_declared_loss) {
+  static const float x[9] = {[0] = 16, [4] = 1};
+  ck_assert_double_eq(
+      loss_of(OF_SQUARE("%y = ap.matmul %x, %x : (!X, !X) -> !X"), "amp=bf16", x, sizeof x), 257);
+}
+END_TEST
+
 static void run_pass(MlirModule module, const char *name, const ap_options *options) {
   MlirPassManager manager = mlirPassManagerCreate(context);
   ASSERT_OK(ap_add_pass(mlirPassManagerGetAsOpPassManager(manager), name, options, &err));
@@ -348,6 +397,9 @@ Suite *test_suite(void) {
   tcase_add_loop_test(tests, declared_ops_train_as_built_in_ones, 0, AP_COUNT(strategies));
   tcase_add_test(tests, a_kernel_knows_where_its_slice_lies);
   tcase_add_test(tests, a_kernel_reads_and_rounds_bf16);
+  tcase_add_test(tests, a_kernels_own_names_hide_none_of_ours);
+  tcase_add_test(tests, a_formula_may_end_in_a_comment_and_give_any_number_for_true);
+  tcase_add_test(tests, amp_does_not_round_a_declared_loss);
   tcase_add_test(tests, a_rule_alone_is_enough_for_layouts);
   tcase_add_loop_test(tests, an_op_that_mlir_knows_otherwise_takes_part, 0, 2);
   tcase_add_test(tests, a_wrong_use_is_refused_by_the_parser);
