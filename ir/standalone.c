@@ -76,6 +76,12 @@ static bool can_change_function(ap_builder *builder) {
   return builder->status == AP_OK;
 }
 
+static bool can_add(ap_builder *builder, const char *name) {
+  return can_change_function(builder) &&
+         (name || ap_builder_check(builder, ap_fail(&builder->program->error, AP_INVALID,
+                                                    "an argument or a result needs a name")));
+}
+
 static ap_status add_argument(standalone *s, const char *name, ap_argument_kind kind,
                               const ap_type *type, MlirValue *out_value) {
   ap_program *program = &s->program;
@@ -96,7 +102,7 @@ MlirValue ap_build_argument(ap_builder *builder, const char *name, ap_argument_k
   for (int dim = 0; dim < shape.count && dim < AP_MAX_DIMS; dim++)
     type.shape[dim] = shape.at[dim];
   MlirValue value = {0};
-  if (can_change_function(builder) &&
+  if (can_add(builder, name) &&
       !ap_builder_check(builder, add_argument((standalone *)builder, name, kind, &type, &value)))
     ap_error_prefix(&builder->program->error, "argument '%s'", name);
   return value;
@@ -106,7 +112,7 @@ void ap_build_result(ap_builder *builder, const char *name, MlirValue value) {
   standalone *s = (standalone *)builder;
   ap_program *program = &s->program;
   (void)ap_type_of(builder, value);
-  if (can_change_function(builder) &&
+  if (can_add(builder, name) &&
       !(AP_PUSH(&program->arena, &s->returned, value) &&
         AP_PUSH(&program->arena, &s->results, ap_name_dictionary(program->context, name, NULL))))
     ap_builder_check(builder, ap_out_of_memory(&program->error));

@@ -13,8 +13,8 @@ typedef struct ap_plan ap_plan;
 
 /* Compiles the `size` bytes of `source`, MLIR text or bytecode. Messages call it `name`.
  *
- * Borrows its arguments. The caller owns `*out_plan` and frees it with ap_plan_destroy().
- * On failure `*out_plan` is NULL and `err` gives the place and the cause. */
+ * Borrows its arguments; `options` may be NULL. The caller owns `*out_plan` and frees it with
+ * ap_plan_destroy(). On failure `*out_plan` is NULL and `err` gives the place and the cause. */
 AP_NODISCARD ap_status ap_compile(const void *source, size_t size, const char *name,
                                   const ap_options *options, ap_error *err, ap_plan **out_plan);
 

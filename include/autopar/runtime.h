@@ -50,7 +50,8 @@ typedef struct ap_session_config {
   bool ignores_launcher;  /* all ranks are threads of this process, even under mpirun or srun */
 } ap_session_config;
 
-/* Builds the kernels, starts the ranks and gives each its memory, all zeros.
+/* Builds the kernels, starts the ranks and gives each its memory, all zeros. A NULL `config` is
+ * like one of zeros.
  *
  * Borrows `plan`, which must outlive the session. The caller owns `*out_session` and frees it with
  * ap_session_close(). On failure `*out_session` is NULL. A session is for one thread at a time.

@@ -161,9 +161,9 @@ ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, 
   if (!session)
     return ap_out_of_memory(err);
   session->plan = plan;
-  session->config = *config;
+  session->config = config ? *config : (ap_session_config){0};
   session->board = (ap_wait_board)AP_WAIT_BOARD_INIT;
-  if (!(config->timeout_seconds > 0))
+  if (!(session->config.timeout_seconds > 0))
     session->config.timeout_seconds = default_timeout_seconds;
   session->scalar_bindings[AP_LOSS] = find_loss(plan);
   session->scalar_bindings[AP_SKIPPED] = first_binding(plan, AP_BINDING_SKIPPED);

@@ -157,6 +157,26 @@ static MlirLogicalResult count_diagnostic(MlirDiagnostic diagnostic, void *count
   return mlirLogicalResultSuccess();
 }
 
+START_TEST(a_builder_refuses_a_missing_name) {
+  ap_builder *b;
+  MlirModule module;
+  ASSERT_OK(ap_builder_create_in(context, &err, &b));
+  ap_build_result(b, _i ? NULL : "y",
+                  ap_build_argument(b, _i ? "x" : NULL, AP_ARGUMENT_PLAIN, AP_F32, AP_NO_DIMS));
+  ASSERT_REFUSED(ap_builder_finish_module(b, &err, &module), "needs a name");
+  ap_builder_destroy(b);
+}
+END_TEST
+
+START_TEST(the_reference_needs_no_options) {
+  static const char source[] = "func.func @f(%x: tensor<f32>) -> tensor<f32> {\n"
+                               "  return %x : tensor<f32>\n}";
+  ap_plan *plan;
+  ASSERT_OK(ap_compile_reference(source, sizeof source - 1, "f.mlir", NULL, &err, &plan));
+  ap_plan_destroy(plan);
+}
+END_TEST
+
 START_TEST(errors_are_returned_and_reach_no_handler) {
   int heard = 0;
   mlirContextAttachDiagnosticHandler(context, count_diagnostic, &heard, NULL);
@@ -263,6 +283,8 @@ Suite *test_suite(void) {
   tcase_add_test(tests, a_textual_pipeline_names_our_passes);
   tcase_add_test(tests, a_built_module_compiles_and_stays_as_it_was);
   tcase_add_test(tests, a_builders_error_has_the_callers_place);
+  tcase_add_loop_test(tests, a_builder_refuses_a_missing_name, 0, 2);
+  tcase_add_test(tests, the_reference_needs_no_options);
   tcase_add_test(tests, errors_are_returned_and_reach_no_handler);
   tcase_add_test(tests, what_a_caller_has_broken_is_refused);
   tcase_add_loop_test(tests, a_damaged_plan_module_is_refused, 0, 5);
