@@ -44,11 +44,30 @@ static ap_status widen_operands(lowering *l, ap_builder *b, const ap_op *op) {
   return AP_OK;
 }
 
+static bool reaches_softmax(MlirValue value) {
+  AP_FOR_EACH_USE (use, value) {
+    MlirOperation user = mlirOpOperandGetOwner(use);
+    if (ap_is(user, "ap.softmax"))
+      return true;
+    if (ap_is(user, "ap.reshape"))
+      AP_FOR_EACH_USE (next, mlirOperationGetResult(user, 0))
+        if (ap_is(mlirOpOperandGetOwner(next), "ap.softmax"))
+          return true;
+  }
+  return false;
+}
+
+/* Models mask scores with the least f32, which bf16 rounds to -inf: a row of that gives NaN. */
+static bool masks_scores(MlirOperation op) {
+  return (ap_is(op, "ap.add") || ap_is(op, "ap.select")) &&
+         reaches_softmax(mlirOperationGetResult(op, 0));
+}
+
 /* An op that cannot mix its operands' types computes in f32 and rounds once. The casts fuse away.
  */
 static ap_status compute_wide(lowering *l, ap_builder *b, const ap_op *op) {
   AP_TRY(widen_operands(l, b, op));
-  if (ap_result_of(op)->dtype != AP_F32 || ap_result_of(op)->rank == 0)
+  if (ap_result_of(op)->dtype != AP_F32 || ap_result_of(op)->rank == 0 || masks_scores(op->handle))
     return AP_OK;
   MlirValue result = mlirOperationGetResult(op->handle, 0);
   b->before = mlirOperationGetNextInBlock(op->handle);
