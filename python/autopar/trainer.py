@@ -57,6 +57,15 @@ def _role_of(source: Source) -> int:
     return native.PARAM if source.is_trained else native.INPUT
 
 
+class _StateReader(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self) -> Any:
+        return self.model.state_dict(keep_vars=True)
+
+
 class Trainer:
     """Made by `parallelize`. Under a launcher, every process makes the same calls in order."""
 
@@ -133,13 +142,17 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The model's `state_dict()` as training has left it, in whole tensors on the CPU."""
-        state: dict[str, Tensor] = self._model.state_dict()
-        held = {name for source in self._held for name in source.names}
-        for name, value in state.items():
-            if isinstance(value, Tensor) and name not in held:
-                state[name] = value.to("cpu", copy=True)
+        trained: dict[str, Tensor] = {}
         for source in self._held:
-            state.update(dict.fromkeys(state.keys() & source.names, self._fetch(source)))
+            trained |= dict.fromkeys((f"model.{x}" for x in source.names), self._fetch(source))
+        # The model's own method runs on the trained tensors, since its hooks may rename them.
+        state: dict[str, Tensor] = torch.func.functional_call(
+            _StateReader(self._model), trained, tie_weights=False
+        )
+        fetched = set(map(id, trained.values()))
+        for name, value in state.items():
+            if isinstance(value, Tensor) and id(value) not in fetched:
+                state[name] = value.detach().to("cpu", copy=True)
         return state
 
     def gradients(self) -> dict[str, Tensor]:
