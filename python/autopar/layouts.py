@@ -55,6 +55,7 @@ class _Layouts:
         self.sources = {name: source for source in program.sources for name in source.names}
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.own_plan: Mapping[str, str] = getattr(model, "tp_plan", None) or {}
+        self.base = getattr(model, "base_model_prefix", "")
         self.tensor_axis = tensor_axis
         self.chosen: dict[Source, Dims] = {}
 
@@ -62,6 +63,9 @@ class _Layouts:
         return any(axis in dim for dims in self.chosen.values() for dim in dims)
 
     def apply(self, pattern: str, layout: Layout) -> None:
+        # The plan in a model's configuration names modules from its base model down.
+        if isinstance(layout, str) and self.own_plan.get(f"{self.base}.{pattern}") == layout:
+            pattern = f"{self.base}.{pattern}"
         is_own = isinstance(layout, str) and self.own_plan.get(pattern) == layout
         if isinstance(layout, str) and (is_own or _splits(layout) or layout in WHOLE_STYLES):
             # A model's own plan also names the modules of its other configurations.
@@ -126,8 +130,10 @@ def shard_rules(
     for source, dims in (layouts.chosen | written).items():
         text = ",".join("+".join(dim) or "_" for dim in dims)
         for axis in (axis for dim in dims for axis in dim if axis not in axes):
+            hint = "; tp_axis= names the axis of a tp_plan" if axis == tensor_axis else ""
             raise Error(
-                f"shard: '{source.name}' is split over '{axis}', but the axes are {list(axes)}"
+                f"shard: '{source.name}' is split over '{axis}', "
+                f"but the axes are {list(axes)}{hint}"
             )
         rules += [f"{glob.escape(name)}={text}" for name in source.parts]
     return rules

@@ -188,3 +188,21 @@ def test_the_example_writes_what_from_pretrained_loads(tmp_path, monkeypatch, ca
         for folder in (start, output)
     )
     assert after < 0.8 * before
+
+
+def test_the_plan_in_the_configuration_stands_in_too():
+    with torch.device("meta"):
+        model = llama(num_hidden_layers=1)
+    plans = model.config.base_model_tp_plan | {"lm_head": "colwise"}, model.tp_plan
+    trainers = [
+        autopar.parallelize(model, text_batch(), mesh={"x": 2}, shard=plan, tp_axis="x")
+        for plan in plans
+    ]
+    assert trainers[0].report()["ranks"] == trainers[1].report()["ranks"]
+
+
+def test_amp_survives_the_least_float_as_a_mask_over_a_whole_row():
+    model, batch = llama(num_hidden_layers=1, attn_implementation="eager"), padded_batch()
+    trainer = autopar.parallelize(model, batch, optimizer="none", amp="bf16")
+    assert trainer.step(**batch) == pytest.approx(model(**batch).loss.item(), rel=0.01)
+    assert all(gradient.isfinite().all() for gradient in trainer.gradients().values())

@@ -1,5 +1,6 @@
 """Models made of torch.nn, and what a trainer does beside steps."""
 
+import copy
 import json
 import os
 import subprocess
@@ -21,6 +22,7 @@ from eager import (
 )
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -59,6 +61,35 @@ def test_torchs_transformer_splits_by_batch_and_heads_without_a_gather(batch_fir
     )
     calls = trainer.report()["ranks"][0]["collectives"]
     assert {kind for kind, count in calls.items() if count} == {"all_reduce"}
+
+
+def test_a_stack_of_layers_takes_a_mask_without_being_told_that_it_is_causal():
+    layer = nn.TransformerEncoderLayer(8, 2, 12, dropout=0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, None, False)
+    model = Loss(lambda m, x, mask: m.encoder(x, mask)[..., 0].mean(), encoder=encoder)
+    masks = nn.Transformer.generate_square_subsequent_mask(5), torch.randn(5, 5)
+    assert_trains_alike(model, [{"x": torch.randn(2, 5, 8), "mask": mask} for mask in masks])
+
+
+def test_a_first_input_that_all_rows_share_is_not_the_batch():
+    model = Loss(lambda m, shift, x, y: F.mse_loss(m.net(x + shift), y), net=nn.Linear(6, 3))
+    batches = [{"shift": torch.randn(1, 6)} | batch for batch in regression_batches(2)]
+    assert_trains_alike(model, batches, mesh={"dp": 2}, micro_batches=2)
+
+
+def test_the_state_dict_is_trained_also_where_a_wrapper_renames_its_keys():
+    model = regression(checkpoint_wrapper(nn.Linear(6, 3)))
+    before = copy.deepcopy(model.state_dict())
+    assert_trains_alike(model, regression_batches(2))
+    assert_same_state(model.state_dict(), before, tolerance=0)
+
+
+def test_a_constant_is_reshaped_whatever_its_strides():
+    def loss(model, x):
+        table = torch.arange(6.0).reshape(2, 3).expand(2, 2, 3).transpose(0, 1) * 0.1
+        return (model.net(x) * table.reshape(4, 3)).sum()
+
+    assert_trains_alike(Loss(loss, net=nn.Linear(6, 3)), [{"x": torch.randn(4, 6)}])
 
 
 def test_buffers_change_with_each_step_and_are_in_a_checkpoint(tmp_path):

@@ -135,6 +135,7 @@ SAMPLES = {
         lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
         IMAGE,
     ),
+    "pool_channels_last": (lambda x: F.adaptive_avg_pool1d(x.transpose(1, 2), 1), CUBE),
     "adaptive_pool": (lambda x: F.adaptive_avg_pool2d(x, (3, 4)), IMAGE),
     "nearest": (lambda x: F.interpolate(x, scale_factor=(2, 1.5)), IMAGE),
     "bilinear": (lambda x: F.interpolate(x, (5, 9), mode="bilinear", align_corners=True), IMAGE),

@@ -178,3 +178,15 @@ def test_a_refused_step_or_checkpoint_loses_nothing(tmp_path):
     model.table.weight.requires_grad_(False)
     with pytest.raises(autopar.Error, match="changed after parallelize"):
         trainer.step(**batch)
+
+
+def test_a_branch_on_values_is_refused_without_a_dump_of_the_graph(capsys):
+    model = Loss(lambda m, x, y: m.net(x).sum() if y.sum() > 0 else x.sum(), net=nn.Linear(6, 3))
+    with pytest.raises(autopar.Error, match=r"test_refusals.py:\d+: .* branches on a tensor's"):
+        autopar.parallelize(model, BATCH)
+    assert "def forward" not in capsys.readouterr().err
+
+
+def test_an_array_is_not_taken_for_a_constant():
+    with pytest.raises(autopar.Error, match="'y' is a ndarray; give it as a tensor"):
+        autopar.parallelize(regression(), BATCH | {"y": BATCH["y"].numpy()})

@@ -33,7 +33,10 @@ def _source(name: str, kind: Kind, tensor: Tensor) -> Source:
 
 
 def _input_sources(inputs: Inputs) -> list[Source]:
-    batch = next((x.shape[:1] for x in inputs.tensors.values() if x.dim()), None)
+    lengths = [x.shape[:1] for x in inputs.tensors.values() if x.dim()]
+    batch = lengths[0] if lengths else None
+    if batch == (1,):  # as in position ids, which all rows share
+        batch = max(lengths, key=lengths.count)
     return [
         _source(name, Kind.BATCH if x.shape[:1] == batch else Kind.INPUT, x)
         for name, x in inputs.tensors.items()

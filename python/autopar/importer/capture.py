@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..errors import Error, UnsupportedOp
 from .inputs import Inputs
@@ -40,6 +41,12 @@ def _loss_of(output: Any) -> Tensor:
     )
 
 
+def _untraceable(error: Exception, cause: str) -> Error:
+    file, line = model_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    place = f"{file}:{line}: " if file else ""
+    return Error(f"{place}torch.export cannot trace the model: {cause}")
+
+
 def _write_assigned_buffers(model: nn.Module, before: Mapping[str, Tensor]) -> None:
     """The export notices a buffer that is written in place, but not one that is assigned."""
     assigned = {}
@@ -66,8 +73,12 @@ class _Loss(nn.Module):
 
     def forward(self, *tensors: Tensor) -> Tensor:
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
-        with self.watcher:
-            loss = _loss_of(self.model(**self.keywords(tensors)))
+        try:
+            with self.watcher:
+                loss = _loss_of(self.model(**self.keywords(tensors)))
+        except GuardOnDataDependentSymNode as error:
+            # Left to the export, it would print the whole graph so far.
+            raise _untraceable(error, "it branches on a tensor's values") from error
         self.watcher.find_own_gradients(loss)
         _write_assigned_buffers(self.model, buffers)
         return loss
@@ -111,6 +122,4 @@ def capture(model: nn.Module, inputs: Inputs) -> Capture:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
-            file, line = model_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-            place = f"{file}:{line}: " if file else ""
-            raise Error(f"{place}torch.export cannot trace the model: {cause}") from error
+            raise _untraceable(error, cause) from error

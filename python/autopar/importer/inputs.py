@@ -30,6 +30,9 @@ class Inputs:
             raise TypeError("the example must be the model's keyword arguments, as in {'x': x}")
         self._structure = pytree.tree_structure(dict(example))
         self._leaves = _leaves(example)
+        for name, x in self._leaves.items():
+            if not isinstance(x, Tensor) and getattr(x, "ndim", 0):
+                raise Error(f"'{name}' is a {type(x).__name__}; give it as a tensor")
         self.tensors = {name: x for name, x in self._leaves.items() if isinstance(x, Tensor)}
 
     def keywords(self, tensors: Sequence[Tensor]) -> dict[str, Any]:

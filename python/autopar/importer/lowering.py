@@ -61,7 +61,7 @@ def _fold(node: fx.Node, args: Any, kwargs: Any) -> Any:
     )
     if "device" in kwargs:
         kwargs["device"] = "cpu"
-    if op is aten.view.default:
+    if op in (aten.view.default, aten._unsafe_view.default):
         op = aten.reshape.default
     result = op(*args, **kwargs)
     if is_elementwise and isinstance(result, Tensor):
@@ -86,6 +86,12 @@ def _conform(value: Any, fake: Any) -> Any:
     return value if value.is_constant else cast(value, fake.dtype)
 
 
+def _placement(fake: Tensor) -> Any:
+    """Equal for two views of one storage that have the same elements."""
+    strides = [stride for size, stride in zip(fake.shape, fake.stride(), strict=True) if size > 1]
+    return fake.shape, strides, fake.storage_offset()
+
+
 def _lower(node: fx.Node, args: Any, kwargs: Any) -> Any:
     op, fake = node.target, node.meta.get("val")
     if op is operator.getitem:
@@ -101,6 +107,9 @@ def _lower(node: fx.Node, args: Any, kwargs: Any) -> Any:
     operands = [x for x in leaves if isinstance(x, Value)]
     if not all(map(_is_fixed, pytree.tree_leaves(fake))) and not (has_unknowns and op in LOWERINGS):
         raise Unsupported("whose result is no tensor of a fixed shape")
+    if op is aten.as_strided.default:  # as pooling to one element does, to keep channels last
+        if _placement(fake) == _placement(node.all_input_nodes[0].meta["val"]):
+            return args[0]
     if not has_unknowns and _is_foldable(op, operands):
         return _fold(node, args, kwargs)
     if op not in LOWERINGS:

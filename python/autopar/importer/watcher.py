@@ -18,6 +18,7 @@ from ..errors import Error, UnsupportedOp
 
 PLACE = "autopar.place"  # the key of a node's file and line
 IN_PLACE = re.compile(r"(?!requires_grad|detach).*[^_]_|__setitem__|__i(add|sub|mul|truediv|pow)__")
+IS_MASK_CAUSAL = torch.nn.modules.transformer._detect_is_causal_mask.__code__
 NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
@@ -129,6 +130,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
         if name == "lt" and args[0] is self._uniform:
             if isinstance(args[1], int | float) and args[1] <= 0:
                 return False
+        # nn.Transformer asks if its mask is the causal one, for a hint. The import sees for itself.
+        if name == "__bool__" and any(x.f_code is IS_MASK_CAUSAL for x in _callers()):
+            return False
         is_in_place = IN_PLACE.fullmatch(name) or kwargs.get("inplace")
         if is_in_place and args and isinstance(args[0], Tensor):
             self._check_write(name, args[0])
