@@ -44,9 +44,17 @@ static int64_t core_limit(const char *folder) {
   return quota > 0 && period > 0 ? ap_max(quota / period, 1) : 0;
 }
 
-static int64_t memory_limit(const char *folder) {
-  return ap_max(read_number(folder, "memory.max", "", 0),
-                read_number(folder, "memory.limit_in_bytes", "", 0));
+/* Not from the group's total use, which includes cached files that the kernel would drop. */
+int64_t ap_group_memory_left(const char *folder) {
+  int64_t limit = read_number(folder, "memory.max", "", 0);
+  bool is_version_1 = limit <= 0;
+  if (is_version_1)
+    limit = read_number(folder, "memory.limit_in_bytes", "", 0);
+  const char *held[] = {is_version_1 ? "total_rss " : "anon ",
+                        is_version_1 ? "total_shmem " : "shmem "};
+  for (int i = 0; limit > 0 && i < AP_COUNT(held); i++)
+    limit = ap_max(limit - read_number(folder, "memory.stat", held[i], 0), 1);
+  return limit;
 }
 
 /* The least of `most` and the limits of this process's groups and their ancestors. */
@@ -85,7 +93,7 @@ int64_t ap_machine_memory_bytes(void) {
   int64_t available = read_number("/proc", "meminfo", "MemAvailable:", 0) * 1024;
   if (available <= 0)
     available = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return apply_group_limits(available, memory_limit);
+  return apply_group_limits(available, ap_group_memory_left);
 }
 
 void ap_machine_describe_processor(ap_text *text) {

@@ -9,6 +9,8 @@
 /* At least 1. */
 int64_t ap_machine_cores(void);
 int64_t ap_machine_memory_bytes(void);
+/* The memory limit of the control group in `folder`, less what it holds; 0 or less for no limit. */
+int64_t ap_group_memory_left(const char *folder);
 /* Appends what tells this kind of processor from others. */
 void ap_machine_describe_processor(ap_text *text);
 /* Equal for processes that share a machine and its process ids, and for those that may run on the

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "runtime/device/kernel_cache.h"
+#include "runtime/host/machine.h"
 #include "runtime/io/safetensors.h"
 #include "tests/unit/runtime/sketch.h"
 
@@ -44,6 +45,24 @@ START_TEST(a_file_is_replaced_whole_or_not_at_all) {
   ck_assert_int_eq(count_entries(test_folder()), 2);
   ASSERT_REFUSED(ap_file_write(test_path("absent/file"), "", 0, &err), "absent/file: cannot write");
   ASSERT_REFUSED(ap_file_write(test_folder(), "", 0, &err), "cannot write");
+}
+END_TEST
+
+static void write_text(const char *name, const char *text) {
+  ap_error err;
+  ASSERT_OK(ap_file_write(test_path(name), text, strlen(text), &err));
+}
+
+START_TEST(a_control_group_has_left_what_it_cannot_drop) {
+  write_text("memory.stat", "anon 300\nfile 600\nanon_thp 7\nshmem 50\ntotal_rss 20\n");
+  write_text("memory.max", "max\n");
+  ck_assert_int_le(ap_group_memory_left(test_folder()), 0);
+  write_text("memory.limit_in_bytes", "100\n");
+  ck_assert_int_eq(ap_group_memory_left(test_folder()), 80);
+  write_text("memory.max", "1000\n");
+  ck_assert_int_eq(ap_group_memory_left(test_folder()), 650);
+  write_text("memory.max", "200\n");
+  ck_assert_int_eq(ap_group_memory_left(test_folder()), 1);
 }
 END_TEST
 
@@ -283,6 +302,7 @@ Suite *test_suite(void) {
   TCase *tests = tcase_create("files");
   tcase_set_timeout(tests, 60);
   tcase_add_test(tests, a_file_is_replaced_whole_or_not_at_all);
+  tcase_add_test(tests, a_control_group_has_left_what_it_cannot_drop);
   tcase_add_test(tests, reading_has_a_limit);
   tcase_add_test(tests, other_dtypes_are_converted);
   tcase_add_test(tests, wrong_headers_are_refused_by_name);
