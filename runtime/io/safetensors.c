@@ -297,12 +297,18 @@ static number read_number(const stored_dtype *dtype, const char *data) {
   return (number){real, integer, (double)integer == real};
 }
 
+/* The largest values of f32 round up to infinity in bf16. */
+static bool overflows(ap_dtype dtype, double value) {
+  return fabs(value) > FLT_MAX ||
+         (dtype == AP_BF16 && isinf(ap_bf16_to_float(ap_float_to_bf16((float)value))));
+}
+
 ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first, int64_t count,
                                    ap_dtype dtype, void *target, ap_error *err) {
   const stored_dtype *stored = find_dtype(tensor->dtype);
   for (int64_t i = 0; i < count; i++) {
     number n = read_number(stored, tensor->data + (first + i) * stored->bytes);
-    if (ap_dtype_is_float(dtype) && isfinite(n.real) && fabs(n.real) > FLT_MAX)
+    if (ap_dtype_is_float(dtype) && isfinite(n.real) && overflows(dtype, n.real))
       return ap_fail(err, AP_INVALID, "element %" PRId64 " of '%.200s' is %g, too large for %s",
                      first + i, tensor->name, n.real, ap_dtype_name(dtype));
     if (ap_dtype_is_float(dtype))

@@ -53,6 +53,12 @@ def test_another_dtype_is_converted_with_a_note(autopar, dtype):
     np.testing.assert_array_equal(load(autopar.folder / "out")["y"], -np.array(values, "f4"))
 
 
+def test_a_finite_value_does_not_become_infinite_in_bf16(autopar):
+    program = autopar.write(PROGRAM.replace("f32", "bf16"))
+    given = save(autopar.folder / "in", {"model.x": np.array([0, 3e38, np.finfo("f4").min, 0])})
+    assert "element 2 of 'model.x'" in autopar.refuse("run", program, "--input", given)
+
+
 def test_a_stream_is_read_only_as_far_as_its_header_says(autopar):
     given, output = autopar.write(stored("I32", STORED["I32"][0]), "in"), autopar.folder / "out"
     command = [BINARY, "run", autopar.write(PROGRAM), "--input=-", "--output", output]
