@@ -82,6 +82,13 @@ def test_one_rank_prints_and_each_traces(autopar):
         assert {event["tid"] for event in events} == {rank}
 
 
+def test_a_trace_to_a_device_makes_no_files_beside_it(autopar):
+    autopar.launcher = mpirun(2)
+    (autopar.folder / "trace").symlink_to("/dev/null")
+    autopar.succeed("run", MODEL.write(autopar), "--mesh=tp=2", *TP, "--trace=trace")
+    assert not (autopar.folder / "trace.1").exists()
+
+
 def test_an_idle_rank_0_collects_the_blocks(autopar):
     values = np.random.default_rng(0).random((701, 1001), np.float32)
     autopar.launcher = mpirun(3)

@@ -159,6 +159,12 @@ def test_no_output_replaces_what_is_read(autopar, words):
     assert (program.read_bytes(), given.read_bytes()) == before
 
 
+def test_no_output_replaces_another(autopar):
+    program = autopar.write(PROGRAM)
+    assert "one file" in autopar.refuse("run", program, "--output=out", "--trace=out", status=2)
+    autopar.succeed("run", program, "--output=/dev/null", "--trace=/dev/null")
+
+
 def test_a_plan_larger_than_memory(autopar):
     program = autopar.write(PROGRAM.replace("<8x", f"<{2**42}x"))
     assert re.search("needs .* GB of memory", autopar.refuse("run", program))

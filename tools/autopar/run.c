@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "autopar/compiler.h"
 #include "runtime/transport/launcher.h"
@@ -98,6 +99,12 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
   return c->output ? outputs_write(&r->outputs, c->output, plan, r->trial.session, err) : AP_OK;
 }
 
+/* Rank 0 has it alone, since a name with a number added would be a new file among the devices. */
+static bool is_stream(const char *path) {
+  struct stat info;
+  return strcmp(path, "/dev/stdout") == 0 || (stat(path, &info) == 0 && !S_ISREG(info.st_mode));
+}
+
 /* A follower goes through the same fetches as rank 0, which needs its blocks, and keeps nothing
  * but its own trace. */
 static ap_status follow_if_launched(run *r, command *c, ap_error *err) {
@@ -115,7 +122,7 @@ static ap_status follow_if_launched(run *r, command *c, ap_error *err) {
   c->json = false;
   if (c->trace && strcmp(c->trace, "-") != 0) {
     snprintf(r->trace_path, sizeof r->trace_path, "%s.%" PRId64, c->trace, launcher.rank);
-    c->trace = strcmp(c->trace, "/dev/stdout") == 0 ? nowhere : r->trace_path;
+    c->trace = is_stream(c->trace) ? nowhere : r->trace_path;
   }
   return freopen(nowhere, "w", stdout) ? AP_OK : ap_fail(err, AP_IO, "cannot open %s", nowhere);
 }
