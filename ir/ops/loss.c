@@ -1,7 +1,7 @@
 /* Cross entropy. With the vocabulary split, three numbers a row travel and the logits stay put. */
+#include "ir/labels.h"
 #include "ir/ops/rows.h"
 
-enum { IGNORED_LABEL = -100 };
 enum { SAVED_TOP, SAVED_TOTAL, SAVED_COUNT };
 
 /* The loss may be f32 for bf16 logits. */
@@ -27,7 +27,7 @@ static void cross_entropy_rule(const ap_op *op, ap_rule *rule) {
 }
 
 static MlirValue is_counted(ap_builder *b, MlirValue labels) {
-  return ap_build_compare(b, AP_NE, labels, ap_build_constant(b, AP_I64, IGNORED_LABEL));
+  return ap_build_compare(b, AP_NE, labels, ap_build_constant(b, AP_I64, AP_IGNORED_LABEL));
 }
 
 static MlirValue or_zero(ap_builder *b, MlirValue condition, MlirValue x) {

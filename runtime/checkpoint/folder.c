@@ -52,7 +52,7 @@ ap_status ap_folder_rename(const char *folder, const char *from, const char *to,
   return AP_OK;
 }
 
-static bool lacks_index(const char *folder) {
+bool ap_folder_lacks_index(const char *folder) {
   struct stat info;
   return lstat(ap_path_in(folder, AP_INDEX_NAME).text, &info) != 0 &&
          (errno == ENOENT || errno == ENOTDIR);
@@ -61,7 +61,7 @@ static bool lacks_index(const char *folder) {
 ap_status ap_folder_read_index(const char *folder, ap_arena *arena, ap_error *err,
                                ap_checkpoint_index *out_index) {
   struct stat info;
-  if (lacks_index(folder))
+  if (ap_folder_lacks_index(folder))
     return ap_fail(err, AP_IO, "%s: there is no checkpoint: %s", folder,
                    stat(folder, &info) != 0 ? "the folder does not exist"
                    : S_ISDIR(info.st_mode)  ? "the folder has no " AP_INDEX_NAME
@@ -94,9 +94,9 @@ void ap_folder_sweep(const char *folder) {
   ap_checkpoint_index index = {0};
   ap_error ignored;
   /* Until the index's name is on the disk, a loss of power could bring the earlier one back. */
-  bool is_known =
-      ap_folder_sync(folder, &ignored) == AP_OK &&
-      (lacks_index(folder) || ap_folder_read_index(folder, &arena, &ignored, &index) == AP_OK);
+  bool is_known = ap_folder_sync(folder, &ignored) == AP_OK &&
+                  (ap_folder_lacks_index(folder) ||
+                   ap_folder_read_index(folder, &arena, &ignored, &index) == AP_OK);
   DIR *files = opendir(folder);
   if (files) {
     for (const struct dirent *file; (file = readdir(files));)

@@ -27,6 +27,8 @@ AP_NODISCARD ap_status ap_folder_lock(const char *folder, bool exclusive, double
 AP_NODISCARD ap_status ap_folder_rename(const char *folder, const char *from, const char *to,
                                         ap_error *err);
 
+bool ap_folder_lacks_index(const char *folder);
+
 /* What `*out_index` points to is in `arena`. */
 AP_NODISCARD ap_status ap_folder_read_index(const char *folder, ap_arena *arena, ap_error *err,
                                             ap_checkpoint_index *out_index);

@@ -2,6 +2,7 @@
  * replaces the index, and only then removes the shards of the previous one. */
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -11,6 +12,7 @@
 #include "base/hash.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/host/elements.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/plan/query.h"
 #include "runtime/session/session.h"
@@ -161,7 +163,20 @@ static void append(shard_writer *w, const void *bytes, size_t size) {
   ap_file_append(&w->file, bytes, size);
 }
 
-static ap_status append_blocks(shard_writer *w, ap_error *err) {
+static bool has_nan(ap_dtype dtype, const void *data, int64_t bytes) {
+  int found = 0;
+  if (dtype == AP_F32)
+    for (int64_t i = 0; i < bytes / (int64_t)sizeof(float); i++)
+      found |= isnan(((const float *)data)[i]);
+  if (dtype == AP_BF16)
+    for (int64_t i = 0; i < bytes / (int64_t)sizeof(uint16_t); i++)
+      found |= isnan(ap_bf16_to_float(((const uint16_t *)data)[i]));
+  return found;
+}
+
+/* No run recovers from a NaN in a parameter, so one must not replace an earlier checkpoint. */
+static ap_status append_blocks(shard_writer *w, const char *folder, ap_error *err) {
+  bool replaces = !ap_folder_lacks_index(folder);
   const ap_plan *plan = w->executor->plan;
   ap_device *device = w->executor->device;
   char *chunk;
@@ -169,11 +184,17 @@ static ap_status append_blocks(shard_writer *w, ap_error *err) {
   for (int64_t i = 0; i < w->duty->bindings.count; i++) {
     int64_t binding = w->duty->bindings.items[i];
     ap_region block = ap_bound_region(w->executor, binding);
-    int64_t bytes = ap_box_elements(&block.box) *
-                    ap_dtype_bytes(plan->types[plan->bindings[binding].type].dtype);
+    const ap_binding *bound = &plan->bindings[binding];
+    ap_dtype dtype = plan->types[bound->type].dtype;
+    int64_t bytes = ap_box_elements(&block.box) * ap_dtype_bytes(dtype);
     for (int64_t at = 0; at < bytes && !w->file.error; at += CHUNK_BYTES) {
       int64_t size = ap_min(bytes - at, CHUNK_BYTES);
       AP_TRY(device->table->read(device, chunk, block.data + at, size, err));
+      if (replaces && bound->role == AP_BINDING_PARAM && has_nan(dtype, chunk, size))
+        return ap_fail(err, AP_INVALID,
+                       "%s: '%.200s' holds a NaN, so the run has diverged; the earlier checkpoint "
+                       "is kept",
+                       folder, bound->name);
       append(w, chunk, (size_t)size);
     }
   }
@@ -190,7 +211,7 @@ static ap_status write_shard_with(shard_writer *w, save *s, ap_error *err) {
   unlink(path.text);
   AP_TRY(ap_file_create(path.text, err, &w->file));
   append(w, w->header.data, w->header.length);
-  ap_status status = s->is_rehearsal ? AP_OK : append_blocks(w, err);
+  ap_status status = s->is_rehearsal ? AP_OK : append_blocks(w, s->folder, err);
   if (status != AP_OK) {
     ap_file_abandon(&w->file);
     return status;

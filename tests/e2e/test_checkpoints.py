@@ -189,6 +189,7 @@ def test_a_run_that_updates_nothing_takes_the_parameters(autopar):
     assert_same_bits(frozen.tensors | {"out0": first.tensors["out0"]}, first.tensors)
     assert train(autopar, "--resume=c").losses == pytest.approx(frozen.losses, rel=1e-6)
     assert "would lose" in autopar.refuse("run", "program.mlir", "--resume=c", "--checkpoint=./c")
+    assert "would lose" in autopar.refuse("run", "program.mlir", "--checkpoint=c")
 
 
 def test_version_1_resumes(autopar):

@@ -8,10 +8,11 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 from background import finish, mpirun, needs_mpirun, process_of_rank, started, wait_for_a_step
 from checkpoints import INDEX, contents_of, index_of, strays_in, tensors_of
-from harness import PATIENCE_SECONDS, assert_same_bits, load
+from harness import PATIENCE_SECONDS, assert_same_bits, load, save
 from models import tied_model
 
 FOREVER = "--steps=1000000000"
@@ -99,6 +100,55 @@ def test_a_full_disk_is_found_early_and_costs_no_checkpoint(autopar, plan):
         status, message = finish(process)
     assert status == 0 and "disk/c: no space for a checkpoint" in message
     assert assert_continues(autopar, plan) == 1
+
+
+def batches(count):
+    ids, labels = np.random.default_rng(0).integers(5, size=(2, count, 8))
+    labels[:, 0] = -100
+    return tied_model(32).inputs | {"a0": ids, "a1": labels}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "wrong", "words"),
+    [
+        ([], 5, "step 4: a1[7] is 5"),
+        ([], 0.5, "is 0.5, which is not an i64"),
+        pytest.param(mpirun(2), -1, "step 4: a1[7] is -1", marks=needs_mpirun),
+    ],
+)
+def test_a_wrong_batch_costs_no_earlier_step(autopar, plan, launcher, wrong, words):
+    good = batches(6)
+    whole = autopar.run(plan, "--steps=6", inputs=good)
+    labels = good["a1"].astype(type(wrong))
+    labels[3, 7] = wrong
+    given = save(autopar.folder / "in", good | {"a1": labels})
+    flags = [plan, "--input", given, "--checkpoint=c", "--steps=6"]
+    with started(autopar, *flags, launcher=launcher) as process:
+        status, message = finish(process)
+    assert status == 1 and words in message and "saved after step 3" in message
+    labels[3, 7] = good["a1"][3, 7]
+    resumed = autopar.run(plan, "--resume=c", "--steps=3", inputs=good | {"a1": labels})
+    assert_same_bits(resumed.tensors, whole.tensors)
+
+
+def test_an_input_that_is_rewritten_ends_the_run_with_a_save(autopar, plan):
+    """It grows, since a cut could come between the look at the file and the read."""
+    given = save(autopar.folder / "in", batches(10**5))
+    with started(autopar, plan, "--input", given, "--checkpoint=c", f"--steps={10**5}") as process:
+        wait_for_a_step(process)
+        os.truncate(given, given.stat().st_size + 1)
+        status, message = finish(process)
+    assert status == 1 and "in: the file was rewritten" in message
+    assert f"saved after step {index_of(autopar.folder / 'c')['step']};" in message
+
+
+def test_a_run_that_diverges_keeps_the_last_good_checkpoint(autopar, plan):
+    autopar.succeed("run", plan, "--checkpoint=c")
+    before = contents_of(autopar.folder / "c")
+    flags = [plan, "--resume=c", "--lr=1e30", "--steps=9"]
+    assert "holds a NaN" in autopar.refuse("run", *flags, "--checkpoint=c")
+    assert contents_of(autopar.folder / "c") == before
+    autopar.succeed("run", *flags, "--checkpoint=for-a-look")
 
 
 def test_periodic_saves_count_from_the_first_step_of_all(autopar, plan):

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "base/hash.h"
+#include "ir/labels.h"
+#include "runtime/plan/query.h"
 #include "runtime/session/session.h"
 
 static bool is_fed(const inputs *in, const ap_tensor_info *info) {
@@ -92,6 +94,8 @@ ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inpu
     return AP_OK;
   AP_TRY(ap_tensor_file_open(c->input, err, &out_inputs->file));
   out_inputs->path = ap_tensor_file_name(out_inputs->file);
+  if (strcmp(c->input, "-") == 0 || stat(c->input, &out_inputs->opened) != 0)
+    out_inputs->opened = (struct stat){0};
   int64_t converted = 0;
   ap_tensor_info info;
   for (int64_t i = 0; ap_plan_tensor(plan, i, &info); i++) {
@@ -100,6 +104,7 @@ ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inpu
     ap_stored_tensor stored;
     AP_TRY(ap_tensor_file_find(out_inputs->file, info.name, err, &stored));
     AP_TRY(check_shape(out_inputs, &info, &stored, err));
+    out_inputs->has_batches |= has_batches(&info, &stored);
     if (!c->is_follower && needs_converting(&info, &stored) && converted++ < MOST_NOTES)
       fprintf(stderr, "note: converting '%s' from %s to %s\n", ap_name_phrase(info.name).text,
               stored.dtype, ap_stored_dtype_name(info.dtype));
@@ -112,6 +117,54 @@ ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inpu
 void inputs_close(inputs *in) {
   ap_tensor_file_close(in->file);
   ap_checkpoint_close(in->checkpoint);
+}
+
+/* A file that was replaced by a rename lives on, and so does one that was only touched. */
+bool inputs_were_rewritten(const inputs *in) {
+  struct stat now;
+  return S_ISREG(in->opened.st_mode) && stat(in->path, &now) == 0 &&
+         now.st_dev == in->opened.st_dev && now.st_ino == in->opened.st_ino &&
+         now.st_size != in->opened.st_size;
+}
+
+static bool has_wrong_element(const ap_stored_tensor *stored, ap_dtype dtype, int64_t bound,
+                              int64_t first, int64_t end) {
+  int64_t values[1024];
+  ap_error ignored;
+  for (int64_t count; first < end; first += count) {
+    count = ap_min(end - first, AP_COUNT(values));
+    if (ap_stored_tensor_convert(stored, first, count, dtype, values, &ignored) != AP_OK)
+      return true;
+    for (int64_t i = 0; dtype == AP_I64 && i < count; i++)
+      if (values[i] >= bound || (values[i] < 0 && values[i] != AP_IGNORED_LABEL))
+        return true;
+  }
+  return false;
+}
+
+static bool can_be_wrong(const ap_tensor_info *info, const ap_stored_tensor *stored) {
+  return info->dtype == AP_F32 ? strcmp(stored->dtype, "F64") == 0
+                               : info->dtype == AP_I64 || needs_converting(info, stored);
+}
+
+bool inputs_look_wrong(const inputs *in, const ap_session *session, int64_t step) {
+  const ap_plan *plan = session->plan;
+  ap_tensor_info info;
+  for (int64_t i = 0; ap_plan_tensor(plan, i, &info); i++) {
+    ap_stored_tensor stored;
+    ap_error ignored;
+    if (!info.is_batch || find_batches(in, &info, &ignored, &stored) != AP_OK || !stored.name ||
+        !can_be_wrong(&info, &stored))
+      continue;
+    int64_t count = info.bytes / ap_dtype_bytes(info.dtype);
+    int64_t start = (in->first_batch + step) * count, share = ap_ceil_div(count, plan->world_size);
+    int64_t first = start + ap_min(session->first_rank * share, count);
+    int64_t end = ap_min(first + session->num_ranks * share, start + count);
+    if (has_wrong_element(&stored, info.dtype, ap_tensor_binding(plan, i)->index_bound, first, end))
+      return true;
+    ap_tensor_file_release(in->file, &stored, first, end);
+  }
+  return false;
 }
 
 /* One step's part of a stored tensor. */

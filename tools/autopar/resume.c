@@ -18,28 +18,36 @@ static ap_status check_resumed(const command *c, const ap_plan *plan, ap_arena *
   const ap_saved_tensor **saved;
   AP_TRY(ap_folder_read_index(c->resume, arena, err, &index));
   ap_status status = ap_checkpoint_match(&index, plan, arena, err, &saved);
-  if (status == AP_OK && strcmp(index.optimizer, ap_plan_optimizer(plan)) != 0 &&
-      is_same_file(c->resume, c->checkpoint))
-    status = ap_fail(err, AP_INVALID,
-                     "saving here without --optimizer %.20s would lose the optimizer's state",
-                     index.optimizer);
   if (status != AP_OK)
     ap_error_prefix(err, "%s", c->resume);
   return status;
 }
 
-ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err) {
-  ap_arena arena = {0};
-  ap_status status = c->resume ? check_resumed(c, plan, &arena, err) : AP_OK;
-  ap_checkpoint_index other;
+/* A run that trains nothing has most likely been given --checkpoint for --resume. */
+static ap_status check_replaced(const command *c, const ap_plan *plan, ap_arena *arena,
+                                ap_error *err) {
+  ap_checkpoint_index old;
   ap_error ignored;
-  if (status == AP_OK && c->checkpoint && !c->is_follower &&
-      !is_same_file(c->resume, c->checkpoint) &&
-      ap_folder_read_index(c->checkpoint, &arena, &ignored, &other) == AP_OK)
+  if (ap_folder_read_index(c->checkpoint, arena, &ignored, &old) != AP_OK)
+    return AP_OK;
+  if (strcmp(ap_plan_optimizer(plan), "none") == 0 && strcmp(old.optimizer, "none") != 0)
+    return ap_fail(err, AP_INVALID,
+                   "%s: saving here without --optimizer %.20s would lose the training so far; "
+                   "--resume alone reads it",
+                   c->checkpoint, old.optimizer);
+  if (!c->is_follower && !is_same_file(c->resume, c->checkpoint))
     fprintf(stderr,
             "note: %s holds a checkpoint of step %" PRId64
             ", which this run does not resume and will replace\n",
-            c->checkpoint, other.steps_done);
+            c->checkpoint, old.steps_done);
+  return AP_OK;
+}
+
+ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err) {
+  ap_arena arena = {0};
+  ap_status status = c->resume ? check_resumed(c, plan, &arena, err) : AP_OK;
+  if (status == AP_OK && c->checkpoint)
+    status = check_replaced(c, plan, &arena, err);
   ap_arena_release(&arena);
   return status == AP_OK && c->checkpoint ? ap_folder_make(c->checkpoint, 0777, err) : status;
 }

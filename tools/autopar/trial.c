@@ -1,5 +1,6 @@
 #include "tools/autopar/trial.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -52,17 +53,43 @@ static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_er
   return AP_OK;
 }
 
-/* A signal that comes during a save must not cost another step and another save. */
-static ap_status save_and_listen(trial *t, const command *c, ap_error *err) {
+/* What a process has to say after a step. The largest counts. */
+enum { ALL_IS_WELL, BATCH_LOOKS_WRONG, INPUT_WAS_REWRITTEN, SIGNALS_START };
+
+/* After one false alarm about a batch there would be one at every step. */
+static int64_t look_ahead(const trial *t, const command *c, const inputs *in, bool needs_save) {
+  if (signals_received())
+    return SIGNALS_START + signals_received();
+  if (!in->has_batches || t->steps_taken == c->steps)
+    return ALL_IS_WELL;
+  if (inputs_were_rewritten(in))
+    return INPUT_WAS_REWRITTEN;
+  return needs_save && !t->doubted_step && inputs_look_wrong(in, t->session, t->steps_taken)
+             ? BATCH_LOOKS_WRONG
+             : ALL_IS_WELL;
+}
+
+static ap_status refuse_rewritten(const inputs *in, ap_error *err) {
+  return ap_fail(err, AP_IO, "%s: the file was rewritten while the run was reading it", in->path);
+}
+
+/* A signal that comes during a save must not cost another step and another save. A step with a
+ * wrong batch spoils the state, so the save comes before it. */
+static ap_status save_and_listen(trial *t, const command *c, const inputs *in, ap_error *err) {
   bool is_due =
       t->steps_taken == c->steps ||
       (c->checkpoint_every && ap_session_steps_done(t->session) % c->checkpoint_every == 0);
   if (c->checkpoint && is_due)
     AP_TRY(ap_session_save(t->session, c->checkpoint, err));
-  AP_TRY(ap_session_agree(t->session, signals_received(), err, &t->signal));
-  if (c->checkpoint && !is_due && t->signal)
+  bool needs_save = c->checkpoint && !is_due;
+  int64_t news;
+  AP_TRY(ap_session_agree(t->session, look_ahead(t, c, in, needs_save), err, &news));
+  t->signal = ap_max(news - SIGNALS_START, 0);
+  if (needs_save && news != ALL_IS_WELL) {
     AP_TRY(ap_session_save(t->session, c->checkpoint, err));
-  return AP_OK;
+    t->doubted_step = t->signal ? 0 : t->steps_taken;
+  }
+  return news == INPUT_WAS_REWRITTEN ? refuse_rewritten(in, err) : AP_OK;
 }
 
 static ap_status take_step(trial *t, const command *c, const inputs *in, progress *shown,
@@ -83,7 +110,7 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
     progress_show(shown, done + 1, loss, ap_session_skipped(t->session));
   if (t->is_reference)
     return AP_OK;
-  AP_TRY(save_and_listen(t, c, err));
+  AP_TRY(save_and_listen(t, c, in, err));
   if (c->checkpoint && t->shows_progress && !t->has_warned && !t->signal &&
       t->steps_taken < c->steps)
     t->has_warned = signals_warn_if_too_slow(ap_seconds_now() - shown->step_start);
@@ -98,6 +125,8 @@ ap_status trial_open(trial *t, const command *c, ap_error *err) {
 }
 
 ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_error *err) {
+  if (inputs_were_rewritten(in))
+    return refuse_rewritten(in, err);
   AP_TRY(feed_step(t, in, 0, err));
   if (!t->is_reference)
     signals_defer(c->checkpoint != NULL);
@@ -111,6 +140,10 @@ ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_erro
     status = take_step(t, c, in, &shown, err);
   watchdog_stop(&dog);
   progress_clear(&shown);
+  if (status != AP_OK && t->doubted_step > 0 && t->doubted_step == t->steps_taken &&
+      !c->is_follower)
+    fprintf(stderr, "note: saved after step %" PRId64 "; mend the input, and use --resume %s\n",
+            before + t->steps_taken, c->checkpoint);
   return status;
 }
 
