@@ -201,8 +201,8 @@ static ap_status describe(ap_builder *builder, const ap_request *request, draft 
 
   for (int i = 0; i < AP_MAX_ATTRS && op->def->attrs[i].name; i++) {
     d->attrs[i] = (ap_attr){0};
-    for (int j = 0; j < AP_MAX_ATTRS && request->attrs[j].name; j++)
-      if (strcmp(request->attrs[j].name, op->def->attrs[i].name) == 0)
+    for (int j = 0; j < AP_MAX_ATTRS; j++)
+      if (request->attrs[j].name && strcmp(request->attrs[j].name, op->def->attrs[i].name) == 0)
         d->attrs[i] = request->attrs[j];
     if (!op->attrs[i].name && !op->def->attrs[i].optional)
       return ap_fail(err, AP_INVALID, "needs the attribute '%s'", op->def->attrs[i].name);

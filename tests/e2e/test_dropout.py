@@ -54,7 +54,8 @@ def test_every_layout_has_the_same_mask(autopar, dims):
     ("dims", "flags"),
     [([("x",), (), (), ()], ["--micro-batches=2"]), ([(), ("y",), ("x",), ()], ["--recompute=*"])],
 )
-def test_attention_drops_the_same_weights_however_it_is_cut(autopar, dims, flags):
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_drops_the_same_weights_however_it_is_cut(autopar, dims, flags, causal):
     """There are more queries and keys than a tile has."""
     mesh, random = Mesh("m", {"x": 2, "y": 2}, list(range(4))), np.random.default_rng(0)
     graph = Graph([mesh])
@@ -63,7 +64,7 @@ def test_attention_drops_the_same_weights_however_it_is_cut(autopar, dims, flags
         graph.op("mul", x, graph.argument(random.standard_normal((70, 4)), "ap.param"))
         for _ in range(3)
     )
-    attended = graph.op("attention", q, k, v, causal=True, p=P)
+    attended = graph.op("attention", q, k, v, causal=causal, p=P)
     attended.scope = "attention"
     graph.results = [
         graph.op("reduce", graph.op("mul", attended, x), kind="sum", dims=[0, 1, 2, 3])

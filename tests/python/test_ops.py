@@ -119,6 +119,7 @@ SAMPLES = {
     "normalize": (lambda x, y: F.normalize(x) * F.cosine_similarity(x, y)[:, None], M, M),
     "softmax": (lambda x: x.softmax(1) + x.log_softmax(0) + x.logsumexp(2, keepdim=True), CUBE),
     "matmul": (lambda x, y: x @ y.mT + (x @ y[0, 0])[..., None] + y[0, 0] @ y[1, 1], CUBE, CUBE),
+    "outer": (lambda x, y: x @ y, (3, 4, 1), (1, 5)),
     "linear": (lambda x, w, b: F.linear(x.transpose(0, 1), w, b), CUBE, (2, 5), (2,)),
     "addmm": (lambda b, x, w: torch.addmm(b, x, w, beta=2, alpha=3), (5,), M, (4, 5)),
     "einsum": (lambda x, y: torch.einsum("bij,kj,ki->bk", x, y, y[:, :4]), CUBE, (2, 5)),

@@ -31,6 +31,9 @@ def product(a: Value, b: Value, transpose_b: bool = False) -> Value:
 
 @lowers(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
 def matmul(out: Tensor, a: Value, b: Value) -> Value:
+    # An outer product, such as RoPE's angles, which --amp must not round to bf16.
+    if min(a.rank, b.rank) >= 2 and a.shape[-1] == 1:
+        return a * b
     b = views.unsqueeze(b, 1) if b.rank == 1 else b
     return views.reshape(product(views.with_rank(a, max(a.rank, 2)), b), out.shape)
 
