@@ -19,7 +19,7 @@ static const char *count_slices(ap_writer *w, const ap_sliced_tensor *result, in
 /* A dim that is empty everywhere leaves no item, but a compiler still objects to dividing by 0. */
 static void write_indices(ap_writer *w, const ap_sliced_tensor *result) {
   ap_line(w, "ap_i64 ap_rest = item;");
-  for (int dim = result->rank - 1; dim >= 0; dim--) {
+  for (int dim = result->rank; dim-- > 0;) {
     ap_extent extent = result->dims[dim].extent;
     extent.largest = ap_max(extent.largest, 1);
     if (result->dims[dim].is_inner)

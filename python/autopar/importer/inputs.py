@@ -31,7 +31,7 @@ class Inputs:
         self._structure = pytree.tree_structure(dict(example))
         self._leaves = _leaves(example)
         for name, x in self._leaves.items():
-            if not isinstance(x, Tensor) and getattr(x, "ndim", 0):
+            if not isinstance(x, Tensor) and hasattr(x, "ndim") and x.ndim:
                 raise Error(f"'{name}' is a {type(x).__name__}; give it as a tensor")
         self.tensors = {name: x for name, x in self._leaves.items() if isinstance(x, Tensor)}
 
