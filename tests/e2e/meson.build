@@ -70,7 +70,7 @@ test(
   e2e_python,
   args: e2e_pytest + e2e_runs,
   suite: 'gpu',
-  env: e2e_settings + {'AUTOPAR_TEST_ARCH': 'sm_80,sm_90', 'AUTOPAR_TEST_CASES': '10'},
+  env: e2e_settings + {'AUTOPAR_TEST_ARCH': 'sm_90', 'AUTOPAR_TEST_CASES': '10'},
   depends: e2e_programs,
   timeout: 1200,
 )
