@@ -78,13 +78,12 @@ static bool fuses(const ap_op *op) {
          ap_is_unit_reshape(op);
 }
 
-/* A reshape has no bytes of its own. */
+/* A reshape has no bytes of its own. One that is in memory has its operand there already. */
 static void put_in_memory(const ap_schedule *s, ap_value *value) {
-  value->is_stored = value->in_memory = true;
-  while (value->op && value->op->def->form == AP_FORM_RESHAPE) {
-    value = ap_operand_value(s, value->op, 0);
+  for (; !value->in_memory && value->op && value->op->def->form == AP_FORM_RESHAPE;
+       value = ap_operand_value(s, value->op, 0))
     value->is_stored = value->in_memory = true;
-  }
+  value->is_stored = value->in_memory = true;
 }
 
 static void store(const ap_schedule *s, ap_value *value) {
