@@ -128,7 +128,7 @@ def test_a_rank_that_fails_before_the_start_tells_the_others(autopar):
     status, _, err = autopar.call("run", "-", "--mesh=dp=2", stdin=total_of(2, 4).encode())
     assert status == 1
     assert "stopped in the start-up, because of rank 1: <stdin>" in err
-    assert "unless it has --stdin all" in err
+    assert "rank 0 alone; name a file" in err
 
 
 @pytest.mark.parametrize(("dtype", "split"), [("F32", "_,x"), ("BF16", "x,_"), (None, "x,_")])

@@ -162,6 +162,8 @@ def test_no_output_replaces_what_is_read(autopar, words):
 def test_no_output_replaces_another(autopar):
     program = autopar.write(PROGRAM)
     assert "one file" in autopar.refuse("run", program, "--output=out", "--trace=out", status=2)
+    assert "one file" in autopar.refuse("run", program, "--output=-", "--report=-", status=2)
+    assert "both need" in autopar.refuse("run", program, "--output=-", "--json", status=2)
     autopar.succeed("run", program, "--output=/dev/null", "--trace=/dev/null")
 
 

@@ -229,17 +229,21 @@ bool is_same_file(const char *one, const char *other) {
          a.st_ino == b.st_ino;
 }
 
-/* A device or a pipe takes one after the other. */
-static bool would_replace(const char *one, const char *other) {
+/* A device such as /dev/null may take both. */
+static bool would_clash(const char *one, const char *other) {
   struct stat info;
-  if (!one || !other || strcmp(one, "/dev/stdout") == 0)
+  if (!one || !other)
     return false;
+  if (strcmp(one, "/dev/stdout") == 0)
+    return strcmp(one, other) == 0;
   return stat(one, &info) == 0 ? S_ISREG(info.st_mode) && is_same_file(one, other)
                                : strcmp(one, other) == 0;
 }
 
 /* Trained parameters may replace the input on purpose. */
 ap_status command_spare_inputs(const command *c, ap_error *err) {
+  if (c->verb == VERB_RUN && c->json && would_clash("/dev/stdout", c->output))
+    return ap_fail(err, AP_BAD_OPTION, "--json and --output both need standard output");
   const struct {
     const char *flag, *path;
     verb verb;
@@ -251,7 +255,7 @@ ap_status command_spare_inputs(const command *c, ap_error *err) {
   for (int i = 0; i < AP_COUNT(written); i++) {
     const char *path = written[i].path;
     for (int j = 0; j < i && written[i].verb == c->verb; j++)
-      if (written[j].verb == c->verb && would_replace(path, written[j].path))
+      if (written[j].verb == c->verb && would_clash(path, written[j].path))
         return ap_fail(err, AP_BAD_OPTION, "%s and %s name one file, %.500s", written[j].flag,
                        written[i].flag, path);
     struct stat info;

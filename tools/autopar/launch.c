@@ -81,7 +81,7 @@ const char *launch_advice(const command *c) {
       (c->source && strcmp(c->source, "-") == 0) || (c->input && strcmp(c->input, "-") == 0);
   return is_piped && ap_launcher_detect(&ignored, &launcher) == AP_OK && launcher.is_open_mpi &&
                  launcher.rank == 1
-             ? "note: mpirun gives its standard input to rank 0 alone, unless it has --stdin all\n"
+             ? "note: mpirun gives its standard input to rank 0 alone; name a file instead\n"
              : "";
 }
 
