@@ -36,8 +36,10 @@ def llama(**changes):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
 
 
-def bert():
-    config = transformers.BertConfig(vocab_size=VOCABULARY, **SIZES, **SPREAD, **NO_DROPOUT)
+def bert(dropout=0.0):
+    config = transformers.BertConfig(
+        vocab_size=VOCABULARY, **SIZES, **SPREAD, **dict.fromkeys(NO_DROPOUT, dropout)
+    )
     return transformers.BertForMaskedLM(config)
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from eager import adamw, assert_trains_alike, exported_ops
-from hugging_face import COLUMNS, MODELS, ROWS, gpt2, llama, padded_batch, text_batch
+from hugging_face import MODELS, ROWS, gpt2, llama, padded_batch, text_batch
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("AUTOPAR_BUILD_DIR", "build")
@@ -157,8 +157,10 @@ def test_the_tp_plan_and_gradient_checkpointing_take_effect_by_themselves():
         assert found[0][figure] == spelled_out.report()["ranks"][0][figure]
 
 
-def test_dropout_does_not_depend_on_the_layout():
-    model, batch = gpt2(dropout=0.3), padded_batch()
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_dropout_does_not_depend_on_the_layout(name):
+    make_model, _, tensor_parallel = MODELS[name]
+    model, batch = make_model(dropout=0.3), padded_batch()
 
     def losses(**strategy):
         trainer = autopar.parallelize(model, batch, optimizer="none", **strategy)
@@ -166,7 +168,7 @@ def test_dropout_does_not_depend_on_the_layout():
 
     alone = losses(seed=1)
     assert abs(alone[0] - alone[1]) > 1e-2
-    split = losses(seed=1, mesh={"dp": 2, "tp": 2}, shard={"*c_attn.weight": COLUMNS})
+    split = losses(seed=1, mesh={"dp": 2, "tp": 2}, shard=tensor_parallel, micro_batches=2)
     assert split == pytest.approx(alone, abs=1e-5)
 
 
