@@ -140,7 +140,7 @@ def read_arguments() -> argparse.Namespace:
     add("--program", type=Path, help="a Llama from write-llama, in place of llama_small")
     add("--ranks", type=count, default=2, help="default: %(default)s")
     add("--device", choices=("cpu", "cuda"), default="cpu")
-    add("--steps", type=count, default=4, help="timed steps in a turn; default: %(default)s")
+    add("--steps", type=count, default=3, help="timed steps in a turn; default: %(default)s")
     add("--rounds", type=count, default=2, help="turns of each side; default: %(default)s")
     add("--build", type=Path, default=build, help="default: %(default)s")
     add("--chart", type=Path, help="default: step-time.svg in the build folder")
