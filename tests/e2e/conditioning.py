@@ -16,7 +16,7 @@ LARGEST = 40
 # A tensor of smaller numbers, such as a gradient that cancels, is judged as if it held this.
 LEAST_SCALE = 0.1
 COPYING = ("reshard", "reshape", "broadcast", "transpose", "slice", "concat", "embedding")
-CHOOSING = ("neg", "relu", "max", "min", "select", "cast", "constant", "argument")
+CHOOSING = ("neg", "relu", "abs", "floor", "max", "min", "select", "cast", "constant", "argument")
 SUMMING = ("add", "sub", "mul", "matmul", "reduce")
 
 
@@ -54,9 +54,9 @@ def lead_of_greatest(x: np.ndarray, dims: list[int]) -> np.ndarray:
 def distance_to_kink(value: Value, operands: list[np.ndarray]) -> np.ndarray:
     x, attrs = operands[0], value.attrs
     match value.op, attrs.get("kind") or attrs.get("dtype"):
-        case ("relu", _) | ("cast", "i1"):
+        case ("relu" | "abs", _) | ("cast", "i1"):
             return x
-        case "cast", "i64":
+        case ("cast", "i64") | ("floor", _):
             return x - np.round(x)
         case "max" | "min" | "compare", _:
             return x - operands[1]
@@ -71,7 +71,7 @@ def is_beside_pole(value: Value, operands: list[np.ndarray]) -> bool:
     match value.op:
         case "div":
             return bool(np.any(np.abs(operands[1]) < 0.2))
-        case "log" | "sqrt":
+        case "log" | "sqrt" | "rsqrt":
             return bool(np.any(operands[0] < 0.1))
         case "layer_norm":
             return bool(np.any(operands[0].var(-1) + value.attrs["eps"] < 0.02))

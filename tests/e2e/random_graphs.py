@@ -184,9 +184,9 @@ class Grower:
         self.op("div", x, self.positive(y))
 
     def grow_unary(self) -> None:
-        op = self.random.choice(("neg", "exp", "log", "sqrt", "tanh", "relu", "silu", "gelu"))
+        op = self.random.choice(UNARY)
         x = self.pick(("f32", "bf16", "i64")) if op == "neg" else self.pick()
-        self.op(op, self.positive(x) if op in ("log", "sqrt") else x)
+        self.op(op, self.positive(x) if op in ("log", "sqrt", "rsqrt") else x)
 
     def grow_compare(self) -> None:
         kind = self.random.choice(("eq", "ne", "lt", "le", "gt", "ge"))
@@ -311,7 +311,8 @@ class Grower:
             operands.append(self.admit(self.graph.argument(np.where(hidden, -np.inf, 0)), 0.8))
             operands[-1].dtype = q.dtype
             self.masks.add(operands[-1])
-        self.op("attention", q, *operands, causal=self.chance(0.5))
+        dropout = {"p": 0.25} if self.chance(0.25) else {}
+        self.op("attention", q, *operands, causal=self.chance(0.5), **dropout)
 
     def grow_cross_entropy(self) -> None:
         logits = self.pick(least_rank=1)
@@ -389,10 +390,11 @@ class Grower:
         return self.graph
 
 
+UNARY = "neg exp log sqrt rsqrt tanh relu silu gelu gelu_tanh sigmoid sin cos erf abs floor".split()
 GROWTHS = {
     "arithmetic": 14,
     "div": 2,
-    "unary": 8,
+    "unary": 12,
     "compare": 2,
     "select": 3,
     "cast": 3,
