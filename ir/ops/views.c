@@ -141,7 +141,8 @@ static void window_rule(const ap_op *op, ap_rule *rule) {
     for (int tensor = 0; tensor <= op->num_operands; tensor++)
       rule->dims[tensor][dim] = factor;
   }
-  rule->linear[0] = (UINT64_C(1) << op->num_operands) - 1;
+  for (int i = 0; i < op->num_operands; i++)
+    rule->linear[0] |= UINT64_C(1) << i;
 }
 
 static void slice_gradient(ap_backward *g) {

@@ -65,8 +65,8 @@ ap_status ap_schedule_jobs(ap_program *program, MlirOperation function, const ap
   AP_TRY(ap_read_chunks(program, function, &chunks));
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));
   ops.count--;
-  const ap_job_schedule *schedule =
-      ap_find_job_schedule(ap_ref(options->values.schedule ? options->values.schedule : AP_DEFAULT_SCHEDULE));
+  const ap_job_schedule *schedule = ap_find_job_schedule(
+      ap_ref(options->values.schedule ? options->values.schedule : AP_DEFAULT_SCHEDULE));
   if (schedule->splits_backward)
     AP_TRY(put_off_weight_gradients(program, &ops));
 
