@@ -52,6 +52,7 @@ e2e_runs = files(
   'test_pitfalls.py',
   'test_property.py',
 )
+# These two are the longest, so they start first.
 test(
   'e2e_on_stand_ins',
   find_program(meson.project_source_root() / 'scripts/with-fake-gpu'),
@@ -64,6 +65,7 @@ test(
   },
   depends: e2e_programs + stand_ins,
   timeout: 1200,
+  priority: 1,
 )
 test(
   'e2e_with_nvrtc',
@@ -73,4 +75,5 @@ test(
   env: e2e_settings + {'AUTOPAR_TEST_ARCH': 'sm_90', 'AUTOPAR_TEST_CASES': '10'},
   depends: e2e_programs,
   timeout: 1200,
+  priority: 1,
 )
