@@ -8,10 +8,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
-
-#include "runtime/host/machine.h"
 
 ap_phrase ap_shard_draft_name(int64_t rank) {
   ap_phrase name;
@@ -32,17 +29,12 @@ ap_status ap_folder_lock(const char *folder, bool exclusive, double patience_sec
   if (*out_lock < 0)
     return ap_fail(err, AP_IO, "%s: cannot open the checkpoint folder: %s", folder,
                    strerror(errno));
-  double deadline = ap_seconds_now() + patience_seconds;
-  while (flock(*out_lock, LOCK_NB | (exclusive ? LOCK_EX : LOCK_SH)) != 0 && errno == EWOULDBLOCK) {
-    if (ap_seconds_now() > deadline) {
-      close(*out_lock);
-      *out_lock = -1;
-      return ap_fail(err, AP_IO, "%s: another run has kept the folder locked for %g s", folder,
-                     patience_seconds);
-    }
-    nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
-  }
-  return AP_OK;
+  if (ap_file_lock(*out_lock, exclusive ? LOCK_EX : LOCK_SH, patience_seconds))
+    return AP_OK;
+  close(*out_lock);
+  *out_lock = -1;
+  return ap_fail(err, AP_IO, "%s: another run has kept the folder locked for %g s", folder,
+                 patience_seconds);
 }
 
 ap_status ap_folder_rename(const char *folder, const char *from, const char *to, ap_error *err) {

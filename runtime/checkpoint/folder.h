@@ -14,9 +14,6 @@ ap_phrase ap_shard_draft_name(int64_t rank);
 
 #define AP_SHARING_ADVICE "all ranks must share the folder"
 
-typedef struct ap_path {
-  char text[PATH_MAX + sizeof(ap_phrase)]; /* so that one cut short is too long to open */
-} ap_path;
 ap_path ap_path_in(const char *folder, const char *name);
 
 /* Keeps other runs from saving, and if `exclusive` from loading too, until the caller closes

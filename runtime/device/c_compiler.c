@@ -62,7 +62,7 @@ void ap_c_compiler_describe(const ap_path *compiler, ap_text *text) {
 }
 
 typedef struct files {
-  char source[PATH_MAX + 16], library[PATH_MAX + 16], log[PATH_MAX + 16];
+  char source[sizeof(ap_path) + 16], library[sizeof(ap_path) + 16], log[sizeof(ap_path) + 16];
 } files;
 
 /* Returns an errno. */

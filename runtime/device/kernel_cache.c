@@ -9,16 +9,14 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "base/checked.h"
 #include "runtime/device/cache_pruning.h"
-#include "runtime/host/machine.h"
 #include "runtime/io/file.h"
 
 static const int64_t largest_entry_bytes = INT64_C(1) << 31;
-enum { DEFAULT_MEGABYTES = 1000, LOCK_PATIENCE_SECONDS = 20, LOCK_RETRY_NANOSECONDS = 5000000 };
+enum { DEFAULT_MEGABYTES = 1000, LOCK_PATIENCE_SECONDS = 20 };
 
 static const char *variable(const char *name) {
   const char *value = getenv(name);
@@ -71,17 +69,6 @@ static ap_status choose_folder(ap_error *err, ap_kernel_cache *out_cache) {
   return AP_OK;
 }
 
-/* False only if another holds the lock. A file system without locks grants them all. */
-static bool take_lock(int descriptor, int kind, double patience_seconds) {
-  double end = ap_seconds_now() + patience_seconds;
-  while (flock(descriptor, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    if (ap_seconds_now() >= end)
-      return false;
-    nanosleep(&(struct timespec){.tv_nsec = LOCK_RETRY_NANOSECONDS}, NULL);
-  }
-  return true;
-}
-
 static ap_status read_size(ap_error *err, int64_t *out_bytes) {
   const char *given = variable("AUTOPAR_CACHE_MB");
   char *end = NULL;
@@ -98,7 +85,7 @@ ap_status ap_kernel_cache_open(ap_error *err, ap_kernel_cache *out_cache) {
   AP_TRY(choose_folder(err, out_cache));
   out_cache->descriptor = open(out_cache->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (out_cache->descriptor >= 0)
-    take_lock(out_cache->descriptor, LOCK_SH, LOCK_PATIENCE_SECONDS);
+    ap_file_lock(out_cache->descriptor, LOCK_SH, LOCK_PATIENCE_SECONDS);
   return AP_OK;
 }
 
@@ -108,7 +95,7 @@ void ap_kernel_cache_close(ap_kernel_cache *cache) {
   cache->is_temporary = false;
   if (cache->descriptor < 0)
     return;
-  if (cache->has_grown && take_lock(cache->descriptor, LOCK_EX, 0))
+  if (cache->has_grown && ap_file_lock(cache->descriptor, LOCK_EX, 0))
     ap_kernel_cache_prune(cache);
   /* A child that another thread has just forked shares the descriptor, so closing is not enough. */
   flock(cache->descriptor, LOCK_UN);
@@ -164,7 +151,8 @@ static ap_path claim_path(const ap_kernel_cache *cache, ap_digest key) {
 bool ap_kernel_cache_claim(const ap_kernel_cache *cache, ap_digest key, bool waits,
                            int *out_claim) {
   *out_claim = open(claim_path(cache, key).text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-  if (*out_claim < 0 || take_lock(*out_claim, LOCK_EX, waits ? LOCK_PATIENCE_SECONDS : 0) || waits)
+  if (*out_claim < 0 || ap_file_lock(*out_claim, LOCK_EX, waits ? LOCK_PATIENCE_SECONDS : 0) ||
+      waits)
     return true;
   close(*out_claim);
   return false;

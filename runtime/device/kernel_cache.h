@@ -12,10 +12,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
-
-typedef struct ap_path {
-  char text[PATH_MAX];
-} ap_path;
+#include "runtime/io/file.h"
 
 typedef struct ap_kernel_cache {
   char folder[PATH_MAX - 128];

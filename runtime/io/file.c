@@ -5,10 +5,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/random.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
+#include "runtime/host/machine.h"
 #include "runtime/io/reader.h"
 
 ap_status ap_file_read(const char *path, int64_t limit_bytes, ap_error *err, ap_text *out_text) {
@@ -26,18 +29,14 @@ static int folder_length(const char *path) {
   return slash ? (int)(slash + 1 - path) : 0;
 }
 
-typedef struct path_text {
-  char text[PATH_MAX + 32];
-} path_text;
-
-static path_text folder_of(const char *path) {
-  path_text folder;
+static ap_path folder_of(const char *path) {
+  ap_path folder;
   snprintf(folder.text, sizeof folder.text, "%.*s.", folder_length(path), path);
   return folder;
 }
 
-static path_text link_to(int descriptor) {
-  path_text link;
+static ap_path link_to(int descriptor) {
+  ap_path link;
   snprintf(link.text, sizeof link.text, "/proc/self/fd/%d", descriptor);
   return link;
 }
@@ -162,6 +161,17 @@ static bool sync_folder(const char *path) {
   return error == 0 || error == EINVAL || error == ENOTSUP;
 }
 
+bool ap_file_lock(int descriptor, int kind, double patience_seconds) {
+  enum { RETRY_NANOSECONDS = 5000000 };
+  double end = ap_seconds_now() + patience_seconds;
+  while (flock(descriptor, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (ap_seconds_now() >= end)
+      return false;
+    nanosleep(&(struct timespec){.tv_nsec = RETRY_NANOSECONDS}, NULL);
+  }
+  return true;
+}
+
 ap_status ap_folder_sync(const char *folder, ap_error *err) {
   return sync_folder(folder)
              ? AP_OK
@@ -169,7 +179,7 @@ ap_status ap_folder_sync(const char *folder, ap_error *err) {
 }
 
 ap_status ap_folder_make(const char *folder, unsigned mode, ap_error *err) {
-  path_text path;
+  ap_path path;
   snprintf(path.text, sizeof path.text, "%s/", folder);
   for (char *slash = strchr(path.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
     *slash = '\0';

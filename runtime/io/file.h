@@ -5,7 +5,12 @@
 #include <limits.h>
 #include <stdio.h>
 
+#include "base/layout.h"
 #include "base/text.h"
+
+typedef struct ap_path {
+  char text[PATH_MAX + sizeof(ap_phrase)]; /* so that one cut short is too long to open */
+} ap_path;
 
 /* Reads the file, or standard input for "-". On success `out_text->data` is never NULL, and the
  * caller frees it with ap_text_release(). Messages name the file. */
@@ -36,6 +41,10 @@ void ap_file_abandon(ap_file_writer *writer);
 /* Begins, appends and commits durably. */
 AP_NODISCARD ap_status ap_file_write(const char *path, const void *bytes, size_t size,
                                      ap_error *err);
+
+/* Waits for flock()'s lock of that kind. False only if another still holds it: a file system
+ * without locks grants them all. */
+bool ap_file_lock(int descriptor, int kind, double patience_seconds);
 
 /* Makes the folder and its parents durably, where they are missing. */
 AP_NODISCARD ap_status ap_folder_make(const char *folder, unsigned mode, ap_error *err);
