@@ -342,7 +342,7 @@ ap_status ap_options_create(ap_error *err, ap_options **out_options) {
                                        .micro_batches = 1,
                                        .chunks = 1,
                                        .rank = -1};
-  options->canonical = ap_arena_array(&options->arena, AP_COUNT(rows), sizeof(ap_spelling));
+  options->canonical = ap_arena_array(&options->arena, AP_COUNT(rows), sizeof(ap_option_text));
   if (options->canonical)
     return AP_OK;
   ap_options_destroy(options);
@@ -362,10 +362,15 @@ const char *ap_options_get(const ap_options *options, const char *name) {
 }
 
 const char *ap_option_default(const char *name, const char *optimizer) {
-  static const ap_setting defaults[] = {
-      {"betas", "0.9,0.999"}, {"eps", "1e-08"},       {"momentum", "0"},
-      {"zero", "0"},          {"micro-batches", "1"}, {"chunks", "1"},
-      {"schedule", "1f1b"},   {"tf32", "false"},      {"keep-gathered", "false"}};
+  static const ap_setting defaults[] = {{"betas", "0.9,0.999"},
+                                        {"eps", "1e-08"},
+                                        {"momentum", "0"},
+                                        {"zero", "0"},
+                                        {"micro-batches", "1"},
+                                        {"chunks", "1"},
+                                        {"schedule", AP_DEFAULT_SCHEDULE},
+                                        {"tf32", "false"},
+                                        {"keep-gathered", "false"}};
   if (strcmp(name, "weight-decay") == 0)
     return optimizer && strcmp(optimizer, "adamw") == 0 ? "0.01" : "0";
   for (int i = 0; i < AP_COUNT(defaults); i++)
@@ -410,7 +415,8 @@ ap_status ap_options_set(ap_options *options, const char *name, const char *valu
   ap_text_puts(&spelling, "");
   ap_status status =
       parse_in_c_locale(row, &(parser){&options->arena, &values, &spelling, err}, trim(text));
-  ap_spelling canonical = row->traits & REPEATS ? options->canonical[index] : (ap_spelling){0};
+  ap_option_text canonical =
+      row->traits & REPEATS ? options->canonical[index] : (ap_option_text){0};
   int64_t earlier = canonical.count;
   bool is_kept = !spelling.failed;
   for (size_t i = 0; is_kept && status == AP_OK && i <= spelling.length; i++)

@@ -42,13 +42,13 @@ typedef struct ap_option_values {
 } ap_option_values;
 
 /* Terminated, or empty. It grows in place, since a large model may have a rule for each weight. */
-typedef AP_VEC(char) ap_spelling;
+typedef AP_VEC(char) ap_option_text;
 
 struct ap_options {
   ap_arena arena;
   ap_option_values values;
-  AP_VEC(ap_setting) given; /* each accepted call of ap_options_set(), in order */
-  ap_spelling *canonical;   /* by index of the option */
+  AP_VEC(ap_setting) given;  /* each accepted call of ap_options_set(), in order */
+  ap_option_text *canonical; /* by index of the option */
 };
 
 /* As ap_option_info_at(), with the options that only a pass takes. */

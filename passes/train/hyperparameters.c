@@ -71,13 +71,9 @@ ap_hyperparameters ap_fed_hyperparameters(ap_builder *builder, ap_optimizer opti
 ap_status ap_read_group(MlirOperation function, int64_t argument, ap_error *err,
                         int64_t *out_group) {
   MlirAttribute group = ap_function_get(function, AP_ARGUMENTS, argument, "ap.group");
-  *out_group = -1;
+  *out_group = ap_count_of(group);
   if (!group.ptr)
     return AP_OK;
-  if (mlirAttributeIsAInteger(group) &&
-      mlirTypeEqual(mlirAttributeGetType(group),
-                    mlirIntegerTypeGet(mlirAttributeGetContext(group), 64)))
-    *out_group = mlirIntegerAttrGetValueInt(group);
   if (*out_group < 0 || *out_group >= AP_MAX_GROUPS ||
       !ap_argument_is(function, argument, "ap.param"))
     return ap_fail(err, AP_INVALID, "ap.group belongs on an ap.param, and is from 0 to %d",
