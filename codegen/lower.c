@@ -9,13 +9,12 @@ static ap_status plan_for_ranks(ap_schedule *s, ap_timeline *timeline) {
   return ap_emit_program(s, timeline);
 }
 
-ap_status ap_lower_to_plan(ap_program *program, MlirOperation function, ap_target target,
-                           bool allow_tf32) {
+ap_status ap_lower_to_plan(ap_program *program, MlirOperation function, ap_lowering options) {
   ap_schedule s = {.program = program,
                    .arena = &program->arena,
                    .err = &program->error,
                    .function = function,
-                   .target = target};
+                   .target = options.target};
   ap_timelines timelines;
   AP_FOR_EACH_OP (op, ap_body_of(program->module))
     if (!ap_is(op, "ap.mesh") && !ap_is(op, "func.func"))
@@ -28,7 +27,7 @@ ap_status ap_lower_to_plan(ap_program *program, MlirOperation function, ap_targe
   AP_TRY(ap_list_actions(&s));
   AP_TRY(ap_order_jobs(&s));
   AP_TRY(ap_list_rank_kinds(&s, &timelines));
-  AP_TRY(ap_emit_shared(&s, allow_tf32));
+  AP_TRY(ap_emit_shared(&s, options.allow_tf32));
   for (int64_t i = 0; i < timelines.count; i++) {
     ap_status status = plan_for_ranks(&s, &timelines.items[i]);
     ap_arena_release(&timelines.items[i].arena);

@@ -5,8 +5,13 @@
 #include "ir/program.h"
 #include "runtime/plan/plan.h"
 
+typedef struct ap_lowering {
+  ap_target target;
+  bool allow_tf32, deterministic;
+} ap_lowering;
+
 /* Replaces `function`, which has no reshard left, by the plan's ops. */
 AP_NODISCARD ap_status ap_lower_to_plan(ap_program *program, MlirOperation function,
-                                        ap_target target, bool allow_tf32);
+                                        ap_lowering options);
 
 #endif

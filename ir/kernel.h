@@ -113,6 +113,14 @@ typedef struct ap_loops {
 /* Appends every field of the kernel and of its parts, so that equal keys mean equal kernels. */
 void ap_loops_key(const ap_loops *loops, ap_text *key);
 
+enum { AP_ATTENTION_BUFFERS = 12 };
+
+/* The first three dims of a tensor of four, outermost first, as they lie in memory: {0, 2, 1} for
+ * one that is stored as [batch, rows, heads, depth]. All zeros stands for {0, 1, 2}. */
+typedef struct ap_dim_order {
+  int dims[3];
+} ap_dim_order;
+
 /* softmax(q k^T / sqrt(depth) + mask) v, or its gradients.
  *
  * q, out and their gradients are [batch, heads, queries, depth]; k, v and theirs are
@@ -136,6 +144,7 @@ typedef struct ap_attention {
   bool has_dropout;
   double p;
   int64_t id;
+  ap_dim_order orders[AP_ATTENTION_BUFFERS]; /* by buffer: of q, k, v, out and their gradients */
 } ap_attention;
 
 /* table[id - first row] = the sum of the rows that have that id, in order; zeros elsewhere. Ids

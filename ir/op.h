@@ -109,6 +109,7 @@ typedef struct ap_rule ap_rule;
 typedef struct ap_element ap_element;
 typedef struct ap_index ap_index;
 typedef struct ap_own_kernel ap_own_kernel;
+typedef struct ap_call_request ap_call_request;
 
 typedef struct ap_op_def {
   const char *name;
@@ -136,6 +137,16 @@ typedef struct ap_op_def {
   unsigned stored_operands; /* bit i: operand i is read from memory, never computed in place */
   void (*spec)(const ap_op *op, ap_text *out_spec);
   void (*kernel)(ap_element *element, const ap_op *op, ap_own_kernel *out_kernel);
+  /* The library call that does the op, with any kernel of its own as the fallback. */
+  void (*call)(const ap_op *op, ap_call_request *request);
+  /* Bit i: the call and the kernel take tensor i with its dims in any order that keeps the last. */
+  uint64_t (*strided)(const ap_op *op);
+
+  bool adds;     /* the sum of its two operands */
+  bool converts; /* its operand in another dtype */
+  bool permutes; /* its operand with the dims in the order of its `perm` */
+  bool looks_up; /* the rows of its first operand that its second names */
+  bool scatters; /* the gradient of such a table, from that of the rows and from the ids */
 
   ap_operand_hint (*hint)(const ap_op *op, int operand);
   double (*flops)(const ap_op *op); /* for an op whose work is not one for each element */

@@ -1,6 +1,7 @@
 options_lib = static_library('autopar-options', 'options.c', dependencies: base)
 options = declare_dependency(link_with: options_lib, dependencies: base)
 
+subdir('pipeline')
 compiler_lib = static_library(
   'autopar-passes',
   files(
@@ -10,11 +11,10 @@ compiler_lib = static_library(
     'layout/propagate.c', 'layout/strip.c',
     'memory/amp.c', 'memory/micro_batch.c', 'memory/micro_batch_states.c', 'memory/recompute.c',
     'memory/sequence_parallel.c', 'memory/zero.c', 'memory/zero_params.c',
-    'pipeline/balance.c', 'pipeline/overlap.c', 'pipeline/schedule.c', 'pipeline/select_rank.c',
-    'pipeline/stages.c', 'pipeline/weight_gradients.c',
     'reshard/decompose.c', 'reshard/fold.c', 'reshard/lower.c', 'reshard/reshards.c',
     'train/autodiff.c', 'train/hyperparameters.c', 'train/optimizer.c', 'train/shared_weights.c',
   ),
+  pipeline_sources,
   dependencies: [codegen, options],
 )
 compiler = declare_dependency(link_with: compiler_lib, dependencies: [codegen, options])

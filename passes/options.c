@@ -233,6 +233,7 @@ REAL_PARSER(weight_decay)
     return parse_switch(p, text, &p->values->field);                                               \
   }
 SWITCH_PARSER(tf32)
+SWITCH_PARSER(deterministic)
 SWITCH_PARSER(keep_gathered)
 
 #define COUNT_PARSER(field, least, most)                                                           \
@@ -307,6 +308,9 @@ static const option_row rows[] = {
     {{"target", "cpu|cuda", "where the plan runs (cpu)"}, parse_target, SPREADS_WORK},
     {{"arch", "sm_90,...", "embed cubins for these GPUs in a CUDA plan"}, parse_arch, SPREADS_WORK},
     {{"tf32", NULL, "let cuBLAS round f32 products to TF32"}, parse_tf32, SPREADS_WORK},
+    {{"deterministic", NULL, "on CUDA, use only kernels that repeat bit for bit"},
+     parse_deterministic,
+     SPREADS_WORK},
     /* Last, since only a pass takes it. */
     {{"rank", "N", "the rank whose ops to keep"}, parse_rank, SPREADS_WORK},
 };
@@ -370,6 +374,7 @@ const char *ap_option_default(const char *name, const char *optimizer) {
                                         {"chunks", "1"},
                                         {"schedule", AP_DEFAULT_SCHEDULE},
                                         {"tf32", "false"},
+                                        {"deterministic", "false"},
                                         {"keep-gathered", "false"}};
   if (strcmp(name, "weight-decay") == 0)
     return optimizer && strcmp(optimizer, "adamw") == 0 ? "0.01" : "0";

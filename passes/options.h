@@ -38,7 +38,7 @@ typedef struct ap_option_values {
   const char *schedule; /* NULL for the default */
   int64_t rank;         /* -1 if not given */
   ap_target target;
-  bool tf32;
+  bool tf32, deterministic;
 } ap_option_values;
 
 /* Terminated, or empty. It grows in place, since a large model may have a rule for each weight. */

@@ -84,8 +84,10 @@ static bool run_row(const ap_pass_def *def, MlirOperation module, const ap_optio
 
 static ap_status lower_to_plan(ap_program *program, MlirOperation function,
                                const ap_options *options) {
+  const ap_option_values *values = &options->values;
   AP_TRY(ap_schedule_jobs(program, function, options));
-  return ap_lower_to_plan(program, function, options->values.target, options->values.tf32);
+  return ap_lower_to_plan(program, function,
+                          (ap_lowering){values->target, values->tf32, values->deterministic});
 }
 
 static bool run_verifier(const ap_pass_def *def, MlirOperation module, const ap_options *options) {
@@ -111,7 +113,7 @@ static const pass_row rows[] = {
          "Append the backward ops and the param-grad list"),
     PASS("ap-recompute", ap_recompute, EACH_FUNCTION, "recompute",
          "Compute the activations of some scopes again in the backward pass"),
-    PASS("ap-zero", ap_zero, EACH_FUNCTION, "zero zero-axis keep-gathered micro-batches",
+    PASS("ap-zero", ap_zero, EACH_FUNCTION, "zero zero-axis keep-gathered micro-batches amp",
          "Split the gradients on the list, and so the optimizer's state, over an axis; at stage 3 "
          "also the parameters"),
     PASS("ap-optimizer", ap_optimize, EACH_FUNCTION,
@@ -134,11 +136,11 @@ static const pass_row rows[] = {
          "Turn each step into a collective or a local op"),
     PASS("ap-schedule", ap_schedule_jobs, EACH_FUNCTION, "schedule",
          "Sort the ops into the jobs of a schedule, by role and chunk"),
-    PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "",
+    PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "target",
          "Bucket collectives, and start them early enough to overlap compute"),
     PASS("ap-select-rank", ap_select_rank, EACH_FUNCTION, "rank",
          "Drop other ranks' ops, arguments, results and param-grad entries"),
-    PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target tf32",
+    PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target tf32 deterministic",
          "Fuse kernels, place buffers, and emit the plan dialect with its calls, streams and "
          "events"),
     {.def = {"ap-verify", "Run the verifier, checking ops that repeat only once", option_of_row,

@@ -294,7 +294,7 @@ static ap_operand_hint positive_hint(const ap_op *op, int operand) {
 
 const ap_op_def ap_elementwise_rows[] = {
     BINARY("add", .shape = number_shape, .rule = sum_rule, .gradient = add_gradient,
-           .formula = "$0 + $1"),
+           .formula = "$0 + $1", .adds = true),
     BINARY("sub", .shape = number_shape, .rule = sum_rule, .gradient = sub_gradient,
            .formula = "$0 - $1"),
     BINARY("mul", .shape = any_binary_shape, .rule = product_rule, .gradient = mul_gradient,
@@ -362,6 +362,7 @@ const ap_op_def ap_elementwise_rows[] = {
      .shape = cast_shape,
      .rule = cast_rule,
      .gradient = cast_gradient,
-     .element = cast_element},
+     .element = cast_element,
+     .converts = true},
     {0},
 };

@@ -19,17 +19,10 @@ enum {
   FIRST_NCCL_WITH_ALL_TO_ALL = NCCL_VERSION(2, 28, 3),
 };
 
-typedef struct symbol {
-  const char *name;
-  size_t offset;
-} symbol;
-
-/* Applied to an argument that the headers' macros have already renamed. */
-#define QUOTED(name) #name
-#define DRIVER_SYMBOL(name) {QUOTED(name), offsetof(ap_driver, name)},
-#define NVRTC_SYMBOL(name) {QUOTED(name), offsetof(ap_nvrtc, name)},
-#define CUBLAS_SYMBOL(name) {QUOTED(name), offsetof(ap_cublas, name)},
-#define NCCL_SYMBOL(name) {QUOTED(name), offsetof(ap_nccl, name)},
+#define DRIVER_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_driver, name)},
+#define NVRTC_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_nvrtc, name)},
+#define CUBLAS_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_cublas, name)},
+#define NCCL_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_nccl, name)},
 
 static void *open_file(const char *path) {
   /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): users choose their toolkit */
@@ -51,8 +44,8 @@ static void *open_in_toolkit(const char *soname) {
   return NULL;
 }
 
-static ap_status open_library(const char *what, const char *stem, int version, const char *advice,
-                              ap_error *err, void **out_library) {
+ap_status ap_open_library(const char *what, const char *stem, int version, const char *advice,
+                          ap_error *err, void **out_library) {
   char soname[64], cause[1024];
   snprintf(soname, sizeof soname, "%s.so.%d", stem, version);
   *out_library = open_file(soname);
@@ -65,8 +58,8 @@ static ap_status open_library(const char *what, const char *stem, int version, c
   return ap_fail(err, AP_UNAVAILABLE, "found no %s (%s); %s", what, cause, advice);
 }
 
-static ap_status bind_symbols(void *library, const char *what, const symbol *symbols, int count,
-                              ap_error *err, void *out_table) {
+ap_status ap_bind_symbols(void *library, const char *what, const ap_symbol *symbols, int count,
+                          ap_error *err, void *out_table) {
   for (int i = 0; i < count; i++) {
     void *function = dlsym(library, symbols[i].name);
     if (!function)
@@ -77,7 +70,7 @@ static ap_status bind_symbols(void *library, const char *what, const symbol *sym
   return AP_OK;
 }
 
-static const char *file_of(void *function) {
+const char *ap_file_of(void *function) {
   Dl_info info;
   return dladdr(function, &info) && info.dli_fname ? info.dli_fname : "an unknown file";
 }
@@ -94,12 +87,12 @@ ap_status ap_driver_check(const ap_driver *driver, CUresult result, const char *
 }
 
 ap_status ap_driver_load(ap_error *err, ap_driver *out_driver) {
-  static const symbol symbols[] = {AP_DRIVER_FUNCTIONS(DRIVER_SYMBOL)};
+  static const ap_symbol symbols[] = {AP_DRIVER_FUNCTIONS(DRIVER_SYMBOL)};
   void *library;
-  AP_TRY(open_library("NVIDIA driver", "libcuda", 1,
-                      "the cuda target needs one, and a GPU; the cpu target needs neither", err,
-                      &library));
-  AP_TRY(bind_symbols(library, "NVIDIA driver", symbols, AP_COUNT(symbols), err, out_driver));
+  AP_TRY(ap_open_library("NVIDIA driver", "libcuda", 1,
+                         "the cuda target needs one, and a GPU; the cpu target needs neither", err,
+                         &library));
+  AP_TRY(ap_bind_symbols(library, "NVIDIA driver", symbols, AP_COUNT(symbols), err, out_driver));
   int version = 0;
   if (AP_DRIVER_CALL(out_driver, err, cuDriverGetVersion, &version) != AP_OK)
     return AP_UNAVAILABLE;
@@ -122,13 +115,13 @@ static void preload_builtins(const ap_nvrtc *nvrtc) {
 }
 
 ap_status ap_nvrtc_load(ap_error *err, ap_nvrtc *out_nvrtc) {
-  static const symbol symbols[] = {AP_NVRTC_FUNCTIONS(NVRTC_SYMBOL)};
+  static const ap_symbol symbols[] = {AP_NVRTC_FUNCTIONS(NVRTC_SYMBOL)};
   void *library;
-  AP_TRY(open_library("NVRTC", "libnvrtc", TOOLKIT_MAJOR,
-                      "set CUDA_HOME to the CUDA toolkit, or run a plan compiled with --arch", err,
-                      &library));
-  AP_TRY(bind_symbols(library, "NVRTC", symbols, AP_COUNT(symbols), err, out_nvrtc));
-  out_nvrtc->path = file_of((void *)out_nvrtc->nvrtcVersion);
+  AP_TRY(ap_open_library("NVRTC", "libnvrtc", TOOLKIT_MAJOR,
+                         "set CUDA_HOME to the CUDA toolkit, or run a plan compiled with --arch",
+                         err, &library));
+  AP_TRY(ap_bind_symbols(library, "NVRTC", symbols, AP_COUNT(symbols), err, out_nvrtc));
+  out_nvrtc->path = ap_file_of((void *)out_nvrtc->nvrtcVersion);
   if (out_nvrtc->nvrtcVersion(&out_nvrtc->major, &out_nvrtc->minor) != NVRTC_SUCCESS)
     return ap_fail(err, AP_UNAVAILABLE, "%s does not tell its version", out_nvrtc->path);
   preload_builtins(out_nvrtc);
@@ -136,19 +129,19 @@ ap_status ap_nvrtc_load(ap_error *err, ap_nvrtc *out_nvrtc) {
 }
 
 ap_status ap_cublas_load(ap_error *err, ap_cublas *out_cublas) {
-  static const symbol symbols[] = {AP_CUBLAS_FUNCTIONS(CUBLAS_SYMBOL)};
+  static const ap_symbol symbols[] = {AP_CUBLAS_FUNCTIONS(CUBLAS_SYMBOL)};
   void *library;
-  AP_TRY(open_library("cuBLAS", "libcublas", CUBLAS_VER_MAJOR, "set CUDA_HOME to the CUDA toolkit",
-                      err, &library));
-  return bind_symbols(library, "cuBLAS", symbols, AP_COUNT(symbols), err, out_cublas);
+  AP_TRY(ap_open_library("cuBLAS", "libcublas", CUBLAS_VER_MAJOR,
+                         "set CUDA_HOME to the CUDA toolkit", err, &library));
+  return ap_bind_symbols(library, "cuBLAS", symbols, AP_COUNT(symbols), err, out_cublas);
 }
 
 ap_status ap_nccl_load(ap_error *err, ap_nccl *out_nccl) {
-  static const symbol symbols[] = {AP_NCCL_FUNCTIONS(NCCL_SYMBOL)};
+  static const ap_symbol symbols[] = {AP_NCCL_FUNCTIONS(NCCL_SYMBOL)};
   void *library;
-  AP_TRY(open_library("NCCL", "libnccl", NCCL_MAJOR,
-                      "more than one GPU needs it; add its folder to LD_LIBRARY_PATH", err,
-                      &library));
+  AP_TRY(ap_open_library("NCCL", "libnccl", NCCL_MAJOR,
+                         "more than one GPU needs it; add its folder to LD_LIBRARY_PATH", err,
+                         &library));
   /* First, so that an old library is refused by its version and not by a missing symbol. */
   __typeof__(ncclGetVersion) *get_version = dlsym(library, "ncclGetVersion");
   int version = 0;
@@ -158,9 +151,9 @@ ap_status ap_nccl_load(ap_error *err, ap_nccl *out_nccl) {
     int major_unit = version < 10000 ? 1000 : 10000; /* the code gained a digit in 2.9 */
     return ap_fail(err, AP_UNAVAILABLE, "found NCCL %d.%d.%d in %s; %d.%d or later is needed",
                    version / major_unit, version % major_unit / 100, version % 100,
-                   file_of((void *)get_version), OLDEST_NCCL / 10000, OLDEST_NCCL % 10000 / 100);
+                   ap_file_of((void *)get_version), OLDEST_NCCL / 10000, OLDEST_NCCL % 10000 / 100);
   }
   out_nccl->ncclAlltoAll =
       version >= FIRST_NCCL_WITH_ALL_TO_ALL ? dlsym(library, "ncclAlltoAll") : NULL;
-  return bind_symbols(library, "NCCL", symbols, AP_COUNT(symbols), err, out_nccl);
+  return ap_bind_symbols(library, "NCCL", symbols, AP_COUNT(symbols), err, out_nccl);
 }

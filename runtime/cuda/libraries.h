@@ -109,6 +109,23 @@ typedef struct ap_nccl {
                                ncclComm_t communicator, cudaStream_t stream);
 } ap_nccl;
 
+/* A function's name, and the place of its pointer in a table. */
+typedef struct ap_symbol {
+  const char *name;
+  size_t offset;
+} ap_symbol;
+
+/* Applied to an argument that the headers' macros have already renamed. */
+#define AP_QUOTED(name) #name
+
+/* Opens `stem`.so.`version`. `what` and `advice` go into the message if it is not found. */
+AP_NODISCARD ap_status ap_open_library(const char *what, const char *stem, int version,
+                                       const char *advice, ap_error *err, void **out_library);
+AP_NODISCARD ap_status ap_bind_symbols(void *library, const char *what, const ap_symbol *symbols,
+                                       int count, ap_error *err, void *out_table);
+/* The path of the library that holds a function. */
+const char *ap_file_of(void *function);
+
 /* Each fails with AP_UNAVAILABLE if the library is missing or too old. */
 AP_NODISCARD ap_status ap_driver_load(ap_error *err, ap_driver *out_driver);
 AP_NODISCARD ap_status ap_nvrtc_load(ap_error *err, ap_nvrtc *out_nvrtc);

@@ -18,12 +18,12 @@ if has_cuda
     'backend.c',
     'copy_kernel.c',
     'device.c',
-    'gemm.c',
     'image.c',
     'libraries.c',
     'nccl_endpoint.c',
     'nccl_fabric.c',
   )
+  subdir('calls')
 else
   runtime_sources += files('absent.c')
 endif

@@ -2,9 +2,9 @@
 #ifndef AP_RUNTIME_PLAN_SPEC_H
 #define AP_RUNTIME_PLAN_SPEC_H
 
-#include "base/layout.h"
+#include "runtime/plan/calls.h"
 
-enum { AP_MATMUL_A, AP_MATMUL_B, AP_MATMUL_RESULT, AP_MATMUL_TENSORS };
+enum { AP_MATMUL_RESULT = 2, AP_MATMUL_TENSORS };
 
 typedef struct ap_letter {
   int64_t extent;

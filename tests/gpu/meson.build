@@ -46,3 +46,5 @@ test(
   depends: [autopar, llama, stand_ins],
   timeout: 1200,
 )
+
+subdir('calls')

@@ -5,7 +5,7 @@ cublas_major = cc.get_define('CUBLAS_VER_MAJOR', prefix: '#include <cublas_v2.h>
 
 fake_driver = shared_library(
   'cuda',
-  files('driver.c', 'grid.c', 'memory.c', 'modules.c', 'streams.c'),
+  files('driver.c', 'graphs.c', 'grid.c', 'memory.c', 'modules.c', 'streams.c'),
   soversion: '1',
   include_directories: includes,
   dependencies: [cuda_headers, dependency('threads'), cc.find_library('dl')],

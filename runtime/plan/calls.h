@@ -1,0 +1,55 @@
+/* A library call as one rank sees it: strided tensors, numbers and a workspace.
+ *
+ * A call's spec names the dims of each buffer by letters, in the order in which they lie in memory,
+ * as in "bsk,nk->bsn". So a transposed tensor is the same bytes under other letters. */
+#ifndef AP_RUNTIME_PLAN_CALLS_H
+#define AP_RUNTIME_PLAN_CALLS_H
+
+#include "base/layout.h"
+
+enum { AP_MAX_CALL_TENSORS = 12, AP_MAX_CALL_NUMBERS = 8 };
+
+/* "matmul" reads a, b and perhaps a bias, which is added to every row, and writes the result. A
+ * letter that the result lacks is summed over. The result of bf16 operands may be f32. */
+#define AP_MATMUL "matmul"
+enum { AP_MATMUL_A, AP_MATMUL_B, AP_MATMUL_BIAS };
+/* Its numbers. With the first, every micro-batch but number 0 adds to the result. */
+enum { AP_MATMUL_ACCUMULATES, AP_MATMUL_NUMBERS };
+
+/* The buffers of these two are those of ap_attention in ir/kernel.h. Their letters are b for the
+ * batch, h for the heads, g for the key/value heads, q for the queries, k for the keys and d for
+ * the depth. A dim along which the mask broadcasts has a capital letter. */
+#define AP_ATTENTION "attention"
+#define AP_ATTENTION_BACKWARD "attention_backward"
+enum { AP_ATTENTION_CAUSAL, AP_ATTENTION_NUMBERS };
+
+typedef struct ap_strided_dim {
+  int64_t extent, stride; /* of the rank's block, in elements */
+  int64_t offset, size;   /* of the block in the whole dim, and of that dim */
+} ap_strided_dim;
+
+typedef struct ap_strided {
+  ap_dtype dtype;
+  int rank;
+  char letters[AP_MAX_DIMS + 4]; /* terminated */
+  ap_strided_dim dims[AP_MAX_DIMS];
+} ap_strided;
+
+/* Equal calls are equal as bytes. */
+typedef struct ap_library_call {
+  int num_tensors, num_read; /* the first tensors are only read */
+  ap_strided tensors[AP_MAX_CALL_TENSORS];
+  int64_t numbers[AP_MAX_CALL_NUMBERS]; /* 0 for those that the plan does not give */
+  int64_t workspace_bytes;
+  int allow_tf32, deterministic;
+} ap_library_call;
+
+/* A letter that the tensor lacks has the extent 1 and the stride 0, as if it were broadcast. */
+static inline ap_strided_dim ap_dim_named(const ap_strided *tensor, char letter) {
+  for (int dim = 0; dim < tensor->rank; dim++)
+    if (tensor->letters[dim] == letter)
+      return tensor->dims[dim];
+  return (ap_strided_dim){.extent = 1, .size = 1};
+}
+
+#endif

@@ -1,0 +1,1 @@
+# The tests of cuBLASLt's and cuDNN's calls.

@@ -1,0 +1,2 @@
+/* Stream capture and graphs. */
+#include "tests/gpu/stand_ins/context.h"
