@@ -66,7 +66,8 @@ static ap_status loops(const ap_loops *kernel, ap_arena *arena, ap_error *err, a
 /* What ap_lay_bench() in text/cpu_attention.inc lays out, with the widest vectors. */
 static int64_t bench_bytes(ap_writer *w, const ap_attention *a) {
   const int64_t queries = 32, keys = AP_ATTENTION_TILE;
-  int64_t rows = ap_plus(w, 5 * queries + 2 * keys, a->backward ? ap_times(w, 2, a->keys) : 0);
+  bool copies = a->dtype == AP_BF16 || !ap_attention_has_dense_keys(a);
+  int64_t rows = ap_plus(w, 5 * queries, ap_times(w, 2 * (int64_t)(a->backward + copies), a->keys));
   int64_t floats = ap_plus(w, 4 * keys * queries, ap_times(w, rows, ap_round_up(a->depth, 16)));
   return ap_times(w, floats, sizeof(float));
 }

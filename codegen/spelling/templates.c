@@ -7,26 +7,60 @@
 
 #include "base/checked.h"
 
-/* Returns how many there are. */
-static int name_buffers(const ap_attention *a, const char *names[AP_MAX_TEMPLATE_BUFFERS]) {
-  const char *const all[AP_MAX_TEMPLATE_BUFFERS] = {"q",   "k",    "v",  "mask", "rows", "out",
-                                                    "lse", "dout", "dq", "dk",   "dv",   "dscores"};
-  int count = 0, end = a->backward ? AP_MAX_TEMPLATE_BUFFERS - !a->wants_dscores : 7;
-  for (int i = 0; i < end; i++)
-    if ((a->has_mask || strcmp(all[i], "mask") != 0) &&
-        (a->has_dropout || strcmp(all[i], "rows") != 0))
-      names[count++] = all[i];
+typedef enum role { Q, K, V, MASK, ROWS, OUT, LSE, DOUT, DQ, DK, DV, DSCORES } role;
+
+/* Returns how many buffers there are. */
+static int list_roles(const ap_attention *a, role roles[AP_MAX_TEMPLATE_BUFFERS]) {
+  int count = 0;
+  role last = !a->backward ? LSE : a->wants_dscores ? DSCORES : DV;
+  for (role r = Q; r <= last; r++)
+    if ((a->has_mask || r != MASK) && (a->has_dropout || r != ROWS))
+      roles[count++] = r;
   return count;
+}
+
+/* The dims that lie inside `dim` in memory, as bits. */
+static uint32_t inner_dims(ap_dim_order order, int dim) {
+  if (order.dims[0] == order.dims[1])
+    order = (ap_dim_order){{0, 1, 2}};
+  uint32_t inner = 1U << 3;
+  for (int i = 2; i > 0 && order.dims[i] != dim; i--)
+    inner |= 1U << order.dims[i];
+  return inner;
+}
+
+bool ap_attention_has_dense_keys(const ap_attention *attention) {
+  return (inner_dims(attention->orders[K], 2) | inner_dims(attention->orders[V], 2)) == 1U << 3;
+}
+
+static void write_buffer(ap_writer *w, const ap_attention *a, role r, int buffer) {
+  static const char *const names[] = {"q",   "k",    "v",  "mask", "rows", "out",
+                                      "lse", "dout", "dq", "dk",   "dv",   "dscores"};
+  if (r == MASK || r == ROWS || r == LSE || r == DSCORES) {
+    ap_line(w, "a.%s = (void *)b%d;", names[r], buffer);
+    return;
+  }
+  bool of_keys = r == K || r == V || r == DK || r == DV;
+  const ap_extent extents[] = {a->batch,
+                               of_keys ? a->kv_heads : a->heads,
+                               of_keys ? (ap_extent){a->keys, AP_NO_CUT} : a->queries,
+                               {a->depth, AP_NO_CUT}};
+  const char *strides[3];
+  for (int dim = 0; dim < AP_COUNT(strides); dim++)
+    strides[dim] = ap_say_product(w, extents, inner_dims(a->orders[buffer], dim));
+  ap_line(w, "const ap_heads %s = {(void *)b%d, %s, %s, %s, %s};", names[r], buffer,
+          ap_say_extent(w, extents[1]), strides[0], strides[1], strides[2]);
+  ap_line(w, "a.%s = %s;", names[r], names[r]);
 }
 
 ap_signature ap_attention_signature(const ap_attention *attention,
                                     ap_kernel_buffer room[AP_MAX_TEMPLATE_BUFFERS]) {
-  const char *names[AP_MAX_TEMPLATE_BUFFERS];
-  int count = name_buffers(attention, names);
+  role roles[AP_MAX_TEMPLATE_BUFFERS];
+  int count = list_roles(attention, roles);
   for (int i = 0; i < count; i++)
-    room[i] = (ap_kernel_buffer){.dtype = strcmp(names[i], "lse") == 0    ? AP_F32
-                                          : strcmp(names[i], "rows") == 0 ? AP_I64
-                                                                          : attention->dtype};
+    room[i] = (ap_kernel_buffer){.dtype = roles[i] == LSE    ? AP_F32
+                                          : roles[i] == ROWS ? AP_I64
+                                                             : attention->dtype};
   int num_read = (attention->backward ? 6 : 3) + attention->has_mask + attention->has_dropout;
   return (ap_signature){count, num_read, attention->num_cuts, room, true};
 }
@@ -65,9 +99,9 @@ void ap_attention_begin(ap_writer *w, const ap_attention *attention) {
   for (int dim = 0; a->has_mask && dim < AP_COUNT(a->mask_spans); dim++)
     if (a->mask_spans[dim])
       ap_line(w, "a.mask_spans[%d] = 1;", dim);
-  const char *names[AP_MAX_TEMPLATE_BUFFERS];
-  for (int i = 0, count = name_buffers(a, names); i < count; i++)
-    ap_line(w, "a.%s = (void *)b%d;", names[i], i);
+  role roles[AP_MAX_TEMPLATE_BUFFERS];
+  for (int i = 0, count = list_roles(a, roles); i < count; i++)
+    write_buffer(w, a, roles[i], i);
 }
 
 ap_signature ap_scatter_signature(const ap_scatter *scatter,

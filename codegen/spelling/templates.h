@@ -6,7 +6,7 @@
 #include "codegen/spelling/writer.h"
 
 /* AP_TILE in text/shared.inc. */
-enum { AP_ATTENTION_TILE = 64, AP_MAX_TEMPLATE_BUFFERS = 12 };
+enum { AP_ATTENTION_TILE = 64, AP_MAX_TEMPLATE_BUFFERS = AP_ATTENTION_BUFFERS };
 
 /* Each keeps the buffers' dtypes in `room`. */
 ap_signature ap_attention_signature(const ap_attention *attention,
@@ -17,6 +17,9 @@ ap_signature ap_scatter_signature(const ap_scatter *scatter,
 /* Each begins a launch, and defines the struct `a` or `s`. */
 void ap_attention_begin(ap_writer *w, const ap_attention *attention);
 void ap_scatter_begin(ap_writer *w, const ap_scatter *scatter);
+
+/* Whether the rows of one head are adjacent, in k and in v. */
+bool ap_attention_has_dense_keys(const ap_attention *attention);
 
 int64_t ap_scatter_ids(ap_writer *w, const ap_scatter *scatter);
 /* Of the lists that both targets thread through the ids. */

@@ -1,5 +1,5 @@
 /* Attention, one tile of scores at a time. Tiles are held transposed, with a query in each lane, so
- * a softmax needs no sum across lanes, and keys and values are read where they lie.
+ * a softmax needs no sum across lanes, and keys and values need no transposing.
  *
  * A tile has AP_TILE keys but fewer queries, so that a causal mask hides less of those it cuts. */
 #define AP_QUERIES 32
@@ -11,8 +11,10 @@ typedef struct ap_bench {
   ap_i64 plane, query, num_queries;
   float *scores, *dscores, *spare, *mask_t; /* AP_TILE x AP_QUERIES */
   float *q, *q_t, *sum_t, *dout, *dout_t;   /* AP_QUERIES x width */
-  float *k, *v;                             /* AP_TILE x width */
   float *dk, *dv;                           /* keys x width */
+  ap_i64 kv_plane;
+  const float *k, *v; /* keys x depth: that plane's, in place or in `room` */
+  float *room;
 } ap_bench;
 
 AP_INLINE ap_bench ap_lay_bench(const ap_attention *a, float *next) {
@@ -23,34 +25,43 @@ AP_INLINE ap_bench ap_lay_bench(const ap_attention *a, float *next) {
   next += 4 * tile;
   b.q = next, b.q_t = next + strip, b.sum_t = next + 2 * strip;
   b.dout = next + 3 * strip, b.dout_t = next + 4 * strip;
-  b.k = next + 5 * strip, b.v = b.k + AP_TILE * b.width;
-  b.dk = b.v + AP_TILE * b.width;
-  b.dv = a->dv ? b.dk + a->keys * b.width : b.dk;
+  ap_i64 gradient = a->dv.data ? a->keys * b.width : 0;
+  b.dk = next + 5 * strip, b.dv = b.dk + gradient, b.room = b.dv + gradient;
+  b.kv_plane = -1;
   return b;
 }
 
-AP_INLINE ap_window ap_query_rows(const ap_attention *a, const ap_bench *b, void *tensor) {
-  ap_i64 first = (b->plane * a->queries + b->query) * a->depth;
-  return (ap_window){a->is_bf16, tensor, first, b->num_queries, a->depth, a->depth};
+AP_INLINE ap_window ap_rows_of(const ap_attention *a, const ap_heads *t, ap_i64 plane, ap_i64 row,
+                               ap_i64 count) {
+  return (ap_window){a->is_bf16, t->data, ap_row_at(t, plane, row), count, a->depth, t->row_stride};
+}
+
+AP_INLINE ap_window ap_query_rows(const ap_attention *a, const ap_bench *b, const ap_heads *t) {
+  return ap_rows_of(a, t, b->plane, b->query, b->num_queries);
+}
+
+/* A plane of keys or values as dense floats: in place, or else copied into `room`. Every tile of
+ * queries reads it, and rows that lie far apart would crowd into a few sets of the cache. */
+AP_SHARED_CODE const float *ap_dense_plane(const ap_attention *a, const ap_heads *t, ap_i64 plane,
+                                           float *room) {
+  ap_window rows = ap_rows_of(a, t, plane, 0, a->keys);
+  if (!a->is_bf16 && rows.row_stride == a->depth)
+    return (const float *)rows.tensor + rows.first;
+  ap_read_tile(room, a->keys, a->depth, rows, 1.0f);
+  return room;
 }
 
 AP_INLINE void ap_read_queries(const ap_attention *a, ap_bench *b, ap_i64 plane, ap_i64 query) {
   b->plane = plane;
   b->query = query;
   b->num_queries = ap_min_i64(AP_QUERIES, a->queries - query);
-  ap_read_tile(b->q, AP_QUERIES, b->width, ap_query_rows(a, b, a->q), a->scale);
+  ap_read_tile(b->q, AP_QUERIES, b->width, ap_query_rows(a, b, &a->q), a->scale);
   ap_transpose(b->q_t, b->q, AP_QUERIES, b->width);
-}
-
-/* Rows of keys or values as dense floats: in place, or else converted into `room`. */
-AP_SHARED_CODE const float *ap_key_rows(const ap_attention *a, const ap_bench *b, void *tensor,
-                                        ap_i64 key, ap_i64 count, float *room) {
-  ap_i64 first = (ap_kv_plane(a, b->plane) * a->keys + key) * a->depth;
-  if (!a->is_bf16)
-    return (const float *)tensor + first;
-  ap_window rows = {1, tensor, first, count, a->depth, a->depth};
-  ap_read_tile(room, count, a->depth, rows, 1.0f);
-  return room;
+  if (b->kv_plane == ap_kv_plane(a, plane))
+    return;
+  b->kv_plane = ap_kv_plane(a, plane);
+  b->k = ap_dense_plane(a, &a->k, b->kv_plane, b->room);
+  b->v = ap_dense_plane(a, &a->v, b->kv_plane, b->room + a->keys * a->depth);
 }
 
 /* to[count, queries] = rows[count, depth] of_queries[depth, queries] */
@@ -74,7 +85,7 @@ AP_INLINE void ap_sum_queries(const ap_bench *b, float *to, const float *weights
 /* Fills b->scores for `count` keys, and returns the keys' rows. */
 AP_SHARED_CODE const float *ap_score(const ap_attention *a, const ap_bench *b, ap_i64 key,
                                      ap_i64 count) {
-  const float *k = ap_key_rows(a, b, a->k, key, count, b->k);
+  const float *k = b->k + key * a->depth;
   ap_dot_keys(a, b->scores, k, count, b->q_t);
   if (a->has_mask) {
     ap_i64 first = ap_mask_at(a, b->plane, b->query, key);
@@ -131,9 +142,10 @@ AP_SHARED_CODE void ap_scale_queries(float *tile, ap_i64 rows, const float *fact
     AP_FOR_QUERIES(i) tile[i] *= factors[i];
 }
 
-AP_INLINE void ap_write_sum(const ap_attention *a, const ap_bench *b, void *tensor, float scale) {
+AP_INLINE void ap_write_sum(const ap_attention *a, const ap_bench *b, const ap_heads *to,
+                            float scale) {
   ap_transpose(b->q, b->sum_t, b->width, AP_QUERIES);
-  ap_write_rows(ap_query_rows(a, b, tensor), b->q, b->width, scale);
+  ap_write_rows(ap_query_rows(a, b, to), b->q, b->width, scale);
 }
 
 /* Keeps a running maximum, and rescales the sums whenever it grows. */
@@ -160,14 +172,14 @@ AP_INLINE void ap_forward_tile(const ap_attention *a, const ap_bench *b) {
     }
     if (key > 0)
       ap_scale_queries(b->sum_t, a->depth, decay);
-    ap_sum_keys(a, b, ap_key_rows(a, b, a->v, key, count, b->v), count, b->scores);
+    ap_sum_keys(a, b, b->v + key * a->depth, count, b->scores);
   }
   AP_FOR_QUERIES(i) top[i] += ap_log(total[i]);
   for (ap_i64 i = 0; i < b->num_queries; i++)
     ((float *)a->lse)[b->plane * a->queries + b->query + i] = top[i];
   AP_FOR_QUERIES(i) total[i] = ap_inverse(total[i]);
   ap_scale_queries(b->sum_t, a->depth, total);
-  ap_write_sum(a, b, a->out, 1.0f);
+  ap_write_sum(a, b, &a->out, 1.0f);
 }
 
 /* Workers take tiles in turn, since under a causal mask later ones cost more. */
@@ -197,9 +209,9 @@ AP_INLINE void ap_write_dscores(const ap_attention *a, const ap_bench *b, ap_i64
 /* dscores = weights (dout v^T - delta), where delta is the dot product of out and dout. */
 AP_INLINE void ap_backward_tile(const ap_attention *a, const ap_bench *b) {
   float shift[AP_QUERIES] = {0}, delta[AP_QUERIES] = {0}, norm[AP_QUERIES] = {0};
-  ap_read_tile(b->dout, AP_QUERIES, b->width, ap_query_rows(a, b, a->out), 1.0f);
+  ap_read_tile(b->dout, AP_QUERIES, b->width, ap_query_rows(a, b, &a->out), 1.0f);
   ap_transpose(b->sum_t, b->dout, AP_QUERIES, b->width);
-  ap_read_tile(b->dout, AP_QUERIES, b->width, ap_query_rows(a, b, a->dout), 1.0f);
+  ap_read_tile(b->dout, AP_QUERIES, b->width, ap_query_rows(a, b, &a->dout), 1.0f);
   ap_transpose(b->dout_t, b->dout, AP_QUERIES, b->width);
   for (ap_i64 at = 0; at < a->depth * AP_QUERIES; at += AP_QUERIES)
     AP_FOR_QUERIES(i) delta[i] = ap_fma(b->sum_t[at + i], b->dout_t[at + i], delta[i]);
@@ -224,7 +236,7 @@ AP_INLINE void ap_backward_tile(const ap_attention *a, const ap_bench *b) {
     ap_weigh(b, count, shift, unused);
     if (is_coarse)
       ap_scale_queries(b->scores, count, norm);
-    ap_dot_keys(a, b->dscores, ap_key_rows(a, b, a->v, key, count, b->v), count, b->dout_t);
+    ap_dot_keys(a, b->dscores, b->v + key * a->depth, count, b->dout_t);
     if (a->has_dropout) {
       ap_draw(a, b, key, count);
       ap_drop(b, b->dscores, count);
@@ -243,7 +255,7 @@ AP_INLINE void ap_backward_tile(const ap_attention *a, const ap_bench *b) {
   }
   for (; a->has_dscores && key < a->keys; key += AP_TILE)
     ap_write_dscores(a, b, key, 0);
-  ap_write_sum(a, b, a->dq, a->scale);
+  ap_write_sum(a, b, &a->dq, a->scale);
 }
 
 /* One worker does all that adds to a head of dk and dv, so the order of the sums is fixed. */
@@ -259,11 +271,8 @@ AP_SHARED_CODE void ap_attend_backward(const ap_attention *a, void *workspace, a
         ap_backward_tile(a, &b);
       }
     }
-    ap_i64 first = kv_plane * a->keys * a->depth;
-    ap_window head = {a->is_bf16, a->dk, first, a->keys, a->depth, a->depth};
-    ap_write_rows(head, b.dk, b.width, 1.0f);
-    head.tensor = a->dv;
-    ap_write_rows(head, b.dv, b.width, 1.0f);
+    ap_write_rows(ap_rows_of(a, &a->dk, kv_plane, 0, a->keys), b.dk, b.width, 1.0f);
+    ap_write_rows(ap_rows_of(a, &a->dv, kv_plane, 0, a->keys), b.dv, b.width, 1.0f);
   }
 }
 

@@ -20,12 +20,12 @@ AP_INLINE float ap_row_sum(float value) { return ap_fold<float, 16, ap_add_float
 /* Up to a tile of rows of q, k, v or their like. */
 struct ap_rows {
   void *tensor;
-  ap_i64 first;
+  ap_i64 first, stride;
   int count;
 };
 
-AP_INLINE ap_rows ap_rows_of(void *tensor, ap_i64 plane, ap_i64 length, ap_i64 row) {
-  return {tensor, plane * length + row, (int)ap_min_i64(AP_TILE, length - row)};
+AP_INLINE ap_rows ap_rows_of(const ap_heads &t, ap_i64 plane, ap_i64 length, ap_i64 row) {
+  return {t.data, ap_row_at(&t, plane, row), t.row_stride, (int)ap_min_i64(AP_TILE, length - row)};
 }
 
 template <typename T>
@@ -33,7 +33,7 @@ AP_INLINE ap_quad ap_read_quad(const ap_attention *a, ap_rows from, int row, ap_
   ap_quad quad = {};
   if (row >= from.count || column >= a->depth)
     return quad;
-  const T *place = (const T *)from.tensor + (from.first + row) * a->depth + column;
+  const T *place = (const T *)from.tensor + from.first + row * from.stride + column;
   if (a->depth % 4 == 0) {
     const ap_pack<T, 4> pack = ap_load<4>(place, 4);
     AP_FOR_4(i) quad.lanes[i] = ap_get(a->is_bf16, pack.lanes, i);
@@ -111,7 +111,7 @@ AP_INLINE void ap_write_sums(const ap_attention *a, ap_rows to, ap_i64 column, a
     const ap_i64 at = column + chunk * AP_TILE + threadIdx.x % 16 * 4;
     if (ap_patch_row(i) >= to.count || at >= a->depth)
       continue;
-    T *place = (T *)to.tensor + (to.first + ap_patch_row(i)) * a->depth + at;
+    T *place = (T *)to.tensor + to.first + ap_patch_row(i) * to.stride + at;
     ap_pack<T, 4> pack;
     AP_FOR_4(j) ap_put(a->is_bf16, pack.lanes, j, sums[chunk][i][j] * scale);
     if (a->depth % 4 == 0)
@@ -193,7 +193,7 @@ template <typename T, int CHUNKS> AP_INLINE void ap_attend(const ap_attention *a
     AP_FOR_4(i) {
       total[i] = ap_row_sum(total[i]);
       if (at.column == 0 && ap_patch_column(0) == 0 && ap_patch_row(i) < out.count)
-        ((float *)a->lse)[out.first + ap_patch_row(i)] = top[i] + ap_log(total[i]);
+        ((float *)a->lse)[at.plane * a->queries + at.row + ap_patch_row(i)] = top[i] + ap_log(total[i]);
       AP_FOR_CHUNKS(chunk) AP_FOR_4(j) sums[chunk][i][j] *= ap_inverse(total[i]);
     }
     ap_write_sums<T, CHUNKS>(a, out, at.column, sums, 1.0f);
@@ -220,7 +220,7 @@ AP_INLINE void ap_find_facts(const ap_attention *a, ap_tile *tiles, ap_share at,
       const ap_quad y = ap_read_quad<T>(a, dout, row, column);
       AP_FOR_4(j) delta = ap_fma(x.lanes[j], y.lanes[j], delta);
     }
-    const float lse = row < out.count ? ((const float *)a->lse)[out.first + row] : 0.0f;
+    const float lse = row < out.count ? ((const float *)a->lse)[at.plane * a->queries + at.row + row] : 0.0f;
     facts[i] = {ap_shift(lse), 1.0f, ap_row_sum(delta)};
     is_coarse |= ap_is_coarse(facts[i].shift);
   }
@@ -247,7 +247,7 @@ AP_INLINE void ap_attend_dq(const ap_attention *a, ap_query_facts *all_facts) {
     ap_find_facts<T>(a, tiles, at, facts);
     AP_FOR_4(i) {
       if (at.column == 0 && ap_patch_column(0) == 0 && ap_patch_row(i) < dout.count)
-        all_facts[dout.first + ap_patch_row(i)] = facts[i];
+        all_facts[at.plane * a->queries + at.row + ap_patch_row(i)] = facts[i];
     }
     ap_patch sums[CHUNKS] = {};
     for (ap_i64 key = 0; key < (writes_dscores ? a->keys : visible); key += AP_TILE) {
@@ -265,7 +265,8 @@ AP_INLINE void ap_attend_dq(const ap_attention *a, ap_query_facts *all_facts) {
         ap_sum_rows<T, CHUNKS>(a, tiles, dscores, k, at.column, sums);
       }
       AP_FOR_4(i) AP_FOR_4(j) {
-        const ap_i64 row = dout.first + ap_patch_row(i), column = key + ap_patch_column(j);
+        const ap_i64 row = at.plane * a->queries + at.row + ap_patch_row(i);
+        const ap_i64 column = key + ap_patch_column(j);
         if (writes_dscores && ap_patch_row(i) < dout.count && column < a->keys)
           ap_put(a->is_bf16, a->dscores, row * a->keys + column, dscores[i][j]);
       }
@@ -295,7 +296,7 @@ AP_INLINE void ap_attend_dkv(const ap_attention *a, const ap_query_facts *all_fa
         AP_FOR_4(j) {
           ap_query_facts facts = {};
           if (ap_patch_column(j) < q.count)
-            facts = all_facts[q.first + ap_patch_column(j)];
+            facts = all_facts[plane * a->queries + query + ap_patch_column(j)];
           AP_FOR_4(i) {
             weights[i][j] = ap_weight(weights[i][j] - facts.shift) * facts.norm;
             const float factor =
@@ -308,10 +309,9 @@ AP_INLINE void ap_attend_dkv(const ap_attention *a, const ap_query_facts *all_fa
         ap_sum_rows<T, CHUNKS>(a, tiles, dscores, q, at.column, dk);
       }
     }
-    ap_rows to = ap_rows_of(a->dk, at.plane, a->keys, at.row);
-    ap_write_sums<T, CHUNKS>(a, to, at.column, dk, a->scale);
-    to.tensor = a->dv;
-    ap_write_sums<T, CHUNKS>(a, to, at.column, dv, 1.0f);
+    ap_write_sums<T, CHUNKS>(a, ap_rows_of(a->dk, at.plane, a->keys, at.row), at.column, dk,
+                             a->scale);
+    ap_write_sums<T, CHUNKS>(a, ap_rows_of(a->dv, at.plane, a->keys, at.row), at.column, dv, 1.0f);
   }
 }
 

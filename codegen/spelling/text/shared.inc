@@ -197,6 +197,12 @@ AP_INLINE void ap_put(int is_bf16, void *tensor, ap_i64 at, float value) {
 /* Attention works on tiles of the scores, of this many keys. On a GPU they are square. */
 #define AP_TILE 64
 
+/* q, k, v, out or a gradient of one. Strides count elements, and the depth's is 1. */
+typedef struct ap_heads {
+  void *data;
+  ap_i64 count, batch_stride, head_stride, row_stride;
+} ap_heads;
+
 typedef struct ap_attention {
   int is_bf16, causal, has_mask, has_dscores, has_dropout;
   float scale, p, kept;
@@ -205,10 +211,16 @@ typedef struct ap_attention {
   ap_i64 batch, heads, kv_heads, queries, keys, depth, group;
   ap_i64 first_head, first_kv_head, first_query;
   int mask_spans[4];
-  void *q, *k, *v, *mask, *rows, *out, *lse, *dout, *dq, *dk, *dv, *dscores;
+  ap_heads q, k, v, out, dout, dq, dk, dv;
+  void *mask, *rows, *lse, *dscores;
 } ap_attention;
 
 /* A plane counts the local heads of all of the batch. */
+AP_INLINE ap_i64 ap_row_at(const ap_heads *t, ap_i64 plane, ap_i64 row) {
+  return plane / t->count * t->batch_stride + plane % t->count * t->head_stride +
+         row * t->row_stride;
+}
+
 AP_INLINE ap_i64 ap_kv_plane(const ap_attention *a, ap_i64 plane) {
   return plane / a->heads * a->kv_heads + (a->first_head + plane % a->heads) / a->group -
          a->first_kv_head;

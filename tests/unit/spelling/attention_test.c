@@ -12,6 +12,7 @@ typedef struct example {
   double hidden;    /* fills the mask's second row and its first 70 columns in the third */
   ap_dtype dtype;
   bool causal;
+  bool is_permuted; /* each tensor has its dims in another order */
 } example;
 
 static const example examples[] = {
@@ -47,6 +48,18 @@ static const example examples[] = {
     {"a mask of rows", {1}, {2}, {2}, {66}, 3, 24, 1, .mask = ".xx."},
     {"no queries", {1}, {2}, {1}, {0, 4}, 4, 8, 2, .causal = true},
     {"no heads", {1}, {0, 2}, {1}, {4}, 4, 8, 2, .first_head = 2},
+    {"permuted", {2}, {4}, {2}, {37}, 70, 16, 2, .causal = true, .is_permuted = true},
+    {"permuted and uneven",
+     {2, 3},
+     {3, 4},
+     {3, 4},
+     {5, 9},
+     7,
+     6,
+     1,
+     .mask = "x.xx",
+     .is_permuted = true},
+    {"permuted bf16", {2, 3}, {4}, {2}, {33, 40}, 50, 24, 2, .dtype = AP_BF16, .is_permuted = true},
 };
 
 enum { Q, K, V, MASK, OUT, LSE, DOUT, DQ, DK, DV, DSCORES, NUM_ROLES };
@@ -114,8 +127,37 @@ static int offset_cut(trial *t, ap_extent extent, int64_t size, int64_t offset) 
   return cut;
 }
 
-static void spell(trial *t, const example *e, bool backward) {
+static void permute(const int64_t sizes[3], int64_t depth, ap_dim_order order, double *values) {
+  int64_t rows = sizes[0] * sizes[1] * sizes[2];
+  double *dense = allocate(rows * depth, sizeof *dense);
+  memcpy(dense, values, (size_t)(rows * depth) * sizeof *dense);
+  for (int64_t row = 0; row < rows; row++) {
+    int64_t at[] = {row / sizes[2] / sizes[1], row / sizes[2] % sizes[1], row % sizes[2]}, to = 0;
+    for (int i = 0; i < 3; i++)
+      to = to * sizes[order.dims[i]] + at[order.dims[i]];
+    memcpy(values + to * depth, dense + row * depth, (size_t)depth * sizeof *dense);
+  }
+}
+
+static ap_dim_order store_permuted(const example *e, int role, tensor *x) {
+  static const ap_dim_order orders[NUM_ROLES] = {
+      [Q] = {{0, 2, 1}},    [K] = {{2, 0, 1}},  [V] = {{1, 0, 2}},  [OUT] = {{2, 1, 0}},
+      [DOUT] = {{1, 2, 0}}, [DQ] = {{2, 0, 1}}, [DK] = {{0, 2, 1}}, [DV] = {{2, 1, 0}}};
+  if (!e->is_permuted || orders[role].dims[0] == orders[role].dims[1])
+    return (ap_dim_order){{0}};
+  bool of_keys = role == K || role == V || role == DK || role == DV;
+  const int64_t sizes[] = {e->batch.size, (of_keys ? e->kv_heads : e->heads).size,
+                           of_keys ? e->keys : e->queries.size};
+  permute(sizes, e->depth, orders[role], x->before);
+  permute(sizes, e->depth, orders[role], x->expected);
+  return orders[role];
+}
+
+static void spell(trial *t, const example *e, bool backward, tensor *const *tensors) {
   ap_attention a = {e->dtype, backward, e->causal, e->mask != NULL, backward && e->mask};
+  for (int buffer = 0, role = 0; buffer < t->num_buffers; role++)
+    if (tensors[role] == &t->buffers[buffer])
+      a.orders[buffer++] = store_permuted(e, role, tensors[role]);
   for (int i = 0; e->mask && i < 4; i++)
     a.mask_spans[i] = e->mask[i] == 'x';
   a.batch = extent_of(t, e->batch), a.heads = extent_of(t, e->heads);
@@ -161,7 +203,7 @@ static void add_trial(const example *e, bool backward) {
   for (int role = OUT; backward && role <= LSE; role++)
     for (int64_t i = 0; i < counts[role]; i++)
       tensors[role]->before[i] = x[role][i] = round_to(tensors[role]->dtype, x[role][i]);
-  spell(t, e, backward);
+  spell(t, e, backward, tensors);
 }
 
 START_TEST(forward_and_backward) {
