@@ -4,6 +4,7 @@
  * With a `p`, the weights get the mask that an ap.dropout of that id would give them. The kernels
  * then take each row's number in the whole tensor, so that it survives any split and micro-batch.
  */
+#include "ir/call.h"
 #include "ir/ops/rows.h"
 
 enum { Q, K, V, MASK };
@@ -20,6 +21,14 @@ static bool has_row_numbers(const ap_op *op) {
 /* q, k, v and the mask. Any row numbers follow them. */
 static int num_inputs(const ap_op *op) {
   return op->num_operands - has_row_numbers(op) - (is_backward(op) ? BACKWARD_EXTRAS : 0);
+}
+
+/* Which of q, k and v a tensor is shaped like; lse and the row numbers are like q without a depth.
+ * MASK for the mask and its gradient. */
+static int kind_of(const ap_op *op, int tensor) {
+  if (tensor >= op->num_operands)
+    return is_backward(op) ? tensor - op->num_operands : Q;
+  return tensor < num_inputs(op) ? tensor : Q;
 }
 
 static ap_type scores_of(const ap_op *op) {
@@ -103,10 +112,7 @@ static void attention_rule(const ap_op *op, ap_rule *rule) {
   rule->is_heavy = true;
 
   for (int tensor = 0; tensor < op->num_operands + op->num_results; tensor++) {
-    int input = tensor < op->num_operands ? tensor
-                : is_backward(op)         ? tensor - op->num_operands
-                                          : Q;
-    bool is_key = input == K || input == V;
+    bool is_key = kind_of(op, tensor) == K || kind_of(op, tensor) == V;
     if (tensor == MASK && num_inputs(op) > MASK)
       continue;
     rule->dims[tensor][BATCH] = batch;
@@ -195,6 +201,94 @@ static void attention_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_
   a->num_cuts = (int)e->cuts.count;
 }
 
+static uint64_t attention_strided(const ap_op *op) {
+  uint64_t tensors = 0;
+  for (int i = 0; i < op->num_operands + op->num_results; i++)
+    if (kind_of(op, i) != MASK && op->tensors[i]->rank == NUM_DIMS)
+      tensors |= UINT64_C(1) << i;
+  return tensors;
+}
+
+/* cuDNN gives each key/value head the same number of query heads. */
+static bool blocks_keep_groups(const ap_op *op) {
+  int64_t group = op->tensors[Q]->shape[HEADS] / op->tensors[K]->shape[HEADS];
+  int64_t heads = ap_type_block_extent(op->tensors[Q], HEADS);
+  return heads % group == 0 || group % heads == 0;
+}
+
+/* What depends on the GPU or on cuDNN's version is decided in runtime/cuda/calls/. */
+static const char *cudnn_refusal(const ap_op *op, bool deterministic) {
+  const ap_type *q = op->tensors[Q];
+  if (q->dtype != AP_BF16)
+    return "cuDNN takes bf16, and this is f32";
+  if (has_row_numbers(op))
+    return "cuDNN's dropout would draw other masks than the CPU's";
+  if (q->shape[DEPTH] % 8 != 0 || q->shape[DEPTH] > 256)
+    return "cuDNN takes a depth that is a multiple of 8, up to 256";
+  if (ap_type_block_extent(q, ROWS) < 2 || op->tensors[K]->shape[ROWS] < 2)
+    return "cuDNN is not reliable for a single query or key";
+  if (!blocks_keep_groups(op))
+    return "a rank's query heads do not share their key/value heads equally";
+  if (op->num_results > MASK)
+    return "the mask needs a gradient";
+  if (deterministic && is_backward(op))
+    return "cuDNN's backward pass does not repeat bit for bit, as --deterministic asks";
+  return NULL;
+}
+
+static void write_letters(const ap_op *op, int tensor, char *letters) {
+  const ap_type *type = op->tensors[tensor];
+  int kind = kind_of(op, tensor);
+  for (int dim = 0; dim < type->rank; dim++)
+    if (kind == MASK)
+      letters[dim] = (type->shape[dim] == 1 ? "BHQK" : "bhqk")[NUM_DIMS - type->rank + dim];
+    else
+      letters[dim] = (kind == Q ? "bhqd" : "bgkd")[dim];
+}
+
+/* In double, since a mask that is widened to all keys may overflow. */
+static double mask_copy_bytes(const ap_op *op) {
+  const ap_type *mask = op->tensors[MASK];
+  double elements = (double)op->tensors[K]->shape[ROWS];
+  for (int dim = 0; dim < mask->rank - 1; dim++)
+    elements *= (double)ap_type_block_extent(mask, dim);
+  return 2 * elements;
+}
+
+/* Holds the temporaries of runtime/cuda/calls/attention.c and the engine's own, whose lengths are
+ * whole tiles. tests/gpu/calls/ holds it to the real engines. */
+static double workspace_bytes(const ap_op *op) {
+  enum { TILE = 128, DEPTH_TILE = 64, SLACK = 64 << 10 };
+  const ap_type *q = op->tensors[Q], *k = op->tensors[K];
+  double planes = (double)(ap_type_block_extent(q, BATCH) * ap_type_block_extent(q, HEADS));
+  double queries = planes * (double)ap_round_up(ap_type_block_extent(q, ROWS), TILE);
+  double keys = planes * (double)ap_round_up(k->shape[ROWS], TILE);
+  double depth = (double)ap_round_up(q->shape[DEPTH], DEPTH_TILE);
+  double bytes = SLACK + (num_inputs(op) > MASK ? mask_copy_bytes(op) : 0);
+  if (!is_backward(op))
+    return bytes;
+  bytes += queries * (depth + 8) * sizeof(float); /* dq in f32, and a few numbers for each row */
+  if (q->shape[HEADS] > k->shape[HEADS])
+    bytes += 2 * keys * depth * sizeof(uint16_t); /* dk and dv for each query head */
+  return bytes;
+}
+
+static void attention_call(const ap_op *op, ap_call_request *request) {
+  if (!request->on_cuda)
+    return;
+  double bytes = workspace_bytes(op);
+  request->refusal = bytes > (double)AP_MAX_ELEMENTS ? "cuDNN's workspace would fit no GPU"
+                                                     : cudnn_refusal(op, request->deterministic);
+  if (request->refusal)
+    return;
+  request->name = is_backward(op) ? AP_ATTENTION_BACKWARD : AP_ATTENTION;
+  for (int i = 0; i < op->num_operands + op->num_results; i++)
+    write_letters(op, i, request->letters[i]);
+  request->numbers[AP_ATTENTION_CAUSAL] = ap_attr_of(op, "causal")->number;
+  request->num_numbers = AP_ATTENTION_NUMBERS;
+  request->workspace_bytes = (int64_t)bytes;
+}
+
 #define ATTENTION(op_name, inputs, optional_inputs, ...)                                           \
   {.name = (op_name),                                                                              \
    .min_operands = (inputs),                                                                       \
@@ -211,8 +305,10 @@ const ap_op_def ap_attention_rows[] = {
               .gradient_needs_expansion = true, .expand = attention_expand,
               .flops = attention_flops, .amp = AP_AMP_OPERANDS),
     ATTENTION("ap.attention_forward", 3, 2, .form = AP_FORM_KERNEL, .shape = forward_shape,
-              .max_results = 2, .kernel = attention_kernel),
+              .max_results = 2, .kernel = attention_kernel, .call = attention_call,
+              .strided = attention_strided),
     ATTENTION("ap.attention_backward", 3 + BACKWARD_EXTRAS, 2, .form = AP_FORM_KERNEL,
-              .shape = backward_shape, .max_results = 4, .kernel = attention_kernel),
+              .shape = backward_shape, .max_results = 4, .kernel = attention_kernel,
+              .call = attention_call, .strided = attention_strided),
     {0},
 };
