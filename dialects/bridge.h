@@ -19,6 +19,7 @@ typedef struct ap_dialect_hooks {
   bool (*verify_module)(MlirOperation module);
   /* Frees what ap_bridge_state() holds, which may be NULL, when the context ends. */
   void (*release_state)(void *state);
+  const struct ap_op_table *builtin_ops; /* static; the bridge only keeps it */
 } ap_dialect_hooks;
 
 /* Adds ap, plan, and the stock dialects that programs may use. `hooks` must be static. */

@@ -103,3 +103,12 @@ MlirAttribute ap_encode_attr(MlirContext context, const ap_attr_spec *spec, cons
     return attr->raw;
   }
 }
+
+ap_reduction ap_reduce_of(const ap_op *op, unsigned *out_dims) {
+  const ap_dims *dims = &ap_attr_of(op, "dims")->dims;
+  int64_t kind = ap_attr_of(op, "kind")->number;
+  *out_dims = 0;
+  for (int i = 0; i < dims->count; i++)
+    *out_dims |= 1U << dims->at[i];
+  return kind == AP_REDUCE_MAX ? AP_MAX : kind == AP_REDUCE_MIN ? AP_MIN : AP_SUM;
+}

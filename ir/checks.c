@@ -30,7 +30,7 @@ ap_status ap_check_attr_names(const ap_op_def *def, MlirOperation handle, ap_err
 }
 
 static bool sees_a_mesh(MlirOperation op) {
-  while (op.ptr && !ap_is(op, "builtin.module"))
+  while (op.ptr && !ap_is_module(op))
     op = mlirOperationGetParentOperation(op);
   if (!op.ptr)
     return true;

@@ -1,11 +1,12 @@
 #include "ir/context.h"
 
 #include "dialects/bridge.h"
-#include "ir/declared/table.h"
+#include "ir/ops/builtin.h"
 #include "ir/verify.h"
 
 void ap_register_dialects(MlirDialectRegistry registry) {
-  static const ap_dialect_hooks hooks = {ap_verify_op, ap_verify_module, ap_release_op_table};
+  static const ap_dialect_hooks hooks = {ap_verify_op, ap_verify_module, ap_release_op_table,
+                                         &ap_builtin_ops};
   ap_bridge_add_dialects(registry, &hooks);
 }
 

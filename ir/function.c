@@ -20,6 +20,11 @@ void ap_function_set_progress(MlirOperation function, ap_progress progress) {
 
 bool ap_is_function(MlirOperation op) { return ap_is(op, "func.func") && ap_body_of(op).ptr; }
 
+bool ap_is_straight_line(MlirOperation function) {
+  return !mlirBlockGetNextInRegion(ap_body_of(function)).ptr &&
+         ap_is(ap_return_of(function), "func.return");
+}
+
 ap_status ap_find_entry(ap_program *program, MlirOperation *out_function) {
   *out_function = (MlirOperation){0};
   AP_FOR_EACH_OP (op, ap_body_of(program->module)) {

@@ -16,6 +16,8 @@ void ap_function_set_progress(MlirOperation function, ap_progress progress);
 
 /* Whether `op` is a func.func with a body. */
 bool ap_is_function(MlirOperation op);
+/* Whether the function is one block that ends in a return. */
+bool ap_is_straight_line(MlirOperation function);
 /* The one public function. */
 AP_NODISCARD ap_status ap_find_entry(ap_program *program, MlirOperation *out_function);
 

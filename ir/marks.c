@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <strings.h>
 
-#include "ir/declared/table.h"
 #include "ir/op.h"
 
 typedef struct marks {

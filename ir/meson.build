@@ -2,11 +2,12 @@ ir_lib = static_library(
   'autopar-ir',
   files(
     'attrs.c', 'builder.c', 'builder_ops.c', 'checks.c', 'context.c', 'diagnostics.c', 'element.c',
-    'function.c', 'kernel.c', 'marks.c', 'mlir.c', 'op.c', 'origin.c', 'placement.c', 'program.c',
-    'route.c', 'rule.c', 'seeds.c', 'standalone.c', 'types.c', 'verify.c',
+    'function.c', 'kernel.c', 'marks.c', 'mlir.c', 'op.c', 'op_table.c', 'origin.c', 'placement.c',
+    'program.c', 'route.c', 'rule.c', 'seeds.c', 'standalone.c', 'types.c', 'verify.c',
     'declared/factors.c', 'declared/kernels.c', 'declared/table.c',
-    'ops/attention.c', 'ops/elementwise.c', 'ops/embedding.c', 'ops/layouts.c', 'ops/loss.c',
-    'ops/matmul.c', 'ops/micro_batch.c', 'ops/norms.c', 'ops/reduce.c', 'ops/rows.c', 'ops/sources.c', 'ops/views.c',
+    'ops/attention.c', 'ops/builtin.c', 'ops/elementwise.c', 'ops/embedding.c', 'ops/layouts.c',
+    'ops/loss.c', 'ops/matmul.c', 'ops/micro_batch.c', 'ops/norms.c', 'ops/reduce.c', 'ops/rows.c',
+    'ops/sources.c', 'ops/views.c',
   ),
   dependencies: bridge,
 )

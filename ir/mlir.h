@@ -43,6 +43,8 @@ static inline bool ap_is(MlirOperation op, const char *name) {
   return op.ptr && ap_ref_is(ap_name_of(op), name);
 }
 
+static inline bool ap_is_module(MlirOperation op) { return ap_is(op, "builtin.module"); }
+
 /* Null if absent. */
 static inline MlirAttribute ap_get(MlirOperation op, const char *name) {
   return mlirOperationGetAttributeByName(op, ap_ref(name));

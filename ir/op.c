@@ -12,6 +12,14 @@ const ap_op_def *ap_find_row(const ap_op_table *table, MlirStringRef name) {
   return NULL;
 }
 
+const ap_op_def *ap_step_row(const ap_op_table *table, ap_step_kind kind) {
+  for (int group = 0; group < table->num_groups; group++)
+    for (const ap_op_def *def = table->groups[group]; def->name; def++)
+      if (def->is_step && def->step == kind)
+        return def;
+  return NULL;
+}
+
 const ap_op_def *ap_row_of(ap_program *program, MlirOperation handle) {
   if (!handle.ptr)
     return NULL;
@@ -30,7 +38,7 @@ bool ap_only_moves_or_casts(const ap_op *op) {
   ap_op_form form = op->def->form;
   bool moves = form == AP_FORM_RESHAPE || ap_changes_layout(op->def) ||
                (form == AP_FORM_VIEW && !op->def->repeats_operand);
-  return op->num_operands == 1 && op->num_results == 1 && (moves || ap_is(op->handle, "ap.cast")) &&
+  return op->num_operands == 1 && op->num_results == 1 && (moves || op->def->converts) &&
          ap_dtype_is_float(op->tensors[0]->dtype) && ap_dtype_is_float(op->tensors[1]->dtype);
 }
 

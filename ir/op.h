@@ -95,6 +95,11 @@ typedef enum ap_amp_policy {
   AP_AMP_FOLLOWS,  /* it takes its operands as they come */
   AP_AMP_OPERANDS, /* its operands become bf16 */
   AP_AMP_RESULT,   /* it reads f32 and gives bf16 */
+  AP_AMP_SCORES,   /* it follows, but a row of -inf in its operand would give NaN */
+  AP_AMP_MASKS,    /* it follows, but gives f32 where it joins an f32 mask to such scores */
+  /* It reads f32 if it has several results, or one of lower rank than its first operand, as those
+   * are likely to be statistics or the loss. Otherwise it follows. */
+  AP_AMP_WIDE_IF_REDUCING,
 } ap_amp_policy;
 
 /* What an operand holds, so that seeded inputs make sense for it. */
@@ -160,18 +165,18 @@ typedef struct ap_op_def {
   ap_step_kind step;
 } ap_op_def;
 
-/* Groups of rows; each ends with a row that has no name. */
-typedef struct ap_op_table {
-  int num_groups;
-  const ap_op_def *const *groups;
-} ap_op_table;
-
-extern const ap_op_table ap_builtin_ops;
 /* NULL if there is no such row. */
 const ap_op_def *ap_find_row(const ap_op_table *table, MlirStringRef name);
 /* The row of an op, or NULL for an op of another dialect or a null handle. */
 const ap_op_def *ap_row_of(ap_program *program, MlirOperation handle);
-const char *ap_step_op_name(ap_step_kind kind);
+/* The row of that step of a reshard. */
+const ap_op_def *ap_step_row(const ap_op_table *table, ap_step_kind kind);
+
+/* Whether the op, which may be null, has a row of that form. */
+static inline bool ap_has_form(ap_program *program, MlirOperation handle, ap_op_form form) {
+  const ap_op_def *def = ap_row_of(program, handle);
+  return def && def->form == form;
+}
 
 /* Whether the op's result is its operand's value under another layout. */
 static inline bool ap_changes_layout(const ap_op_def *def) {

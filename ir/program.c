@@ -3,7 +3,6 @@
 #include <stdio.h>
 
 #include "base/checked.h"
-#include "ir/declared/table.h"
 
 static ap_status copy_name(ap_program *program, MlirStringRef name, const char **out_copy) {
   if (memchr(name.data, 0, name.length))
@@ -103,6 +102,24 @@ ap_status ap_program_add_mesh(ap_program *program, const char *name, const ap_me
     before = mlirOperationGetNextInBlock(before);
   mlirBlockInsertOwnedOperationBefore(ap_body_of(program->module), before, op);
   return read_mesh(program, op);
+}
+
+void ap_program_erase_meshes(ap_program *program, int64_t count) {
+  for (MlirOperation op = mlirBlockGetFirstOperation(ap_body_of(program->module)), next;
+       op.ptr && count > 0; op = next) {
+    next = mlirOperationGetNextInBlock(op);
+    if (ap_is(op, "ap.mesh")) {
+      mlirOperationDestroy(op);
+      count--;
+    }
+  }
+}
+
+bool ap_program_is_lowered(const ap_program *program) {
+  AP_FOR_EACH_OP (op, ap_body_of(program->module))
+    if (ap_is(op, "plan.header"))
+      return true;
+  return false;
 }
 
 ap_status ap_find_mesh(ap_program *program, MlirAttribute symbol, const ap_mesh **out_mesh) {

@@ -4,7 +4,7 @@
 
 #include "base/layout.h"
 #include "base/map.h"
-#include "ir/mlir.h"
+#include "ir/op_table.h"
 
 enum { AP_MAX_MESHES = 4096 };
 
@@ -12,7 +12,7 @@ typedef struct ap_program {
   ap_arena arena;
   MlirContext context;
   MlirOperation module;
-  const struct ap_op_table *op_table;
+  const ap_op_table *op_table;
   AP_VEC(const ap_mesh *) meshes;
   int64_t total_span;
   ap_map meshes_by_name, types, type_handles, rows, signatures, routes;
@@ -41,6 +41,12 @@ static inline ap_status ap_located(ap_program *program, MlirLocation location, a
 /* Declares a mesh like `axes`, after those at the top of the module, and last in `meshes`. */
 AP_NODISCARD ap_status ap_program_add_mesh(ap_program *program, const char *name,
                                            const ap_mesh *axes);
+
+/* Erases the module's first `count` ap.mesh ops. `meshes` stays as it is. */
+void ap_program_erase_meshes(ap_program *program, int64_t count);
+
+/* Whether the module holds a plan in place of a program. */
+bool ap_program_is_lowered(const ap_program *program);
 
 /* Reads a tensor type without its layout, which needs no program. */
 AP_NODISCARD ap_status ap_read_shape(MlirType handle, ap_error *err, ap_type *out_type);

@@ -5,7 +5,6 @@
 #include "dialects/access.h"
 #include "dialects/bridge.h"
 #include "ir/checks.h"
-#include "ir/declared/table.h"
 #include "ir/origin.h"
 #include "ir/placement.h"
 
@@ -103,7 +102,7 @@ static ap_status check_block(ap_program *program, MlirBlock block, scope *s) {
       blame(handle, &program->error);
       return ap_located(program, mlirOperationGetLocation(handle), AP_INVALID);
     }
-    if (ap_is(handle, "builtin.module"))
+    if (ap_is_module(handle))
       continue;
     for (intptr_t i = 0; i < mlirOperationGetNumResults(handle); i++)
       AP_TRY(check_layout_of(program, mlirOperationGetResult(handle, i)));
@@ -156,7 +155,7 @@ static bool fits_its_type(ap_program *program, MlirOperation function) {
 static bool is_sound_straight_line(ap_program *program, MlirOperation function) {
   MlirBlock body = ap_body_of(function);
   MlirOperation exit = ap_return_of(function);
-  if (mlirBlockGetNextInRegion(body).ptr || !ap_is(exit, "func.return"))
+  if (!ap_is_straight_line(function))
     return false;
   scope s = {.progress = ap_function_progress(function)};
   AP_FOR_EACH_OP (handle, body) {
@@ -181,4 +180,17 @@ bool ap_verify(MlirOperation module) {
   bool sound = ap_program_open(&program, module) == AP_OK && is_plainly_sound(&program);
   ap_program_close(&program);
   return sound || mlirOperationVerify(module);
+}
+
+static MlirWalkResult verify_if_declared(MlirOperation op, void *sound) {
+  const ap_op_def *def = ap_find_row(ap_op_table_of(mlirOperationGetContext(op)), ap_name_of(op));
+  *(bool *)sound = !def || !def->is_declared || ap_verify_op(op);
+  return *(bool *)sound ? MlirWalkResultAdvance : MlirWalkResultInterrupt;
+}
+
+bool ap_verify_declared_ops(MlirOperation module) {
+  bool sound = true;
+  if (ap_op_table_is_extended(mlirOperationGetContext(module)))
+    mlirOperationWalk(module, verify_if_declared, &sound, MlirWalkPreOrder);
+  return sound;
 }

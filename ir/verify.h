@@ -17,4 +17,8 @@ bool ap_verify_module(MlirOperation module);
  * and any mistake, goes to MLIR's verifier, so the diagnostics are the same. */
 bool ap_verify(MlirOperation module);
 
+/* MLIR does not call our verifier on an op that it knows from elsewhere, or not at all. This does,
+ * and emits its diagnostics. */
+bool ap_verify_declared_ops(MlirOperation module);
+
 #endif

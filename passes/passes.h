@@ -1,4 +1,4 @@
-/* The passes, each as a function on one func.func, and the rewrites that several of them use. */
+/* What a pass is: a function on one func.func. And the rewrites that several of them use. */
 #ifndef AP_PASSES_PASSES_H
 #define AP_PASSES_PASSES_H
 
@@ -11,13 +11,18 @@
 typedef ap_status ap_function_pass(ap_program *program, MlirOperation function,
                                    const ap_options *options);
 
-AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_autodiff, ap_optimize,
-    ap_partition, ap_lint, ap_decompose_reshard, ap_fold_reshard, ap_lower_reshard, ap_cut_stages,
-    ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
-    ap_overlap, ap_select_rank;
+/* Starts the definition of a pass. No header declares one, so only table.c can call it. */
+#define AP_DEFINE_PASS(name)                                                                       \
+  ap_function_pass name;                                                                           \
+  ap_status name(ap_program *program, MlirOperation function, const ap_options *options)
+
+AP_NODISCARD ap_function_pass ap_propagate, ap_partition, ap_schedule_jobs, ap_zero, ap_micro_batch,
+    ap_overlap;
 
 /* Lists the passes; NULL after the last. */
 const struct ap_pass_def *ap_pass_at(int index);
+/* Lists the passes that run before `pass` where their work is not done; NULL after the last. */
+const char *ap_pass_prerequisite(const struct ap_pass_def *pass, int index);
 
 /* Appends the pipeline and the passes that only warn. With `strip`, layouts are removed first.
  * After each pass, ap-verify takes the place of the manager's slower verifier. */
@@ -29,6 +34,9 @@ void ap_add_compilation(MlirPassManager manager, const ap_options *options, bool
 
 /* Gives the forward role to each op that has none. */
 void ap_stamp_roles(ap_program *program, MlirOperation function);
+
+/* Whether the function has a param-grad list. */
+bool ap_has_param_grads(ap_program *program, MlirOperation function);
 
 /* The bit of the axis with this name on `mesh`, or 0. */
 ap_axis_set ap_axis_named(const ap_mesh *mesh, const char *name);

@@ -11,6 +11,13 @@ void ap_stamp_roles(ap_program *program, MlirOperation function) {
       ap_set_role(op, AP_ROLE_FORWARD);
 }
 
+bool ap_has_param_grads(ap_program *program, MlirOperation function) {
+  for (MlirOperation op = ap_return_of(function); op.ptr; op = ap_bridge_previous_op(op))
+    if (ap_has_form(program, op, AP_FORM_PARAM_GRAD))
+      return true;
+  return false;
+}
+
 ap_axis_set ap_axis_named(const ap_mesh *mesh, const char *name) {
   int axis = ap_mesh_axis(mesh, name, strlen(name));
   return axis < 0 ? 0 : 1U << axis;

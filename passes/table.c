@@ -1,13 +1,17 @@
-/* The one list of passes, and the one pipeline. */
+/* The one list of passes, what each needs to have run, and the one pipeline. */
 #include <mlir-c/Diagnostics.h>
 
 #include "autopar/embed.h"
 #include "codegen/lower.h"
 #include "dialects/bridge.h"
-#include "ir/declared/table.h"
 #include "ir/marks.h"
 #include "ir/verify.h"
 #include "passes/passes.h"
+
+AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_autodiff, ap_optimize,
+    ap_partition, ap_lint, ap_decompose_reshard, ap_fold_reshard, ap_lower_reshard, ap_cut_stages,
+    ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
+    ap_overlap, ap_select_rank;
 
 typedef enum reach {
   EACH_FUNCTION, /* of straight-line code */
@@ -42,17 +46,98 @@ static const ap_option_info *option_of_pipeline(const ap_pass_def *def, int inde
   return ap_option_info_at(index);
 }
 
+/* Says whether a prerequisite is due. */
+typedef bool condition(ap_program *program, MlirOperation function, const ap_options *options);
+
+static bool lacks_layouts(ap_program *program, MlirOperation function, const ap_options *options) {
+  (void)program, (void)options;
+  return ap_function_progress(function) == AP_WRITTEN;
+}
+
+/* Without a mesh, gradients and updates are built as they would be for one device. */
+static bool lacks_layouts_on_mesh(ap_program *program, MlirOperation function,
+                                  const ap_options *options) {
+  return program->meshes.count > 0 && lacks_layouts(program, function, options);
+}
+
+static bool lacks_gradients(ap_program *program, MlirOperation function,
+                            const ap_options *options) {
+  (void)options;
+  return !ap_has_param_grads(program, function);
+}
+
+static bool lacks_layouts_for_gradients(ap_program *program, MlirOperation function,
+                                        const ap_options *options) {
+  return lacks_layouts_on_mesh(program, function, options) &&
+         lacks_gradients(program, function, options);
+}
+
+static bool is_unpartitioned(ap_program *program, MlirOperation function,
+                             const ap_options *options) {
+  (void)program, (void)options;
+  return ap_function_progress(function) != AP_PARTITIONED;
+}
+
+static bool is_cut_unpartitioned(ap_program *program, MlirOperation function,
+                                 const ap_options *options) {
+  return options->values.micro_batches > 1 && is_unpartitioned(program, function, options);
+}
+
+static bool lacks_jobs(ap_program *program, MlirOperation function, const ap_options *options) {
+  (void)program, (void)options;
+  return !ap_get(function, "ap.schedule").ptr;
+}
+
+/* What lets each pass run alone. Its rows run in this order, each after its own prerequisites. */
+static const struct {
+  const char *pass, *needs;
+  condition *when;
+} prerequisites[] = {
+    {"ap-sequence-parallel", "ap-propagate", lacks_layouts},
+    {"ap-autodiff", "ap-propagate", lacks_layouts_for_gradients},
+    {"ap-recompute", "ap-autodiff", lacks_gradients},
+    {"ap-zero", "ap-propagate", lacks_layouts},
+    {"ap-optimizer", "ap-autodiff", lacks_gradients},
+    {"ap-optimizer", "ap-propagate", lacks_layouts_on_mesh},
+    {"ap-partition", "ap-propagate", lacks_layouts},
+    {"ap-lint", "ap-partition", is_unpartitioned},
+    {"ap-micro-batch", "ap-partition", is_cut_unpartitioned},
+    /* Also in a partitioned function, where a later pass may have built an op that expands. */
+    {"ap-schedule", "ap-partition", lacks_jobs},
+    {"ap-schedule", "ap-reshard-op", lacks_jobs},
+    {"ap-overlap", "ap-schedule", lacks_jobs},
+    {"ap-select-rank", "ap-propagate", lacks_layouts},
+    {"ap-lower-to-plan", "ap-schedule", lacks_jobs},
+};
+
+const char *ap_pass_prerequisite(const ap_pass_def *pass, int index) {
+  for (int i = 0; i < AP_COUNT(prerequisites); i++)
+    if (strcmp(prerequisites[i].pass, pass->name) == 0 && index-- == 0)
+      return prerequisites[i].needs;
+  return NULL;
+}
+
+static const pass_row *find_pass(const char *name);
+
+static ap_status run_with_prerequisites(const pass_row *row, ap_program *program,
+                                        MlirOperation function, const ap_options *options) {
+  for (int i = 0; i < AP_COUNT(prerequisites); i++)
+    if (strcmp(prerequisites[i].pass, row->def.name) == 0 &&
+        prerequisites[i].when(program, function, options))
+      AP_TRY(run_with_prerequisites(find_pass(prerequisites[i].needs), program, function, options));
+  return row->run(program, function, options);
+}
+
 static ap_status run_on_function(const pass_row *row, ap_program *program, MlirOperation function,
                                  const ap_options *options) {
   program->error_location = mlirOperationGetLocation(function);
-  if (mlirBlockGetNextInRegion(ap_body_of(function)).ptr ||
-      !ap_is(ap_return_of(function), "func.return"))
+  if (!ap_is_straight_line(function))
     return ap_fail(&program->error, AP_INVALID,
                    "the function has control flow, which autopar cannot run: a training step must "
                    "be one block that ends in a return");
   if (ap_function_progress(function) == AP_WRITTEN)
     AP_TRY(ap_check_marks(program, function));
-  return row->run(program, function, options);
+  return run_with_prerequisites(row, program, function, options);
 }
 
 static ap_status run_on_program(const pass_row *row, ap_program *program,
@@ -85,7 +170,6 @@ static bool run_row(const ap_pass_def *def, MlirOperation module, const ap_optio
 static ap_status lower_to_plan(ap_program *program, MlirOperation function,
                                const ap_options *options) {
   const ap_option_values *values = &options->values;
-  AP_TRY(ap_schedule_jobs(program, function, options));
   return ap_lower_to_plan(program, function,
                           (ap_lowering){values->target, values->tf32, values->deterministic});
 }

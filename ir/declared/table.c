@@ -1,45 +1,11 @@
-#include "ir/declared/table.h"
-
-#include <stdlib.h>
-
+/* Makes a row of an op that an embedder declares, and builds such ops. */
 #include "autopar/embed.h"
 #include "dialects/bridge.h"
 #include "ir/builder.h"
 #include "ir/declared/declared.h"
 #include "ir/ops/rows.h"
-#include "ir/verify.h"
 
 _Static_assert((int)AP_MAX_OP_ATTRIBUTES == (int)AP_MAX_ATTRS, "a row holds a spec's attributes");
-
-typedef struct own_table {
-  ap_op_table table;
-  ap_arena arena;
-  AP_VEC(const ap_op_def *) groups;
-} own_table;
-
-const ap_op_table *ap_op_table_of(MlirContext context) {
-  const own_table *own = *ap_bridge_state(context);
-  return own ? &own->table : &ap_builtin_ops;
-}
-
-void ap_release_op_table(void *table) {
-  if (table)
-    ap_arena_release(&((own_table *)table)->arena);
-  free(table);
-}
-
-static MlirWalkResult verify_if_declared(MlirOperation op, void *sound) {
-  const ap_op_def *def = ap_find_row(ap_op_table_of(mlirOperationGetContext(op)), ap_name_of(op));
-  *(bool *)sound = !def || !def->is_declared || ap_verify_op(op);
-  return *(bool *)sound ? MlirWalkResultAdvance : MlirWalkResultInterrupt;
-}
-
-bool ap_verify_declared_ops(MlirOperation module) {
-  bool sound = true;
-  if (ap_op_table_of(mlirOperationGetContext(module)) != &ap_builtin_ops)
-    mlirOperationWalk(module, verify_if_declared, &sound, MlirWalkPreOrder);
-  return sound;
-}
 
 static void call_gradient(ap_backward *g) {
   const ap_op_spec *spec = &ap_declared_of(g->op)->spec;
@@ -132,6 +98,7 @@ static const ap_op_def *make_row(ap_arena *arena, const ap_declared *checked) {
                             .gradient = spec->gradient ? call_gradient : NULL,
                             .element = spec->formula ? ap_declared_element : NULL,
                             .kernel = spec->kernel ? ap_declared_kernel : NULL,
+                            .amp = AP_AMP_WIDE_IF_REDUCING,
                             .is_declared = true};
   for (int i = 0; kept && i < AP_MAX_OP_ATTRIBUTES && spec->attributes[i]; i++) {
     kept = keep_string(arena, &spec->attributes[i]);
@@ -140,34 +107,18 @@ static const ap_op_def *make_row(ap_arena *arena, const ap_declared *checked) {
   return kept ? d->group : NULL;
 }
 
-/* NULL if memory ran out. */
-static own_table *table_to_extend(MlirContext context) {
-  void **state = ap_bridge_state(context);
-  own_table *own = *state ? *state : calloc(1, sizeof *own);
-  for (int64_t i = own ? own->groups.count : 0; own && i < ap_builtin_ops.num_groups; i++)
-    if (!AP_PUSH(&own->arena, &own->groups, ap_builtin_ops.groups[i])) {
-      ap_release_op_table(own);
-      return NULL;
-    }
-  return *state = own;
-}
-
 static ap_status declare(MlirContext context, const ap_op_spec *spec, ap_error *err) {
   ap_declared checked = {.spec = *spec};
   AP_TRY(check_names(context, spec, err));
   AP_TRY(check_spec(&checked, err));
-  own_table *own = table_to_extend(context);
-  if (!own)
+  ap_arena *arena = ap_op_table_reserve(context);
+  const ap_op_def *row = arena ? make_row(arena, &checked) : NULL;
+  if (!row)
     return ap_out_of_memory(err);
-  const ap_op_def *row = make_row(&own->arena, &checked);
-  ap_status status = row && AP_PUSH(&own->arena, &own->groups, row) ? AP_OK : ap_out_of_memory(err);
-  if (status == AP_OK && !ap_bridge_define_op(context, row->name)) {
-    own->groups.count--;
-    status = ap_fail(err, AP_INVALID, "its dialect has no such op, and takes no new ones");
-  }
-  own->table.num_groups = (int)own->groups.count;
-  own->table.groups = own->groups.items;
-  return status;
+  if (!ap_bridge_define_op(context, row->name))
+    return ap_fail(err, AP_INVALID, "its dialect has no such op, and takes no new ones");
+  ap_op_table_append(context, row);
+  return AP_OK;
 }
 
 ap_status ap_declare_op(MlirContext context, const ap_op_spec *spec, ap_error *err) {

@@ -65,7 +65,6 @@ static int pad_element(ap_element *e, const ap_op *op, const ap_index *at) {
    .step = (kind),                                                                                 \
    __VA_ARGS__}
 
-/* The steps come first, each at the index of its kind. */
 const ap_op_def ap_layout_rows[] = {
     STEP("ap.all_reduce", AP_STEP_ALL_REDUCE, AP_FORM_COLLECTIVE),
     STEP("ap.all_gather", AP_STEP_ALL_GATHER, AP_FORM_COLLECTIVE),
@@ -96,5 +95,3 @@ const ap_op_def ap_layout_rows[] = {
      .max_operands = 2 * AP_MAX_RESULTS},
     {0},
 };
-
-const char *ap_step_op_name(ap_step_kind kind) { return ap_layout_rows[kind].name; }

@@ -19,14 +19,6 @@ static ap_type without_dims(const ap_type *x, unsigned reduced, bool keep_dims) 
   return rest;
 }
 
-ap_reduction ap_reduce_of(const ap_op *op, unsigned *out_dims) {
-  const ap_dims *dims = &ap_attr_of(op, "dims")->dims;
-  *out_dims = 0;
-  for (int i = 0; i < dims->count; i++)
-    *out_dims |= 1U << dims->at[i];
-  return kind_of(op) == AP_REDUCE_MAX ? AP_MAX : kind_of(op) == AP_REDUCE_MIN ? AP_MIN : AP_SUM;
-}
-
 static int64_t reduced_count(const ap_op *op) {
   const ap_dims *dims = &ap_attr_of(op, "dims")->dims;
   int64_t count = 1;

@@ -5,6 +5,7 @@
 #include "dialects/bridge.h"
 #include "ir/diagnostics.h"
 #include "ir/function.h"
+#include "ir/op.h"
 #include "passes/driver/module.h"
 #include "passes/driver/source.h"
 
@@ -69,18 +70,18 @@ static ap_status add_entries(ap_program *program, MlirOperation function, MlirOp
                              entries *list) {
   AP_FOR_EACH_BLOCK (block, parent)
     AP_FOR_EACH_OP (op, block)
-      AP_TRY(ap_is(op, "ap.param_grad") ? add_entry(program, function, op, list)
-                                        : add_entries(program, function, op, list));
+      AP_TRY(ap_has_form(program, op, AP_FORM_PARAM_GRAD)
+                 ? add_entry(program, function, op, list)
+                 : add_entries(program, function, op, list));
   return AP_OK;
 }
 
 static ap_status read_entries(ap_program *program, ap_param_grad **out_entries,
                               int64_t *out_count) {
-  AP_FOR_EACH_OP (op, ap_body_of(program->module))
-    if (ap_is(op, "plan.header"))
-      return ap_fail(&program->error, AP_INVALID,
-                     "the param-grad list ends with --ap-lower-to-plan: read it before that pass, "
-                     "or list the plan's tensors");
+  if (ap_program_is_lowered(program))
+    return ap_fail(&program->error, AP_INVALID,
+                   "the param-grad list ends with --ap-lower-to-plan: read it before that pass, "
+                   "or list the plan's tensors");
   MlirOperation function;
   entries list = {0};
   AP_TRY(ap_find_entry(program, &function));

@@ -150,7 +150,7 @@ static ap_status refuse_unmatched(ap_program *program, MlirOperation function,
   return AP_INVALID;
 }
 
-ap_status ap_annotate(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_annotate) {
   const ap_option_values *values = &options->values;
   AP_TRY(check_signature(program, function));
   AP_TRY(ap_choose_seeds(program, function));

@@ -52,10 +52,10 @@ static bool was_asked_for(MlirOperation reshard) {
   return cause.length < strlen("operand") || memcmp(cause.data, "operand", strlen("operand")) != 0;
 }
 
-static bool is_asked_for_as(MlirValue value, MlirType type) {
+static bool is_asked_for_as(ap_program *program, MlirValue value, MlirType type) {
   AP_FOR_EACH_USE (use, value) {
     MlirOperation user = mlirOpOperandGetOwner(use);
-    if (ap_is(user, "ap.reshard") && was_asked_for(user) &&
+    if (ap_has_form(program, user, AP_FORM_RESHARD) && was_asked_for(user) &&
         mlirTypeEqual(mlirValueGetType(mlirOperationGetResult(user, 0)), type))
       return true;
   }
@@ -77,7 +77,7 @@ static ap_status check_gather(ap_program *program, const ap_op *op, findings *fo
   if (!asked)
     return ap_out_of_memory(&program->error);
   if (added)
-    *asked = is_asked_for_as(key.value, key.type);
+    *asked = is_asked_for_as(program, key.value, key.type);
   if (*asked)
     return AP_OK;
   MlirStringRef cause = ap_location_cause(mlirOperationGetLocation(op->handle));
@@ -89,9 +89,8 @@ static ap_status check_gather(ap_program *program, const ap_op *op, findings *fo
                               AP_REF_ARGS(cause)));
 }
 
-ap_status ap_lint(ap_program *program, MlirOperation function, const ap_options *options) {
-  if (ap_function_progress(function) != AP_PARTITIONED)
-    AP_TRY(ap_partition(program, function, options));
+AP_DEFINE_PASS(ap_lint) {
+  (void)options;
   findings found = {0};
   AP_FOR_EACH_OP (handle, ap_body_of(function)) {
     const ap_op_def *def = ap_row_of(program, handle);

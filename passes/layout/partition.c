@@ -1,8 +1,8 @@
 /* Leaves only ops that each rank runs on its own blocks, with explicit reshards between them. */
 #include "passes/passes.h"
 
-ap_status ap_partition(ap_program *program, MlirOperation function, const ap_options *options) {
-  AP_TRY(ap_propagate(program, function, options));
+AP_DEFINE_PASS(ap_partition) {
+  (void)options;
   if (ap_function_progress(function) != AP_PARTITIONED)
     AP_TRY(ap_apply_placements(program, function));
 

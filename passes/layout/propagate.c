@@ -257,7 +257,7 @@ static ap_status resolve_results(ap_program *program, MlirOperation function) {
   return ap_function_retype(program, function, NULL, NULL);
 }
 
-ap_status ap_propagate(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_propagate) {
   static const sweep sweeps[] = {SWEEP_SPREAD, SWEEP_PULL, SWEEP_SETTLE, SWEEP_SETTLE};
   (void)options;
   if (ap_function_progress(function) != AP_WRITTEN)

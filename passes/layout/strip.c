@@ -2,7 +2,7 @@
 #include "ir/placement.h"
 #include "passes/passes.h"
 
-ap_status ap_strip_layouts(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_strip_layouts) {
   (void)options;
   static const ap_layout none = {0};
   MlirBlock body = ap_body_of(function);
@@ -24,10 +24,6 @@ ap_status ap_strip_layouts(ap_program *program, MlirOperation function, const ap
     }
   }
   mlirOperationRemoveAttributeByName(function, ap_ref("ap.progress"));
-
-  AP_TRY(ap_list_operations(ap_body_of(program->module), &program->arena, &program->error, &ops));
-  for (int64_t i = 0; i < ops.count; i++)
-    if (ap_is(ops.items[i], "ap.mesh"))
-      mlirOperationDestroy(ops.items[i]);
+  ap_program_erase_meshes(program, program->meshes.count);
   return ap_function_retype(program, function, NULL, NULL);
 }

@@ -44,37 +44,54 @@ static ap_status widen_operands(lowering *l, ap_builder *b, const ap_op *op) {
   return AP_OK;
 }
 
-static bool reaches_softmax(MlirValue value) {
+static bool is_read_as_scores(ap_program *program, MlirValue value, bool through_reshape) {
   AP_FOR_EACH_USE (use, value) {
     MlirOperation user = mlirOpOperandGetOwner(use);
-    if (ap_is(user, "ap.softmax"))
+    const ap_op_def *def = ap_row_of(program, user);
+    if (def && (def->amp == AP_AMP_SCORES ||
+                (through_reshape && def->form == AP_FORM_RESHAPE &&
+                 is_read_as_scores(program, mlirOperationGetResult(user, 0), false))))
       return true;
-    if (ap_is(user, "ap.reshape"))
-      AP_FOR_EACH_USE (next, mlirOperationGetResult(user, 0))
-        if (ap_is(mlirOpOperandGetOwner(next), "ap.softmax"))
-          return true;
   }
   return false;
 }
 
-/* Models mask scores with the least f32, which bf16 rounds to -inf: a row of that gives NaN. */
-static bool masks_scores(MlirOperation op) {
-  return (ap_is(op, "ap.add") || ap_is(op, "ap.select")) &&
-         reaches_softmax(mlirOperationGetResult(op, 0));
-}
-
 /* An op that cannot mix its operands' types computes in f32 and rounds once. The casts fuse away.
- */
+ * Models mask scores with the least f32, which bf16 rounds to -inf, so masked scores stay f32. */
 static ap_status compute_wide(lowering *l, ap_builder *b, const ap_op *op) {
   AP_TRY(widen_operands(l, b, op));
-  if (ap_result_of(op)->dtype != AP_F32 || ap_result_of(op)->rank == 0 || masks_scores(op->handle))
-    return AP_OK;
-  MlirValue result = mlirOperationGetResult(op->handle, 0);
   b->before = mlirOperationGetNextInBlock(op->handle);
-  MlirValue narrow = ap_build_cast(b, result, AP_BF16);
-  AP_TRY(b->status);
-  mlirValueReplaceAllUsesExcept(result, narrow, 1, (MlirOperation[]){ap_producer_of(narrow)});
-  return mark_lowered(l, narrow);
+  for (int i = 0; i < op->num_results; i++) {
+    const ap_type *type = op->tensors[op->num_operands + i];
+    MlirValue result = mlirOperationGetResult(op->handle, i);
+    if (type->dtype != AP_F32 || type->rank == 0 ||
+        (op->def->amp == AP_AMP_MASKS && is_read_as_scores(l->program, result, true)))
+      continue;
+    MlirValue narrow = ap_build_cast(b, result, AP_BF16);
+    AP_TRY(b->status);
+    mlirValueReplaceAllUsesExcept(result, narrow, 1, (MlirOperation[]){ap_producer_of(narrow)});
+    AP_TRY(mark_lowered(l, narrow));
+  }
+  return AP_OK;
+}
+
+static bool stays_wide(const ap_op *op) {
+  return op->def->amp == AP_AMP_WIDE_IF_REDUCING &&
+         (op->num_results > 1 || ap_result_of(op)->rank < op->tensors[0]->rank);
+}
+
+static ap_status retype_results(lowering *l, const ap_op *op, ap_type *inferred) {
+  for (int i = 0; i < op->num_results; i++) {
+    const ap_type *written = op->tensors[op->num_operands + i];
+    if (inferred[i].dtype == written->dtype)
+      continue;
+    MlirType narrow;
+    inferred[i].layout = written->layout;
+    AP_TRY(ap_type_handle(l->program, &inferred[i], &narrow));
+    mlirValueSetType(mlirOperationGetResult(op->handle, i), narrow);
+    AP_TRY(mark_lowered(l, mlirOperationGetResult(op->handle, i)));
+  }
+  return AP_OK;
 }
 
 /* The op's own shape check says what it gives for its new operands, or that it cannot take them. */
@@ -83,29 +100,24 @@ static ap_status lower_op(lowering *l, MlirOperation handle) {
   ap_builder b = ap_builder_at(program, handle);
   ap_op op;
   AP_TRY(ap_read_op(program, handle, &op));
-  /* Such results of an embedder's op are likely to be statistics or the loss. */
-  if (op.def->is_declared && (op.num_results > 1 || ap_result_of(&op)->rank < op.tensors[0]->rank))
+  if (stays_wide(&op))
     return widen_operands(l, &b, &op);
-  if (op.num_results != 1)
+  if (op.num_results == 0)
     return ap_fail_at(program, b.location, "--amp must come before differentiation and partition");
   for (int i = 0; op.def->amp == AP_AMP_OPERANDS && i < op.num_operands; i++)
     if (op.tensors[i]->dtype == AP_F32)
       AP_TRY(convert_operand(l, &b, handle, i, AP_BF16));
   AP_TRY(ap_read_op(program, handle, &op));
 
-  const ap_type *written = ap_result_of(&op);
-  ap_type inferred = *written;
-  if (op.def->amp == AP_AMP_RESULT && written->dtype == AP_F32)
-    inferred.dtype = AP_BF16;
-  if (op.def->shape(&op, &inferred, &program->error) != AP_OK)
+  ap_type inferred[AP_MAX_RESULTS];
+  for (int i = 0; i < op.num_results; i++) {
+    inferred[i] = *op.tensors[op.num_operands + i];
+    if (op.def->amp == AP_AMP_RESULT && inferred[i].dtype == AP_F32)
+      inferred[i].dtype = AP_BF16;
+  }
+  if (op.def->shape(&op, inferred, &program->error) != AP_OK)
     return compute_wide(l, &b, &op);
-  if (inferred.dtype == written->dtype)
-    return AP_OK;
-  MlirType narrow;
-  inferred.layout = written->layout;
-  AP_TRY(ap_type_handle(program, &inferred, &narrow));
-  mlirValueSetType(mlirOperationGetResult(handle, 0), narrow);
-  return mark_lowered(l, mlirOperationGetResult(handle, 0));
+  return retype_results(l, &op, inferred);
 }
 
 /* Results keep the types that they were written with. */
@@ -126,7 +138,7 @@ static ap_status restore_results(lowering *l, MlirOperation function) {
   return AP_OK;
 }
 
-ap_status ap_amp(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_amp) {
   (void)options;
   if (ap_function_progress(function) != AP_WRITTEN)
     return ap_fail(&program->error, AP_INVALID, "--amp comes too late: layouts are propagated");

@@ -193,10 +193,9 @@ static ap_status refuse_unmatched(ap_program *program, const ap_operations *ops,
   return AP_INVALID;
 }
 
-ap_status ap_recompute(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_recompute) {
   recomputing r = {.program = program, .options = &options->values};
   ap_operations ops;
-  AP_TRY(ap_autodiff(program, function, options));
   ap_erase_unused(program, function, false);
   AP_TRY_NEW(&program->arena, r.matched, r.options->recompute.count, &program->error);
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));

@@ -93,7 +93,7 @@ static ap_status retype_results(ap_program *program, MlirOperation function) {
 static ap_status mark_gathers(splitting *s, MlirOperation function) {
   AP_FOR_EACH_OP (handle, ap_body_of(function)) {
     ap_op op;
-    if (!ap_is(handle, "ap.reshard"))
+    if (!ap_has_form(s->program, handle, AP_FORM_RESHARD))
       continue;
     AP_TRY(ap_read_op(s->program, handle, &op));
     MlirValue source = mlirOperationGetOperand(handle, 0);
@@ -106,13 +106,11 @@ static ap_status mark_gathers(splitting *s, MlirOperation function) {
   return AP_OK;
 }
 
-ap_status ap_sequence_parallel(ap_program *program, MlirOperation function,
-                               const ap_options *options) {
+AP_DEFINE_PASS(ap_sequence_parallel) {
   splitting s = {.program = program, .axis = options->values.sequence_axis};
   if (!s.axis)
     return ap_fail(&program->error, AP_INVALID, "name an axis with the option sequence-parallel");
   AP_TRY(ap_require_axis(program, "sequence-parallel", s.axis));
-  AP_TRY(ap_propagate(program, function, options));
   MlirBlock body = ap_body_of(function);
   for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
     const ap_type *type;

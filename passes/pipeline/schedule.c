@@ -55,13 +55,11 @@ static ap_status settle_job(ap_program *program, const ap_chunk_meshes *chunks,
   return AP_OK;
 }
 
-ap_status ap_schedule_jobs(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_schedule_jobs) {
   if (ap_get(function, "ap.schedule").ptr)
     return AP_OK;
   ap_operations ops;
   ap_chunk_meshes chunks;
-  AP_TRY(ap_partition(program, function, options));
-  AP_TRY(ap_lower_reshard(program, function, options));
   AP_TRY(ap_read_chunks(program, function, &chunks));
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));
   ops.count--;

@@ -83,9 +83,8 @@ static ap_status keep_own(const selection *s, ap_side side, ap_attributes *kept)
   return AP_OK;
 }
 
-ap_status ap_select_rank(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_select_rank) {
   selection s = {program, function, options->values.rank};
-  AP_TRY(ap_propagate(program, function, options));
   AP_TRY(ap_apply_placements(program, function));
   int64_t highest = ap_world_size(program) - 1;
   if (s.rank < 0 || s.rank > highest)

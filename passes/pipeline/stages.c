@@ -267,11 +267,7 @@ static ap_status rewrite(staging *s) {
     symbols[i] = mlirFlatSymbolRefAttrGet(program->context, ap_ref(s->meshes.items[i]->name));
   ap_set(s->function, "ap.chunks", mlirArrayAttrGet(program->context, s->meshes.count, symbols));
   if (s->axis != UNKNOWN)
-    AP_FOR_EACH_OP (op, ap_body_of(program->module))
-      if (ap_is(op, "ap.mesh")) {
-        mlirOperationDestroy(op);
-        break;
-      }
+    ap_program_erase_meshes(program, 1);
   ap_erase_unused(program, s->function, false);
   ap_stamp_roles(program, s->function);
   return ap_function_retype(program, s->function, &s->copies, NULL);
@@ -294,7 +290,7 @@ static ap_status check_options(ap_program *program, MlirOperation function,
   return AP_OK;
 }
 
-ap_status ap_cut_stages(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_cut_stages) {
   const ap_option_values *values = &options->values;
   staging s = {.program = program, .function = function, .axis = UNKNOWN};
   AP_TRY(check_options(program, function, values));

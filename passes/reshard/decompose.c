@@ -21,10 +21,10 @@ typedef struct source {
   ap_route route;
 } source;
 
-static bool is_needed(MlirOperation reshard) {
+static bool is_needed(ap_program *program, MlirOperation reshard) {
   AP_FOR_EACH_USE (use, mlirOperationGetResult(reshard, 0)) {
     MlirOperation user = mlirOpOperandGetOwner(use);
-    if (!ap_is_laid_out_reshard(user) || !ap_may_look_through(user, reshard))
+    if (!ap_is_laid_out_reshard(program, user) || !ap_may_look_through(user, reshard))
       return true;
   }
   return false;
@@ -118,8 +118,7 @@ static ap_status decompose(ap_program *program, family *f, MlirOperation reshard
   return AP_OK;
 }
 
-ap_status ap_decompose_reshard(ap_program *program, MlirOperation function,
-                               const ap_options *options) {
+AP_DEFINE_PASS(ap_decompose_reshard) {
   (void)options;
   ap_operations reshards = {0};
   ap_map families = {0};
@@ -129,10 +128,10 @@ ap_status ap_decompose_reshard(ap_program *program, MlirOperation function,
   AP_TRY_NEW(&program->arena, family_of, reshards.count, &program->error);
   for (int64_t i = 0; i < reshards.count; i++) {
     family *f;
-    if (!ap_is_laid_out_reshard(reshards.items[i]))
+    if (!ap_is_laid_out_reshard(program, reshards.items[i]))
       continue;
     AP_TRY(join_family(program, &families, reshards.items[i], &f));
-    if (!is_needed(reshards.items[i]))
+    if (!is_needed(program, reshards.items[i]))
       continue;
     family_of[i] = f;
     AP_TRY_PUSH(&program->arena, &f->needed, &program->error, reshards.items[i]);

@@ -5,31 +5,31 @@
 /* Bounds the look back along a chain. */
 enum { MAX_CHAIN = 16 };
 
-static MlirOperation reshard_behind(MlirValue value, MlirOperation reshard) {
+static MlirOperation reshard_behind(ap_program *program, MlirValue value, MlirOperation reshard) {
   MlirOperation producer = ap_producer_of(value);
-  return ap_is(producer, "ap.reshard") && ap_may_look_through(producer, reshard)
+  return ap_has_form(program, producer, AP_FORM_RESHARD) && ap_may_look_through(producer, reshard)
              ? producer
              : (MlirOperation){0};
 }
 
 /* The operand, or a value that it was resharded from, in the result's type. Null if there is none.
  */
-static MlirValue earlier_in_chain(MlirOperation reshard) {
+static MlirValue earlier_in_chain(ap_program *program, MlirOperation reshard) {
   MlirType wanted = mlirValueGetType(mlirOperationGetResult(reshard, 0));
   MlirOperation link = reshard;
   for (int i = 0; link.ptr && i < MAX_CHAIN; i++) {
     MlirValue value = mlirOperationGetOperand(link, 0);
     if (mlirTypeEqual(mlirValueGetType(value), wanted))
       return value;
-    link = reshard_behind(value, reshard);
+    link = reshard_behind(program, value, reshard);
   }
   return (MlirValue){0};
 }
 
 static ap_status merge_with_producer(ap_program *program, MlirOperation reshard) {
   MlirValue middle = mlirOperationGetOperand(reshard, 0);
-  MlirOperation producer = reshard_behind(middle, reshard);
-  if (!ap_is_laid_out_reshard(producer) || !ap_is_laid_out_reshard(reshard) ||
+  MlirOperation producer = reshard_behind(program, middle, reshard);
+  if (!ap_is_laid_out_reshard(program, producer) || !ap_is_laid_out_reshard(program, reshard) ||
       mlirOpOperandGetNextUse(mlirValueGetFirstUse(middle)).ptr ||
       !mlirBlockEqual(mlirOperationGetBlock(producer), mlirOperationGetBlock(reshard)))
     return AP_OK;
@@ -69,7 +69,7 @@ static ap_status fold_round(ap_program *program, MlirOperation function, bool me
   AP_TRY(ap_list_reshards(program, function, &reshards));
   for (int64_t i = 0; i < reshards.count; i++) {
     MlirOperation reshard = reshards.items[i];
-    MlirValue same = earlier_in_chain(reshard);
+    MlirValue same = earlier_in_chain(program, reshard);
     if (!same.ptr && merges)
       AP_TRY(merge_with_producer(program, reshard));
     if (!same.ptr)
@@ -81,7 +81,7 @@ static ap_status fold_round(ap_program *program, MlirOperation function, bool me
   return AP_OK;
 }
 
-ap_status ap_fold_reshard(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_fold_reshard) {
   (void)options;
   AP_TRY(fold_round(program, function, false));
   return fold_round(program, function, true);

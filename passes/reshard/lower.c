@@ -6,7 +6,7 @@ static ap_status lower(ap_program *program, MlirOperation reshard) {
   const ap_type *from, *to;
   AP_TRY(ap_value_type(program, source, &from));
   AP_TRY(ap_value_type(program, mlirOperationGetResult(reshard, 0), &to));
-  if (!ap_type_equal(from, to) && !ap_is_laid_out_reshard(reshard))
+  if (!ap_type_equal(from, to) && !ap_is_laid_out_reshard(program, reshard))
     return ap_fail_at(program, mlirOperationGetLocation(reshard),
                       "this reshard lacks a layout on one side; run --ap-propagate first");
 
@@ -21,7 +21,7 @@ static ap_status lower(ap_program *program, MlirOperation reshard) {
   return AP_OK;
 }
 
-ap_status ap_lower_reshard(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_lower_reshard) {
   (void)options;
   ap_operations reshards = {0};
   AP_TRY(ap_list_reshards(program, function, &reshards));

@@ -3,9 +3,9 @@
 ap_status ap_list_reshards(ap_program *program, MlirOperation parent, ap_operations *reshards) {
   AP_FOR_EACH_BLOCK (block, parent)
     AP_FOR_EACH_OP (op, block) {
-      if (ap_is(op, "ap.reshard"))
+      if (ap_has_form(program, op, AP_FORM_RESHARD))
         AP_TRY_PUSH(&program->arena, reshards, &program->error, op);
-      else if (!ap_is(op, "builtin.module"))
+      else if (!ap_is_module(op))
         AP_TRY(ap_list_reshards(program, op, reshards));
     }
   return AP_OK;
@@ -15,8 +15,8 @@ static bool has_layout(MlirValue value) {
   return mlirRankedTensorTypeGetEncoding(mlirValueGetType(value)).ptr;
 }
 
-bool ap_is_laid_out_reshard(MlirOperation op) {
-  return ap_is(op, "ap.reshard") && has_layout(mlirOperationGetOperand(op, 0)) &&
+bool ap_is_laid_out_reshard(ap_program *program, MlirOperation op) {
+  return ap_has_form(program, op, AP_FORM_RESHARD) && has_layout(mlirOperationGetOperand(op, 0)) &&
          has_layout(mlirOperationGetResult(op, 0));
 }
 
@@ -66,8 +66,9 @@ ap_status ap_build_route(ap_program *program, MlirOperation reshard, MlirValue s
     const ap_type *from = ap_type_of(&builder, source);
     ap_type to = ap_type_in(from, &route->stops[i]);
     ap_step step;
-    const char *name =
-        as_steps && ap_step_classify(from, &to, &step) ? ap_step_op_name(step.kind) : "ap.reshard";
+    const char *name = as_steps && ap_step_classify(from, &to, &step)
+                           ? ap_step_row(program->op_table, step.kind)->name
+                           : "ap.reshard";
     source = out_stops[i] = ap_build_layout_op(&builder, name, source, &route->stops[i], cause);
   }
   return builder.status;

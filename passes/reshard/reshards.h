@@ -13,7 +13,7 @@ AP_NODISCARD ap_status ap_list_reshards(ap_program *program, MlirOperation paren
                                         ap_operations *reshards);
 
 /* Whether `op` is an ap.reshard from one layout to another. */
-bool ap_is_laid_out_reshard(MlirOperation op);
+bool ap_is_laid_out_reshard(ap_program *program, MlirOperation op);
 
 /* A value, seen from one origin. No pass looks from one of these into another. */
 typedef struct ap_reshard_key {

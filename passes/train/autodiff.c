@@ -137,7 +137,7 @@ static MlirValue resolved_if_at_hand(sweep *s, MlirValue result) {
 
 static MlirValue kept_or_made_again(sweep *s, MlirValue operand) {
   MlirOperation producer = ap_producer_of(operand);
-  if (!ap_is(producer, "ap.reshard") || !ap_get(producer, AP_TRANSIENT).ptr)
+  if (!ap_has_form(s->program, producer, AP_FORM_RESHARD) || !ap_get(producer, AP_TRANSIENT).ptr)
     return operand;
   return ap_build_reshard(&s->builder, mlirOperationGetOperand(producer, 0),
                           &ap_type_of(&s->builder, operand)->layout, "a gather that was not kept");
@@ -255,15 +255,14 @@ static ap_status check_loss(ap_program *program, MlirOperation exit) {
   return AP_OK;
 }
 
-ap_status ap_autodiff(ap_program *program, MlirOperation function, const ap_options *options) {
-  AP_FOR_EACH_OP (op, ap_body_of(function))
-    if (ap_is(op, "ap.param_grad"))
-      return AP_OK;
+AP_DEFINE_PASS(ap_autodiff) {
+  (void)options;
+  if (ap_has_param_grads(program, function))
+    return AP_OK;
   MlirOperation exit = ap_return_of(function);
   AP_TRY(check_loss(program, exit));
   ap_number_random_ops(program, function);
   if (program->meshes.count > 0) {
-    AP_TRY(ap_propagate(program, function, options));
     AP_TRY(ap_apply_placements(program, function));
     ap_function_set_progress(function, AP_PROPAGATED);
   }

@@ -288,17 +288,14 @@ static ap_status check_options(const ap_options *options, ap_error *err) {
   return AP_OK;
 }
 
-ap_status ap_optimize(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_optimize) {
   const ap_option_values *values = &options->values;
   AP_TRY(check_options(options, &program->error));
   if (ap_get(function, "ap.learning_rate").ptr)
     return ap_fail(&program->error, AP_INVALID, "the function already has an optimizer");
-  AP_TRY(ap_autodiff(program, function, options));
   ap_set(function, "ap.learning_rate", ap_real_attr(program->context, values->learning_rate));
-  if (program->meshes.count > 0) {
-    AP_TRY(ap_propagate(program, function, options));
+  if (program->meshes.count > 0)
     ap_function_set_progress(function, AP_PROPAGATED);
-  }
   ap_stamp_roles(program, function);
   AP_TRY(ap_sum_shared_gradients(program, function));
   if (values->optimizer == AP_OPTIMIZER_NONE)
@@ -314,7 +311,7 @@ ap_status ap_optimize(ap_program *program, MlirOperation function, const ap_opti
     o.num_groups = ap_max(o.num_groups, group + 1);
   }
   AP_FOR_EACH_OP (op, ap_body_of(function))
-    if (ap_is(op, "ap.param_grad") && mlirOperationGetNumOperands(op) == 2)
+    if (ap_has_form(program, op, AP_FORM_PARAM_GRAD) && mlirOperationGetNumOperands(op) == 2)
       AP_TRY(add_entry(&o, op));
   if ((values->clip_norm > 0 || values->amp) && o.entries.count > 0)
     build_norm(&o);

@@ -40,7 +40,7 @@ ap_status ap_sum_shared_gradients(ap_program *program, MlirOperation function) {
   ap_map by_name = {0};
   AP_VEC(ap_operations *) shared = {0};
   AP_FOR_EACH_OP (op, ap_body_of(function)) {
-    if (!ap_is(op, "ap.param_grad"))
+    if (!ap_has_form(program, op, AP_FORM_PARAM_GRAD))
       continue;
     const char *name =
         ap_function_name(program, function, AP_ARGUMENTS,

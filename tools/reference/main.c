@@ -1,7 +1,7 @@
 /* Writes the reference tables into their places in docs/, or with --check only compares them. */
 #include <stdlib.h>
 
-#include "ir/op.h"
+#include "ir/ops/builtin.h"
 #include "runtime/io/file.h"
 #include "tools/reference/tables.h"
 

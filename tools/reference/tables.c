@@ -1,7 +1,7 @@
 #include "tools/reference/tables.h"
 
 #include "dialects/bridge.h"
-#include "ir/op.h"
+#include "ir/ops/builtin.h"
 #include "passes/passes.h"
 #include "tools/autopar/command.h"
 
@@ -29,12 +29,15 @@ void write_running_flags(ap_text *page) { write_flags(page, command_flag_at); }
 void write_strategy_flags(ap_text *page) { write_flags(page, ap_option_info_at); }
 
 void write_passes(ap_text *page) {
-  ap_text_puts(page, "| Pass | Options | Job |\n|---|---|---|\n");
+  ap_text_puts(page, "| Pass | Options | Needs | Job |\n|---|---|---|---|\n");
   for (int i = 0; ap_pass_at(i); i++) {
     const ap_pass_def *pass = ap_pass_at(i);
     ap_text_printf(page, "| `--%s` |", pass->name);
     for (int j = 0; pass->option_at(pass, j); j++)
       ap_text_printf(page, "%s `%s`", j ? "," : "", pass->option_at(pass, j)->name);
+    ap_text_puts(page, " |");
+    for (int j = 0; ap_pass_prerequisite(pass, j); j++)
+      ap_text_printf(page, "%s `--%s`", j ? "," : "", ap_pass_prerequisite(pass, j));
     ap_text_puts(page, " | ");
     put_cell_text(page, pass->summary);
     ap_text_puts(page, " |\n");

@@ -1,5 +1,6 @@
 /* Sharding rules: which layouts an op accepts, and which placements are offered for it. */
 #include "ir/context.h"
+#include "ir/ops/builtin.h"
 #include "ir/placement.h"
 #include "tests/unit/base/world.h"
 #include "tests/unit/unit.h"

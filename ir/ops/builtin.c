@@ -1,0 +1,9 @@
+#include "ir/ops/builtin.h"
+
+#include "ir/ops/rows.h"
+
+static const ap_op_def *const groups[] = {ap_elementwise_rows, ap_layout_rows,     ap_view_rows,
+                                          ap_matmul_rows,      ap_reduce_rows,     ap_source_rows,
+                                          ap_attention_rows,   ap_embedding_rows,  ap_norm_rows,
+                                          ap_loss_rows,        ap_micro_batch_rows};
+const ap_op_table ap_builtin_ops = {AP_COUNT(groups), groups};
