@@ -1,7 +1,8 @@
 ir_lib = static_library(
   'autopar-ir',
   files(
-    'attrs.c', 'builder.c', 'builder_ops.c', 'checks.c', 'context.c', 'diagnostics.c', 'element.c',
+    'attrs.c', 'buffers.c', 'builder.c', 'builder_ops.c', 'checks.c', 'context.c', 'diagnostics.c',
+    'element.c',
     'function.c', 'kernel.c', 'marks.c', 'mlir.c', 'op.c', 'op_table.c', 'origin.c', 'placement.c',
     'program.c', 'route.c', 'rule.c', 'seeds.c', 'standalone.c', 'types.c', 'verify.c',
     'declared/factors.c', 'declared/kernels.c', 'declared/table.c',
