@@ -69,7 +69,10 @@ typedef struct ap_backward {
   ap_builder *builder;
   const ap_op *op;
   const MlirValue *operands, *saved;
-  MlirValue result, grad;
+  MlirValue result, grad; /* the first of those below */
+  /* By result. A float result that the loss does not need has zeros for its gradient, and any other
+   * has null. */
+  MlirValue results[AP_MAX_RESULTS], result_grads[AP_MAX_RESULTS];
   uint64_t wanted;
   MlirValue grads[AP_MAX_OPERANDS];
 } ap_backward;

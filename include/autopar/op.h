@@ -13,12 +13,15 @@ typedef struct ap_gradient {
   ap_builder *builder; /* places each op that it builds, and takes no arguments or results */
   MlirOperation op;    /* for its attributes */
   const MlirValue *operands;
-  MlirValue result, grad;
-  uint64_t wanted; /* bit i: operand i needs a gradient */
+  MlirValue result, grad; /* of the first result */
+  uint64_t wanted;        /* bit i: operand i needs a gradient */
   /* One for each operand, to be filled; null stands for zero. A value that the operand would
    * broadcast to is summed down to it. */
   MlirValue *grads;
   void *user_data;
+  /* One for each result. The gradient of a float result that the loss does not need is zeros, and
+   * that of an integer result is null. */
+  const MlirValue *results, *result_grads;
 } ap_gradient;
 
 typedef struct ap_op_spec {
@@ -39,7 +42,7 @@ typedef struct ap_op_spec {
 
   const char *attributes[AP_MAX_OP_ATTRIBUTES]; /* the names of those that it may have */
 
-  /* To train through it. For an op of one result. */
+  /* To train through it. It is called once for an op, however many results that has. */
   void (*gradient)(const ap_gradient *gradient);
   void *user_data; /* borrowed for as long as the context lives */
 

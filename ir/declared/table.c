@@ -11,7 +11,7 @@ static void call_gradient(ap_backward *g) {
   const ap_op_spec *spec = &ap_declared_of(g->op)->spec;
   ap_builder *b = g->builder;
   spec->gradient(&(ap_gradient){b, g->op->handle, g->operands, g->result, g->grad, g->wanted,
-                                g->grads, spec->user_data});
+                                g->grads, spec->user_data, g->results, g->result_grads});
   for (int i = 0; i < g->op->num_operands && b->status == AP_OK; i++) {
     if (!(g->wanted >> i & 1) || !g->grads[i].ptr)
       continue;
@@ -63,8 +63,6 @@ static ap_status check_spec(ap_declared *d, ap_error *err) {
   }
   if ((spec->linear[0] | spec->linear[1]) >> d->num_operands)
     return ap_fail(err, AP_INVALID, "`linear` names an operand that it lacks");
-  if (spec->gradient && d->num_results > 1)
-    return ap_fail(err, AP_INVALID, "only an op of one result can have a gradient");
   if (spec->formula && spec->kernel)
     return ap_fail(err, AP_INVALID, "it has both a formula and a kernel");
   if (spec->formula &&

@@ -143,22 +143,37 @@ static MlirValue kept_or_made_again(sweep *s, MlirValue operand) {
                           &ap_type_of(&s->builder, operand)->layout, "a gather that was not kept");
 }
 
-static ap_status differentiate(sweep *s, const ap_op *op, const tracked *result,
-                               const MlirValue *operands, bool *out_expanded) {
+static MlirValue gradient_of_result(sweep *s, const ap_op *op, int index) {
+  MlirValue result = mlirOperationGetResult(op->handle, index);
+  const tracked *entry = find(s, result);
+  if (!entry || entry->contributions.count > 0)
+    return entry ? total_of(s, entry, result, op->def->name) : (MlirValue){0};
+  ap_type like = *op->tensors[op->num_operands + index];
+  like.layout = ap_layout_resolved(like.layout);
+  return ap_build_reshard(&s->builder, ap_build_filled(&s->builder, &like, 0), &like.layout, NULL);
+}
+
+static ap_status differentiate(sweep *s, const ap_op *op, const MlirValue *operands,
+                               bool *out_expanded) {
   MlirValue at_hand[AP_MAX_OPERANDS];
   for (int i = 0; i < op->num_operands; i++)
     at_hand[i] = kept_or_made_again(s, operands[i]);
   ap_backward backward = {.builder = &s->builder, .op = op, .operands = at_hand};
   ap_expansion expansion;
-  backward.result = mlirOperationGetResult(op->handle, 0);
-  backward.grad = total_of(s, result, backward.result, op->def->name);
+  for (int i = 0; i < op->num_results; i++) {
+    backward.results[i] = mlirOperationGetResult(op->handle, i);
+    backward.result_grads[i] = gradient_of_result(s, op, i);
+  }
   if (op->def->gradient_needs_expansion) {
     AP_TRY(ap_expand(s->program, op, &expansion));
-    backward.result = expansion.result;
+    backward.results[0] = expansion.result;
     backward.saved = expansion.saved;
     *out_expanded = true;
   }
-  backward.result = resolved_if_at_hand(s, backward.result);
+  for (int i = 0; i < op->num_results; i++)
+    backward.results[i] = resolved_if_at_hand(s, backward.results[i]);
+  backward.result = backward.results[0];
+  backward.grad = backward.result_grads[0];
   for (int i = 0; i < op->num_operands; i++)
     backward.wanted |= (uint64_t)(find(s, operands[i]) != NULL) << i;
   op->def->gradient(&backward);
@@ -180,6 +195,16 @@ static ap_status finish_param(sweep *s, tracked *param) {
   return s->builder.status;
 }
 
+/* The op's first result that has a gradient, or NULL. */
+static const tracked *reached_result(const sweep *s, const ap_op *op) {
+  for (int i = 0; i < op->num_results; i++) {
+    const tracked *result = find(s, mlirOperationGetResult(op->handle, i));
+    if (result && result->contributions.count > 0)
+      return result;
+  }
+  return NULL;
+}
+
 static ap_status visit(sweep *s, MlirOperation handle) {
   ap_op op;
   MlirValue operands[AP_MAX_OPERANDS];
@@ -189,18 +214,14 @@ static ap_status visit(sweep *s, MlirOperation handle) {
   for (int i = 0; i < op.num_operands; i++)
     operands[i] = mlirOperationGetOperand(handle, i);
 
-  for (int i = 0; i < op.num_results; i++) {
-    const tracked *result = find(s, mlirOperationGetResult(handle, i));
-    if (!result || result->contributions.count == 0)
-      continue;
-    if (ap_changes_layout(op.def))
-      for (int64_t j = 0; j < result->contributions.count; j++)
-        AP_TRY(contribute(s, find(s, operands[0]), result->contributions.items[j]));
-    else if (op.def->gradient)
-      AP_TRY(differentiate(s, &op, result, operands, &expanded));
-    else
-      return ap_fail_at(s->program, s->builder.location, "'%s' has no gradient", op.def->name);
-  }
+  const tracked *reached = reached_result(s, &op);
+  if (reached && ap_changes_layout(op.def))
+    for (int64_t i = 0; i < reached->contributions.count; i++)
+      AP_TRY(contribute(s, find(s, operands[0]), reached->contributions.items[i]));
+  else if (reached && op.def->gradient)
+    AP_TRY(differentiate(s, &op, operands, &expanded));
+  else if (reached)
+    return ap_fail_at(s->program, s->builder.location, "'%s' has no gradient", op.def->name);
   for (int i = 0; i < op.num_operands; i++) {
     tracked *operand = find(s, operands[i]);
     if (operand && mlirOperationEqual(operand->first_user, handle) && !operand->gradient.ptr)

@@ -38,7 +38,29 @@ static void gate_gradient(const ap_gradient *g) {
       ap_build_op(g->builder, "fw.gate", 2, (MlirValue[]){g->grad, g->operands[0]}, 1, &gain, NULL);
 }
 
+/* Of the place of a row's largest element, its exponentials and its sum. */
+static void row_gradient(const ap_gradient *g) {
+  ck_assert(!g->grad.ptr && !g->result_grads[0].ptr && g->result.ptr == g->results[0].ptr);
+  ++*(int *)g->user_data;
+  g->grads[0] = ap_build_op(g->builder, "fw.row_grad", 3,
+                            (MlirValue[]){g->results[1], g->result_grads[1], g->result_grads[2]}, 0,
+                            NULL, NULL);
+}
+
+static int row_gradients;
+
 static const ap_op_spec specs[] = {
+    {.name = "fw.row",
+     .rule = "bi->b:i64,bi,b",
+     .whole = "i",
+     .gradient = row_gradient,
+     .user_data = &row_gradients,
+     .kernel = "float sum = 0; ap_i64 best = 0;\n"
+               "for (ap_i64 i = 0; i < n_i; i++) {\n"
+               "  out1(i, ap_exp(in0(i))); sum += in0(i); best = in0(i) > in0(best) ? i : best;\n"
+               "}\n"
+               "out0(best); out2(sum);"},
+    {.name = "fw.row_grad", .rule = "bi,bi,b->bi", .formula = "$0 * $1 + $2"},
     {.name = "fw.project",
      .rule = "bk, kn -> bn",
      .summed = "k",
@@ -171,11 +193,11 @@ static const char *const strategies[] = {
     "mesh=dp=2 shard=x=dp,_ amp=bf16",
 };
 
-START_TEST(declared_ops_train_as_built_in_ones) {
+static void assert_trains_alike(const char *builtin, const char *declared, const char *strategy) {
   float expected[WEIGHTS + OUTER + 1], actual[AP_COUNT(expected)];
   declare_all();
-  train(model_with(builtin_body), "", expected);
-  train(model_with(declared_body), strategies[_i], actual);
+  train(model_with(builtin), "", expected);
+  train(model_with(declared), strategy, actual);
   double norm = 0, gap = 0;
   for (int i = 0; i < AP_COUNT(expected); i++) {
     norm = hypot(norm, expected[i]);
@@ -183,6 +205,32 @@ START_TEST(declared_ops_train_as_built_in_ones) {
   }
   ck_assert_double_gt(norm, 0.1);
   ck_assert_double_lt(gap, 1e-5 * norm);
+}
+
+START_TEST(declared_ops_train_as_built_in_ones) {
+  assert_trains_alike(builtin_body, declared_body, strategies[_i]);
+}
+END_TEST
+
+/* The loss needs both float results, or only one of them. */
+START_TEST(each_result_of_an_op_has_its_gradient) {
+  static const char *const uses[] = {"%u = ap.add %e, %c : (!Y, tensor<5x1xf32>) -> !Y",
+                                     "%u = ap.neg %e : (!Y) -> !Y",
+                                     "%u = ap.broadcast %c : (tensor<5x1xf32>) -> !Y"};
+  static const char *const makers[] = {
+      "%e = ap.exp %0 : (!Y) -> !Y\n"
+      "%s = ap.reduce %0 {kind = \"sum\", dims = [1]} : (!Y) -> tensor<5xf32>",
+      "%i, %e, %s = fw.row %0 {ap.scope = \"a.0\"} : (!Y) -> (tensor<5xi64>, !Y, tensor<5xf32>)"};
+  char bodies[2][768];
+  for (int i = 0; i < 2; i++)
+    snprintf(bodies[i], sizeof bodies[i],
+             "%%0 = fw.project %%x, %%w {ap.scope = \"a.0\"} : (!X, !W) -> !Y\n%s\n"
+             "%%c = ap.reshape %%s : (tensor<5xf32>) -> tensor<5x1xf32>\n%s\n"
+             "%%y = ap.mul %%u, %%g : (!Y, !G) -> !Y",
+             makers[i], uses[_i % AP_COUNT(uses)]);
+  row_gradients = 0;
+  assert_trains_alike(bodies[0], bodies[1], strategies[_i / AP_COUNT(uses)]);
+  ck_assert_int_eq(row_gradients, 1);
 }
 END_TEST
 
@@ -395,6 +443,7 @@ Suite *test_suite(void) {
   Suite *suite = suite_create("declared ops");
   TCase *tests = host_case(suite);
   tcase_add_loop_test(tests, declared_ops_train_as_built_in_ones, 0, AP_COUNT(strategies));
+  tcase_add_loop_test(tests, each_result_of_an_op_has_its_gradient, 0, 3 * AP_COUNT(strategies));
   tcase_add_test(tests, a_kernel_knows_where_its_slice_lies);
   tcase_add_test(tests, a_kernel_reads_and_rounds_bf16);
   tcase_add_test(tests, a_kernels_own_names_hide_none_of_ours);
