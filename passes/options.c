@@ -243,6 +243,7 @@ SWITCH_PARSER(keep_gathered)
 COUNT_PARSER(zero, 0, 3)
 COUNT_PARSER(micro_batches, 1, AP_MAX_MICRO_BATCHES)
 COUNT_PARSER(chunks, 1, AP_MAX_CHUNKS)
+COUNT_PARSER(overlap_pieces, 1, AP_MAX_OVERLAP_PIECES)
 COUNT_PARSER(rank, 0, AP_MAX_RANKS - 1)
 
 #define NAME_PARSER(field)                                                                         \
@@ -290,6 +291,11 @@ static const option_row rows[] = {
      SPREADS_WORK},
     {{"micro-batches", "M", "cut the batch into M parts, and accumulate (1)"},
      parse_micro_batches,
+     SPREADS_WORK},
+    {{"overlap-pieces", "N",
+      "on CUDA, cut tensor parallelism's collectives and their products into N pieces (by an "
+      "estimate)"},
+     parse_overlap_pieces,
      SPREADS_WORK},
     {{"recompute", "GLOB", "recompute the scopes that match in the backward pass"},
      parse_recompute,

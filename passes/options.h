@@ -6,6 +6,8 @@
 #include "base/layout.h"
 #include "runtime/plan/plan.h"
 
+enum { AP_MAX_OVERLAP_PIECES = 16 };
+
 typedef enum ap_optimizer {
   AP_FORWARD_ONLY,
   AP_OPTIMIZER_NONE,
@@ -35,8 +37,9 @@ typedef struct ap_option_values {
   bool keep_gathered, amp;
   AP_VEC(const char *) recompute;
   int64_t micro_batches, chunks;
-  const char *schedule; /* NULL for the default */
-  int64_t rank;         /* -1 if not given */
+  int64_t overlap_pieces; /* 0 if not given */
+  const char *schedule;   /* NULL for the default */
+  int64_t rank;           /* -1 if not given */
   ap_target target;
   bool tf32, deterministic;
 } ap_option_values;

@@ -198,8 +198,8 @@ static const pass_row rows[] = {
     PASS("ap-recompute", ap_recompute, EACH_FUNCTION, "recompute",
          "Compute the activations of some scopes again in the backward pass"),
     PASS("ap-zero", ap_zero, EACH_FUNCTION, "zero zero-axis keep-gathered micro-batches amp",
-         "Split the gradients on the list, and so the optimizer's state, over an axis; at stage 3 "
-         "also the parameters"),
+         "Split the gradients on the list, and so the optimizer's state, over an axis; at stage 3, "
+         "or with amp, also the parameters"),
     PASS("ap-optimizer", ap_optimize, EACH_FUNCTION,
          "optimizer lr betas eps momentum weight-decay clip-norm amp",
          "Append clipping and the updates, and with amp the skipping of a non-finite step; state "
@@ -220,8 +220,9 @@ static const pass_row rows[] = {
          "Turn each step into a collective or a local op"),
     PASS("ap-schedule", ap_schedule_jobs, EACH_FUNCTION, "schedule",
          "Sort the ops into the jobs of a schedule, by role and chunk"),
-    PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "target",
-         "Bucket collectives, and start them early enough to overlap compute"),
+    PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "target overlap-pieces",
+         "Bucket collectives, start them early enough to overlap compute, and on CUDA cut those of "
+         "tensor parallelism into pieces"),
     PASS("ap-select-rank", ap_select_rank, EACH_FUNCTION, "rank",
          "Drop other ranks' ops, arguments, results and param-grad entries"),
     PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target tf32 deterministic",
