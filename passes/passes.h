@@ -16,9 +16,6 @@ typedef ap_status ap_function_pass(ap_program *program, MlirOperation function,
   ap_function_pass name;                                                                           \
   ap_status name(ap_program *program, MlirOperation function, const ap_options *options)
 
-AP_NODISCARD ap_function_pass ap_propagate, ap_partition, ap_schedule_jobs, ap_zero, ap_micro_batch,
-    ap_overlap;
-
 /* Lists the passes; NULL after the last. */
 const struct ap_pass_def *ap_pass_at(int index);
 /* Lists the passes that run before `pass` where their work is not done; NULL after the last. */

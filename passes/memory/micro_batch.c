@@ -287,7 +287,7 @@ static ap_status read_batch(cutter *c, MlirOperation function) {
                  "--micro-batches needs an argument marked ap.batch");
 }
 
-ap_status ap_micro_batch(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_micro_batch) {
   cutter c = {
       .states.program = program, .program = program, .count = options->values.micro_batches};
   if (c.count == 1)
@@ -296,7 +296,6 @@ ap_status ap_micro_batch(ap_program *program, MlirOperation function, const ap_o
     return ap_fail(&program->error, AP_INVALID,
                    "--micro-batches comes too late: the function has its jobs");
   ap_operations ops;
-  AP_TRY(ap_partition(program, function, options));
   ap_stamp_roles(program, function);
   AP_TRY(read_batch(&c, function));
   AP_TRY(ap_find_batch_states(&c.states, function));

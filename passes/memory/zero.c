@@ -2,7 +2,8 @@
  * works in the gradient's layout, then keeps its state that way and gathers the updated parameter.
  *
  * Stage 1 reduces after the backward pass. Stage 2 reduces each gradient as it appears, in every
- * micro-batch. Stage 3 also stores the parameter split. */
+ * micro-batch. Stage 3 also stores the parameter split. So does every stage under --amp, where the
+ * passes need only a bf16 copy of it whole. */
 #include "passes/memory/zero.h"
 
 /* Prefers a dim that divides evenly, since only equal blocks have named collectives; then one whose
@@ -95,8 +96,10 @@ static void go_to(resplit *r, MlirOperation producer) {
 static MlirValue split_gradient(resplit *r, MlirValue gradient) {
   ap_builder *b = &r->builder;
   MlirOperation producer = ap_producer_of(gradient);
-  if (ap_is(producer, "ap.add") && !ap_type_of(b, gradient)->layout.pending &&
-      ap_is(ap_producer_of(mlirOperationGetOperand(producer, 1)), "ap.reshard") &&
+  const ap_op_def *def = ap_row_of(b->program, producer);
+  if (def && def->adds && !ap_type_of(b, gradient)->layout.pending &&
+      ap_has_form(b->program, ap_producer_of(mlirOperationGetOperand(producer, 1)),
+                  AP_FORM_RESHARD) &&
       mlirTypeEqual(mlirValueGetType(mlirOperationGetOperand(producer, 0)),
                     mlirValueGetType(gradient)) &&
       mlirTypeEqual(mlirValueGetType(mlirOperationGetOperand(producer, 1)),
@@ -107,9 +110,10 @@ static MlirValue split_gradient(resplit *r, MlirValue gradient) {
     return AP_ADD(b, first, second);
   }
   MlirValue source =
-      ap_is(producer, "ap.reshard") ? mlirOperationGetOperand(producer, 0) : gradient;
+      def && def->form == AP_FORM_RESHARD ? mlirOperationGetOperand(producer, 0) : gradient;
   go_to(r, producer);
-  if (r->param->moves_rows && ap_is(ap_producer_of(source), "ap.embedding_grad"))
+  const ap_op_def *maker = ap_row_of(b->program, ap_producer_of(source));
+  if (r->param->moves_rows && maker && maker->scatters)
     return ap_zero_table_gradient(b, r->param, ap_producer_of(source));
   MlirValue split = ap_build_reshard(b, source, &r->param->split, r->reason);
   if (b->status == AP_OK && r->zero->options->zero > 1 && !mlirValueEqual(split, source))
@@ -131,10 +135,13 @@ static ap_status split_entry(ap_zero_state *zero, MlirOperation entry) {
   MlirValue split = split_gradient(&r, mlirOperationGetOperand(entry, 1));
   AP_TRY(r.builder.status);
   mlirOperationSetOperand(entry, 1, split);
+  /* The update takes its scope from the entry, and the gather after it is bucketed by that. */
+  if (r.builder.origin.scope.ptr)
+    ap_set(entry, "ap.scope", r.builder.origin.scope);
   return AP_OK;
 }
 
-ap_status ap_zero(ap_program *program, MlirOperation function, const ap_options *options) {
+AP_DEFINE_PASS(ap_zero) {
   ap_zero_state zero = {.program = program, .function = function, .options = &options->values};
   const char *axis = options->values.zero_axis;
   if (options->values.zero == 0)
@@ -142,7 +149,6 @@ ap_status ap_zero(ap_program *program, MlirOperation function, const ap_options 
   if (ap_get(function, "ap.learning_rate").ptr)
     return ap_fail(&program->error, AP_INVALID,
                    "--zero comes too late: the function has its optimizer");
-  AP_TRY(ap_propagate(program, function, options));
   AP_TRY(ap_apply_placements(program, function));
   ap_erase_unused(program, function, false);
   AP_TRY(axis ? ap_require_axis(program, "zero-axis", axis)
@@ -150,9 +156,9 @@ ap_status ap_zero(ap_program *program, MlirOperation function, const ap_options 
   ap_stamp_roles(program, function);
   AP_TRY(list_params(&zero, axis));
   AP_FOR_EACH_OP (op, ap_body_of(function))
-    if (ap_is(op, "ap.param_grad") && mlirOperationGetNumOperands(op) == 2)
+    if (ap_has_form(program, op, AP_FORM_PARAM_GRAD) && mlirOperationGetNumOperands(op) == 2)
       AP_TRY(split_entry(&zero, op));
-  if (options->values.zero == 3)
+  if (options->values.zero == 3 || options->values.amp)
     AP_TRY(ap_zero_split_params(&zero));
   ap_erase_unused(program, function, false);
   return ap_restore_result_layouts(program, function);

@@ -10,8 +10,10 @@ typedef struct ap_zero_param {
   const ap_type *type; /* as its users compute with it */
   ap_layout split;
   ap_axis_set axis;
-  bool moves_rows; /* a table that stays split, while the rows that are looked up travel */
-  bool stays;      /* its gathered value serves the backward pass too */
+  bool moves_rows;     /* a table that stays split, while the rows that are looked up travel */
+  bool stays;          /* its gathered value serves the backward pass too */
+  unsigned wide_roles; /* bit i: an op of role i needs more of it than bf16 holds */
+  MlirValue narrow;    /* its block in bf16, once that is made */
 } ap_zero_param;
 
 typedef struct ap_zero_state {
@@ -24,6 +26,11 @@ typedef struct ap_zero_state {
 
 static inline ap_zero_param *ap_zero_param_of(const ap_zero_state *zero, MlirValue value) {
   return ap_map_find(&zero->params, &value, sizeof value);
+}
+
+/* Such as a norm's weight or a bias: all of a model's together are not worth freeing. */
+static inline bool ap_is_small_vector(const ap_type *type) {
+  return type->rank == 1 && type->shape[0] <= 1 << 16;
 }
 
 /* Sets `moves_rows`, and the split that goes with it, where that moves fewer bytes. */

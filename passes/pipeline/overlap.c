@@ -1,248 +1,156 @@
-/* Reorders each job so that collectives are few and have compute to overlap with.
- *
- *   - An input gradient's collective goes before the weight gradients' products beside it.
- *   - The collectives of a layer's gradients, or of the optimizer, wait for each other and go as
- *     one bucket, as soon as the layer is done.
- *   - A layer's weights are gathered as one bucket, a layer ahead. */
-#include "base/checked.h"
-#include "passes/pipeline/pipeline.h"
+/* Reorders each job so that collectives are few and have compute to overlap with. overlap.h lists
+ * the parts. This one moves the weight gradients: nothing in the backward pass waits for their
+ * products, so those run during the collectives of the activations' gradients. */
+#include "passes/pipeline/overlap.h"
 
-/* The limit on bytes is for ops that name no layer. */
-enum { MAX_MEMBERS = 32, MAX_BUCKET_BYTES = 16 << 20 };
+#include <math.h>
 
-/* Collectives with equal keys can share a call. Has no padding. */
-typedef struct bucket_key {
-  const ap_op_def *def;
-  const ap_mesh *mesh;
-  ap_axes group;
-  ap_dtype dtype;
-  int64_t reduction;
-} bucket_key;
+#include "ir/buffers.h"
 
-/* Collectives that are about to be issued together, in one bucket for each key. */
-typedef struct batch {
-  ap_operations members;
-  AP_VEC(bucket_key) keys;
-  MlirStringRef layer;
-  int64_t bytes;
-} batch;
+/* How many other products a weight gradient may let pass, while it keeps its operands alive. */
+enum { MAX_PRODUCTS_PASSED = 4 };
 
-typedef struct ordering {
-  ap_program *program;
-  MlirOperation function;
-  ap_map weight_gradients;
-  int64_t num_buckets;
-} ordering;
-
-#define TRY_APPEND(o, list, item)                                                                  \
-  AP_TRY_PUSH(&(o)->program->arena, (list), &(o)->program->error, (item))
-
-static ap_status append_all(ordering *o, ap_operations *list, ap_operations *moved) {
+static ap_status append_all(ap_ordering *o, ap_operations *list, ap_operations *moved) {
   for (int64_t i = 0; i < moved->count; i++)
-    TRY_APPEND(o, list, moved->items[i]);
+    AP_TRY_APPEND(o, list, moved->items[i]);
   *moved = (ap_operations){0};
   return AP_OK;
 }
 
-static bool is_collective(ordering *o, MlirOperation op) {
-  return ap_row_of(o->program, op)->form == AP_FORM_COLLECTIVE;
-}
-
-/* Adds to `held` the results of an op that is put off, and the arguments that it has yet to read.
- */
-static ap_status hold(ordering *o, ap_map *held, MlirOperation op) {
-  intptr_t num_results = mlirOperationGetNumResults(op);
-  for (intptr_t i = -mlirOperationGetNumOperands(op); i < num_results; i++) {
-    MlirValue value = i < 0 ? mlirOperationGetOperand(op, -1 - i) : mlirOperationGetResult(op, i);
-    bool counts = i >= 0 || (num_results > 0 && mlirValueIsABlockArgument(value));
-    if (counts && !ap_map_insert(held, &o->program->arena, &value, sizeof value, 0, NULL))
-      return ap_out_of_memory(&o->program->error);
-  }
-  return AP_OK;
-}
-
-/* For its operands; and an update, for the ops that read what it overwrites. */
-static bool must_wait(const ap_map *held, MlirOperation op) {
-  for (intptr_t i = 0; i < mlirOperationGetNumOperands(op); i++) {
-    MlirValue value = mlirOperationGetOperand(op, i);
-    if (ap_map_find(held, &value, sizeof value) &&
-        (mlirValueIsAOpResult(value) || ap_is(op, "ap.update")))
+/* Whether its pass stalls on it. With streams, it does not if only a weight gradient needs it. */
+static bool is_awaited(const ap_ordering *o, MlirOperation op) {
+  if (!o->has_streams || !ap_moves_activations(o, op))
+    return ap_moves_activations(o, op);
+  AP_FOR_EACH_USE (use, mlirOperationGetResult(op, 0))
+    if (!ap_is_in(&o->weight_gradients, mlirOpOperandGetOwner(use)))
       return true;
+  return false;
+}
+
+/* Without streams nothing is gained by waiting long, so no heavy op is passed. */
+static bool collective_is_near(const ap_ordering *o, const ap_operations *job, int64_t from) {
+  int passed = 0;
+  for (int64_t i = from; i < job->count && passed <= MAX_PRODUCTS_PASSED; i++) {
+    MlirOperation op = job->items[i];
+    if (ap_is_in(&o->weight_gradients, op))
+      continue;
+    if (is_awaited(o, op))
+      return true;
+    if (!o->has_streams && ap_is_heavy_op(o->program, op))
+      return false;
+    passed += ap_is_product(o, op);
   }
   return false;
 }
 
-/* Whether a collective of the activations' gradients comes before the next heavy op among them. */
-static bool collective_is_next(ordering *o, const ap_operations *job, int64_t from) {
-  for (int64_t i = from; i < job->count; i++) {
-    MlirOperation op = job->items[i];
-    if (!ap_is_in(&o->weight_gradients, op) &&
-        (is_collective(o, op) || ap_is_heavy_op(o->program, op)))
-      return is_collective(o, op);
+/* Weight gradients that wait for a collective to hide, each with the ops that follow from it. */
+typedef struct reserve {
+  ap_operations ops;
+  int64_t next;
+  ap_map values;
+  bool is_left_over; /* from a collective that needed only some of them */
+} reserve;
+
+/* Appends products until they take that long. */
+static ap_status release(ap_ordering *o, reserve *r, double seconds, ap_operations *order) {
+  for (; r->next < r->ops.count; r->next++) {
+    ap_op op;
+    AP_TRY(ap_read_op(o->program, r->ops.items[r->next], &op));
+    if (op.def->form == AP_FORM_CONTRACT && seconds <= 0) {
+      r->is_left_over = true;
+      return AP_OK;
+    }
+    if (op.def->form == AP_FORM_CONTRACT)
+      seconds -= ap_product_seconds(&op, 1);
+    AP_TRY_APPEND(o, order, op.handle);
   }
-  return false;
-}
-
-static ap_status sink_weight_gradients(ordering *o, ap_operations *job) {
-  ap_operations order = {0}, held = {0};
-  for (int64_t i = 0; i < job->count; i++) {
-    MlirOperation op = job->items[i];
-    bool is_for_weights = ap_is_in(&o->weight_gradients, op);
-    bool waits =
-        is_for_weights && (held.count > 0 || (ap_row_of(o->program, op)->form == AP_FORM_CONTRACT &&
-                                              collective_is_next(o, job, i + 1)));
-    TRY_APPEND(o, waits ? &held : &order, op);
-    if (!is_for_weights && is_collective(o, op))
-      AP_TRY(append_all(o, &order, &held));
-  }
-  *job = order;
-  return append_all(o, job, &held);
-}
-
-static bool is_full(const batch *b, MlirStringRef layer) {
-  return b->members.count > 0 &&
-         (b->members.count == MAX_MEMBERS || !mlirStringRefEqual(b->layer, layer) ||
-          (layer.length == 0 && b->bytes >= MAX_BUCKET_BYTES));
-}
-
-static ap_status join(ordering *o, batch *b, MlirOperation handle, MlirStringRef layer) {
-  ap_op op;
-  ap_step step;
-  AP_TRY(ap_read_op(o->program, handle, &op));
-  const ap_type *from = op.tensors[0], *to = op.tensors[1];
-  ap_step_match(op.def->step, from, to, &step);
-  /* One between meshes has no key, and goes alone. */
-  bucket_key key = {op.def, from->layout.mesh == to->layout.mesh ? to->layout.mesh : NULL,
-                    step.group, to->dtype, from->layout.reduction};
-  TRY_APPEND(o, &b->members, handle);
-  TRY_APPEND(o, &b->keys, key);
-  b->layer = layer;
-  b->bytes += ap_max(ap_type_block_bytes(from), ap_type_block_bytes(to));
+  *r = (reserve){0};
   return AP_OK;
 }
 
-static ap_status issue(ordering *o, batch *b, ap_operations *order) {
-  for (int64_t i = 0; i < b->members.count; i++) {
-    int64_t start = order->count;
-    for (int64_t j = i; j < b->members.count; j++)
-      if (b->members.items[j].ptr &&
-          (j == i || (b->keys.items[i].mesh &&
-                      memcmp(&b->keys.items[i], &b->keys.items[j], sizeof(bucket_key)) == 0))) {
-        TRY_APPEND(o, order, b->members.items[j]);
-        b->members.items[j].ptr = NULL;
-      }
-    for (int64_t j = start; order->count - start > 1 && j < order->count; j++)
-      ap_set(order->items[j], "ap.bucket", ap_int_attr(o->program->context, o->num_buckets));
-    o->num_buckets += order->count - start > 1;
-  }
-  *b = (batch){0};
-  return AP_OK;
-}
-
-/* A step of a route that follows a bucket's member is bucketed in turn, with its like. */
-static ap_status bucket_late(ordering *o, const ap_operations *job, bool any_collective,
-                             ap_operations *order) {
-  batch open = {0};
-  ap_operations waiting = {0};
-  ap_map unready = {0};
-  for (int64_t i = 0; i <= job->count; i++) {
-    MlirOperation op = i < job->count ? job->items[i] : (MlirOperation){0};
-    MlirStringRef layer = op.ptr && !any_collective ? ap_layer_of(op) : ap_ref("");
-    if (op.ptr && must_wait(&unready, op)) {
-      TRY_APPEND(o, &waiting, op);
-      AP_TRY(hold(o, &unready, op));
-      continue;
-    }
-    if (open.members.count > 0 && (!op.ptr || is_full(&open, layer))) {
-      AP_TRY(issue(o, &open, order));
-      AP_TRY(bucket_late(o, &waiting, any_collective, order));
-      waiting = (ap_operations){0};
-      unready = (ap_map){0};
-    }
-    if (op.ptr && is_collective(o, op) && (any_collective || ap_is_in(&o->weight_gradients, op))) {
-      AP_TRY(join(o, &open, op, layer));
-      AP_TRY(hold(o, &unready, op));
-    } else if (op.ptr) {
-      TRY_APPEND(o, order, op);
-    }
-  }
-  return AP_OK;
-}
-
-/* Whether the value is a parameter, or is made from one by the local ops in `ready`. */
-static bool is_stored_weight(const ordering *o, const ap_map *ready, MlirValue value) {
-  MlirOperation producer = ap_producer_of(value);
-  return producer.ptr
-             ? ap_is_in(ready, producer)
-             : ap_argument_is(o->function, mlirBlockArgumentGetArgNumber(value), "ap.param");
-}
-
-typedef struct fetch {
-  batch gathers;
-  int64_t first_use; /* the place of its first gather */
-} fetch;
-
-typedef AP_VEC(fetch) fetches;
-
-/* Appends the ops that `reader` depends on, unless they are in the order already. */
-static ap_status append_sources(ordering *o, ap_map *placed, ap_operations *order,
-                                MlirOperation reader) {
-  MlirOperation producer = ap_producer_of(mlirOperationGetOperand(reader, 0));
-  if (!producer.ptr || ap_is_in(placed, producer))
-    return AP_OK;
-  AP_TRY(append_sources(o, placed, order, producer));
-  TRY_APPEND(o, order, producer);
-  return ap_put_in(o->program, placed, producer);
-}
-
-static ap_status find_fetches(ordering *o, const ap_operations *job, ap_map *placed,
-                              fetches *found) {
-  ap_map ready = {0};
-  for (int64_t i = 0; i < job->count; i++) {
-    MlirOperation op = job->items[i];
-    if (mlirOperationGetNumOperands(op) != 1 || ap_is_heavy_op(o->program, op) ||
-        !is_stored_weight(o, &ready, mlirOperationGetOperand(op, 0)))
-      continue;
-    if (!is_collective(o, op)) {
-      AP_TRY(ap_put_in(o->program, &ready, op));
-      continue;
-    }
-    if (found->count == 0 || is_full(&found->items[found->count - 1].gathers, ap_layer_of(op)))
-      TRY_APPEND(o, found, (fetch){.first_use = i});
-    fetch *last = &found->items[found->count - 1];
-    AP_TRY(join(o, &last->gathers, op, ap_layer_of(op)));
-    AP_TRY(ap_put_in(o->program, placed, op));
-  }
-  return AP_OK;
-}
-
-static ap_status prefetch_weights(ordering *o, ap_operations *job) {
-  ap_map placed = {0};
-  fetches found = {0};
+/* What one collective leaves over serves the next, as the gather after sequence parallelism's
+ * reduce-scatter, unless a product comes first. */
+static ap_status sink_weight_gradients(ap_ordering *o, ap_operations *job) {
   ap_operations order = {0};
-  AP_TRY(find_fetches(o, job, &placed, &found));
-  for (int64_t i = 0, next = 0; i < job->count; i++) {
-    for (; next < found.count && (next == 0 || found.items[next - 1].first_use <= i); next++) {
-      batch *gathers = &found.items[next].gathers;
-      for (int64_t j = 0; j < gathers->members.count; j++)
-        AP_TRY(append_sources(o, &placed, &order, gathers->members.items[j]));
-      AP_TRY(issue(o, gathers, &order));
-    }
-    if (!ap_is_in(&placed, job->items[i]))
-      TRY_APPEND(o, &order, job->items[i]);
-    AP_TRY(ap_put_in(o->program, &placed, job->items[i]));
+  reserve r = {0};
+  for (int64_t i = 0; i < job->count; i++) {
+    MlirOperation op = job->items[i];
+    bool is_product = ap_is_product(o, op);
+    if (is_product && r.is_left_over)
+      AP_TRY(release(o, &r, INFINITY, &order));
+    bool waits = ap_is_in(&o->weight_gradients, op) &&
+                 (ap_must_wait(o, &r.values, op) || (is_product && collective_is_near(o, job, i)));
+    AP_TRY_APPEND(o, waits ? &r.ops : &order, op);
+    if (waits)
+      AP_TRY(ap_hold(o, &r.values, op));
+    if (r.ops.count == 0 || !is_awaited(o, op))
+      continue;
+    ap_op collective;
+    AP_TRY(ap_read_op(o->program, op, &collective));
+    AP_TRY(
+        release(o, &r, o->has_streams ? ap_collective_seconds(&collective, 1) : INFINITY, &order));
   }
   *job = order;
+  return release(o, &r, INFINITY, job);
+}
+
+/* Whether the job stalls on a collective from that place on, before it has a product to run. */
+static bool stalls_next(const ap_ordering *o, const ap_operations *job, int64_t from) {
+  for (int64_t i = from; i < job->count && !ap_is_product(o, job->items[i]); i++)
+    if (is_awaited(o, job->items[i]))
+      return true;
+  return false;
+}
+
+/* Collectives run in turn, so one that the job stalls on goes before a bucket and not behind it. */
+static ap_status give_way(ap_ordering *o, const ap_operations *job, ap_operations *order) {
+  ap_operations buckets = {0};
+  ap_map held = {0};
+  for (int64_t i = 0; i < job->count; i++) {
+    MlirOperation op = job->items[i];
+    if (ap_is_collective(o, op) && !ap_moves_activations(o, op) &&
+        (buckets.count > 0 || stalls_next(o, job, i))) {
+      AP_TRY_APPEND(o, &buckets, op);
+      AP_TRY(ap_hold(o, &held, op));
+      continue;
+    }
+    if (buckets.count > 0 && (ap_must_wait(o, &held, op) || !stalls_next(o, job, i))) {
+      AP_TRY(append_all(o, order, &buckets));
+      held = (ap_map){0};
+    }
+    AP_TRY_APPEND(o, order, op);
+  }
+  return append_all(o, order, &buckets);
+}
+
+/* Without micro-batches a gradient is final as it appears, so its reduction need not wait for the
+ * optimizer's job. */
+static ap_status reduce_early(ap_ordering *o, const ap_operations *ops) {
+  for (int64_t i = 0; i < ops->count; i++) {
+    if (ap_role_of(ops->items[i]) != AP_ROLE_OPTIMIZER || !ap_is_collective(o, ops->items[i]))
+      continue;
+    ap_op op;
+    AP_TRY(ap_read_op(o->program, ops->items[i], &op));
+    MlirOperation producer = ap_producer_of(mlirOperationGetOperand(op.handle, 0));
+    if (!ap_is_in(&o->weight_gradients, producer) || ap_job_of(producer).is_inbound ||
+        op.tensors[0]->layout.mesh != op.tensors[1]->layout.mesh)
+      continue;
+    ap_origin origin = ap_origin_of(producer);
+    ap_set_origin(op.handle, &origin);
+    mlirOperationMoveAfter(op.handle, producer);
+    AP_TRY(ap_put_in(o->program, &o->weight_gradients, op.handle));
+  }
   return AP_OK;
 }
 
 /* Moves the updates, and what only they need, from `job` to `updates`. Kept apart, they cannot
  * overtake a result or a gradient that still has to read a parameter. */
-static ap_status split_off_updates(ordering *o, ap_operations *job, ap_operations *updates) {
+static ap_status split_off_updates(ap_ordering *o, ap_operations *job, ap_operations *updates) {
   ap_map set = {0};
   for (int64_t i = job->count - 1; i >= 0; i--) {
     MlirOperation op = job->items[i];
-    bool belongs = mlirOperationGetNumResults(op) > 0 || ap_is(op, "ap.update");
+    bool belongs =
+        mlirOperationGetNumResults(op) > 0 || ap_has_form(o->program, op, AP_FORM_UPDATE);
     for (intptr_t j = 0; j < mlirOperationGetNumResults(op); j++)
       AP_FOR_EACH_USE (use, mlirOperationGetResult(op, j))
         belongs &= ap_is_in(&set, mlirOpOperandGetOwner(use));
@@ -251,45 +159,80 @@ static ap_status split_off_updates(ordering *o, ap_operations *job, ap_operation
   }
   ap_operations others = {0};
   for (int64_t i = 0; i < job->count; i++)
-    TRY_APPEND(o, ap_is_in(&set, job->items[i]) ? updates : &others, job->items[i]);
+    AP_TRY_APPEND(o, ap_is_in(&set, job->items[i]) ? updates : &others, job->items[i]);
   *job = others;
   return AP_OK;
 }
 
-static ap_status reorder(ordering *o, ap_operations job, int64_t role) {
-  bool runs_once = ap_runs_once(role);
-  ap_operations order = {0};
+static ap_status order_prologue(ap_ordering *o, ap_operations job, ap_operations *order) {
+  ap_operations fetching = {0};
+  AP_TRY(ap_split_off_fetches(o, &job, &fetching));
+  AP_TRY(ap_bucket_late(o, &job, true, order));
+  return ap_prefetch_weights(o, &fetching, true, order);
+}
+
+static ap_status order_optimizer(ap_ordering *o, ap_operations job, ap_operations *order) {
+  ap_operations updates = {0};
+  AP_TRY(split_off_updates(o, &job, &updates));
+  AP_TRY(ap_bucket_late(o, &job, true, order));
+  return ap_bucket_late(o, &updates, true, order);
+}
+
+static ap_status order_pass(ap_ordering *o, ap_operations job, int64_t role, ap_operations *order) {
+  ap_operations bucketed = {0}, fetched = {0};
   if (role == AP_ROLE_BACKWARD)
     AP_TRY(sink_weight_gradients(o, &job));
-  ap_operations updates = {0};
-  if (role == AP_ROLE_OPTIMIZER)
-    AP_TRY(split_off_updates(o, &job, &updates));
-  AP_TRY(bucket_late(o, &job, runs_once, &order));
-  AP_TRY(bucket_late(o, &updates, runs_once, &order));
-  if (!runs_once)
-    AP_TRY(prefetch_weights(o, &order));
+  AP_TRY(ap_bucket_late(o, &job, false, &bucketed));
+  AP_TRY(ap_prefetch_weights(o, &bucketed, false, &fetched));
+  return o->has_streams ? give_way(o, &fetched, order) : append_all(o, order, &fetched);
+}
+
+static ap_status reorder(ap_ordering *o, ap_operations job, int64_t role) {
+  ap_operations order = {0};
+  AP_TRY(role == AP_ROLE_PROLOGUE    ? order_prologue(o, job, &order)
+         : role == AP_ROLE_OPTIMIZER ? order_optimizer(o, job, &order)
+                                     : order_pass(o, job, role, &order));
   for (int64_t i = 0; i < order.count; i++)
-    mlirOperationMoveBefore(order.items[i], ap_return_of(o->function));
+    mlirOperationMoveBefore(order.items[i], o->end);
+  return o->has_streams && !ap_runs_once(role) ? ap_cut_into_pieces(o, &order) : AP_OK;
+}
+
+/* All but the return and the updates of buffers, which stay last. */
+static ap_status list_ops(ap_ordering *o, ap_operations *out_ops) {
+  AP_TRY(
+      ap_list_operations(ap_body_of(o->function), &o->program->arena, &o->program->error, out_ops));
+  out_ops->count--;
+  while (out_ops->count > 0 && ap_updates_buffers(o->program, out_ops->items[out_ops->count - 1]))
+    out_ops->count--;
+  o->end = out_ops->items[out_ops->count];
   return AP_OK;
 }
 
-ap_status ap_overlap(ap_program *program, MlirOperation function, const ap_options *options) {
-  ordering o = {.program = program, .function = function};
+AP_DEFINE_PASS(ap_overlap) {
+  ap_ordering o = {.program = program,
+                   .function = function,
+                   .has_streams = options->values.target == AP_TARGET_CUDA,
+                   .num_pieces = options->values.overlap_pieces};
   ap_operations ops;
-  AP_TRY(ap_schedule_jobs(program, function, options));
-  AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));
-  ops.count--;
+  AP_TRY(list_ops(&o, &ops));
   for (int64_t i = 0; i < ops.count; i++) {
     ap_op op;
     AP_TRY(ap_read_op(program, ops.items[i], &op));
     mlirOperationRemoveAttributeByName(op.handle, ap_ref("ap.bucket"));
   }
+  AP_TRY(ap_find_weights(&o, &ops));
   AP_TRY(ap_find_weight_gradients(program, &ops, &o.weight_gradients));
+  if (o.has_streams) {
+    AP_TRY(reduce_early(&o, &ops));
+    AP_TRY(list_ops(&o, &ops));
+  }
   for (int64_t first = 0, end = 0; first < ops.count; first = end) {
     ap_job_key job = ap_job_of(ops.items[first]);
     while (end < ops.count && ap_is_in_job(ops.items[end], &job))
       end++;
     AP_TRY(reorder(&o, (ap_operations){&ops.items[first], end - first, end - first}, job.role));
   }
+  if (o.has_dead_ops)
+    ap_erase_unused(program, function, false);
   return AP_OK;
 }

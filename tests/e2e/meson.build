@@ -36,7 +36,7 @@ test(
 )
 
 if not has_cuda
-  foreach name : ['e2e_on_stand_ins', 'e2e_with_nvrtc']
+  foreach name : ['e2e_on_stand_ins', 'pieces', 'e2e_with_nvrtc']
     test(name, shell, args: skip + 'this build has no CUDA back end', suite: 'gpu')
   endforeach
   subdir_done()
@@ -66,6 +66,15 @@ test(
   depends: e2e_programs + stand_ins,
   timeout: 1200,
   priority: 1,
+)
+test(
+  'pieces',
+  find_program(meson.project_source_root() / 'scripts/with-fake-gpu'),
+  args: [e2e_python.full_path()] + e2e_pytest + files('test_pieces.py'),
+  suite: 'gpu',
+  env: e2e_settings + {'AUTOPAR_FAKE_GPU': meson.project_build_root()},
+  depends: e2e_programs + stand_ins,
+  timeout: 1200,
 )
 test(
   'e2e_with_nvrtc',

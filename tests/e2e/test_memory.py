@@ -4,13 +4,15 @@ import re
 
 import numpy as np
 import pytest
+from checkpoints import tensors_of
 from graph import Graph
 from harness import assert_same_bits
 from layouts import Layout, Mesh
 from llama import DP, TP, Llama
-from models import network
+from models import network, tied_model
 
 RANKS = 4
+BF16 = "--amp=bf16"
 # Its weights outweigh its activations, so that ZeRO shows in the peak.
 HEAVY = Llama(layers=12, hidden=256, ffn=704, vocab=512, seq=4, batch=16)
 # The other way round.
@@ -37,7 +39,10 @@ def test_zero_splits_the_state(autopar, stage, whole, split):
 
 
 def test_each_zero_stage_peaks_lower(autopar):
-    peaks = [heavy_under_dp(autopar, *zero(stage))["peak_bytes"] for stage in range(4)]
+    peaks = [
+        heavy_under_dp(autopar, *zero(stage), "--micro-batches=2")["peak_bytes"]
+        for stage in range(4)
+    ]
     saved = -np.diff(peaks) / ONE_PASS
     # The moments, the gradients and the weights; a layer or two stay whole.
     assert saved == pytest.approx([2, 1, 1], abs=0.3)
@@ -68,12 +73,112 @@ def test_passes_over_the_weights(autopar, flags, least, most):
     assert least * ONE_PASS <= received <= most * ONE_PASS + count_of_labels
 
 
-def test_zero_3_makes_about_three_collectives_a_layer(autopar):
+@pytest.mark.parametrize("amp", [[], [BF16]], ids=str)
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_zero_3_makes_about_three_collectives_a_layer(autopar, amp, micro_batches):
     def calls(layers):
         model = Llama(layers, hidden=512, ffn=1408, heads=8, kv_heads=4, vocab=8192, seq=256)
-        return sum(heavy_under_dp(autopar, *zero(3), model=model)["collectives"].values())
+        flags = [*zero(3), *amp, f"--micro-batches={micro_batches}"]
+        return sum(heavy_under_dp(autopar, *flags, model=model)["collectives"].values())
 
-    assert calls(12) - calls(4) <= 3.5 * 8
+    assert calls(12) - calls(4) <= 3.5 * 8 * micro_batches
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_bf16_splits_the_weights_with_the_state(autopar, stage):
+    rank = heavy_under_dp(autopar, *zero(stage), BF16, "--micro-batches=2")
+    assert rank["state_bytes"] == pytest.approx(3 / RANKS * HEAVY.weight_bytes, abs=8)
+    # One gather of half the bytes, and each reduce-scatter in f32.
+    assert rank["received_bytes"] == pytest.approx((0.5 + stage) * ONE_PASS, rel=0.001)
+    whole = 0.5 + (stage == 1)  # The bf16 weights, and at stage 1 the gradients.
+    split = (3 + (stage == 2)) / RANKS
+    assert rank["peak_bytes"] < (whole + split + 0.3) * HEAVY.weight_bytes
+
+
+def viewed_weights():
+    """One weight is read through views, one also in f32, and one is returned."""
+    mesh = Mesh("m", {"dp": 2}, [0, 1])
+    graph, random = Graph([mesh]), np.random.default_rng(0)
+    x = graph.argument(random.standard_normal((4, 6)), "ap.batch", Layout(mesh, [["dp"], []]))
+    fused, penalized, returned = (
+        graph.argument(random.standard_normal(shape) / 3, "ap.param")
+        for shape in ((8, 6), (6, 6), (6, 6))
+    )
+    part = graph.op("slice", fused, starts=[1, 0], ends=[7, 6])
+    for weight in (graph.op("transpose", part, perm=[1, 0]), penalized, returned):
+        x = graph.op("tanh", graph.op("matmul", x, weight))
+    sums = [
+        graph.op("reduce", graph.op("mul", y, y), kind="sum", dims=[0, 1]) for y in (x, penalized)
+    ]
+    graph.results = [graph.op("add", *sums), returned]
+    return graph
+
+
+def on_two_ranks(autopar, model):
+    if model == "llama":
+        return [Llama().write(autopar), "--mesh=dp=2", *DP], Llama().inputs()
+    graph = tied_model() if model == "tied" else viewed_weights()
+    flags = ["--mesh=dp=2", "--shard=a[01]=dp"] if model == "tied" else []
+    return [autopar.write(str(graph)), *flags], graph.inputs
+
+
+@pytest.mark.parametrize("model", ["llama", "tied", "views"])
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_gathering_bf16_changes_no_bit(autopar, model, micro_batches):
+    """A sum over two ranks has one order, and nothing here sums over a split weight."""
+    words, inputs = on_two_ranks(autopar, model)
+    words += ["--optimizer=adamw", "--lr=0.01", BF16, f"--micro-batches={micro_batches}"]
+    plain, split = (
+        autopar.run(*words, *zero(stage), "--steps=3", f"--checkpoint={stage}", inputs=inputs)
+        for stage in (0, 1)
+    )
+    assert split.losses == plain.losses
+    assert_same_bits(split.tensors, plain.tensors)
+    assert_same_bits(tensors_of(autopar.folder / "1"), tensors_of(autopar.folder / "0"))
+
+
+def test_each_weight_is_gathered_once_in_the_dtype_that_its_users_need(autopar):
+    def received(model, *flags):
+        words, _ = on_two_ranks(autopar, model)
+        return autopar.explain(*words, BF16, *flags)["ranks"][0]["received_bytes"]
+
+    assert received("views", *zero(1)) - received("views") == (2 * 48 + 4 * 36 + 4 * 36) / 2
+    assert received("tied", *zero(1)) - received("tied") <= 2 * (5 * 6 + 3 * 36) / 2
+
+
+def test_a_checkpoint_of_whole_weights_resumes_with_split_ones(autopar):
+    words, inputs = on_two_ranks(autopar, "llama")
+    words += ["--optimizer=adamw", "--lr=0.01", BF16]
+    whole = autopar.run(*words, "--steps=4", inputs=inputs)
+    autopar.run(*words, "--steps=2", "--checkpoint=half", inputs=inputs)
+    resumed = autopar.run(*words, *zero(2), "--steps=2", "--resume=half", inputs=inputs)
+    assert_same_bits(resumed.tensors, whole.tensors)
+
+
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("amp", [[], [BF16]], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--mesh=dp=4"],
+        ["--mesh=dp=4", "--recompute=model.*"],
+        ["--mesh=dp=3,tp=2", *TP, "--sequence-parallel=tp", "--micro-batches=2"],
+        ["--mesh=dp=2,pp=2", "--pipeline-axis=pp", "--chunks=2", "--micro-batches=2"],
+    ],
+    ids=["dp", "recompute", "tp", "pipeline"],
+)
+def test_a_forward_plan_stores_parameters_as_the_training_plan_does(autopar, stage, amp, flags):
+    def layouts(program, *more):
+        options = " ".join(flag[2:] for flag in [*flags, *DP, *zero(stage), *amp, *more])
+        text = autopar.opt(program, f"--ap-pipeline={options}", "--mlir-print-local-scope")
+        return re.findall(r'plan\.binding "param" ("[^"]*").* : (tensor.*)', text)
+
+    # ZeRO-3 gathers the smallest table, and looks the others up where they lie.
+    for model in (Llama(vocab=vocab) for vocab in (8, 40, 400)):
+        program = model.write(autopar)
+        forward = layouts(program)
+        assert len(forward) == len(model.weights)
+        assert forward == layouts(program, "--optimizer=adamw")
 
 
 def test_sequence_parallelism_saves_memory_at_megatrons_traffic(autopar):

@@ -16,7 +16,7 @@
 // RUN:   | autopar-opt --ap-sequence-parallel=sequence-parallel=tp \
 // RUN:   | autopar-opt --ap-autodiff \
 // RUN:   | autopar-opt --ap-recompute='recompute=model.layers.*' \
-// RUN:   | autopar-opt --ap-zero='%{zero}' \
+// RUN:   | autopar-opt --ap-zero='%{zero} amp=bf16' \
 // RUN:   | autopar-opt --ap-optimizer='%{training}' \
 // RUN:   | autopar-opt --ap-partition \
 // RUN:   | autopar-opt --ap-micro-batch=micro-batches=2 \

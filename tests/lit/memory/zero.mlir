@@ -32,6 +32,20 @@
 // AGAIN: ap.all_gather %arg2 {ap.role = "backward"
 // THREE-COUNT-2: ap.reduce_scatter {{.*}}"backward"
 
+// With amp every stage stores the weights split. Each is cast once, and gathered in bf16.
+// RUN: autopar-opt %s --ap-amp --ap-autodiff --ap-zero='zero=1 amp=bf16' --ap-optimizer=optimizer=sgd \
+// RUN:   --ap-partition %reshard-passes | FileCheck %s --check-prefix=AMP --implicit-check-not=all_gather
+// AMP: xf32, #m_dp_all> {ap.name = "v", ap.param}
+// AMP-COUNT-3: ap.all_gather {{.*}}"forward"{{.*}} -> tensor<8x8xbf16, #m_all_all>
+
+// Micro-batches and passes share the cast of a block.
+// RUN: autopar-opt %s --ap-amp --ap-autodiff --ap-zero='zero=3 amp=bf16 micro-batches=2' \
+// RUN:   --ap-micro-batch=micro-batches=2 %reshard-passes \
+// RUN:   | FileCheck %s --check-prefix=ONCE --implicit-check-not='ap.cast %arg2'
+// ONCE: %[[W:.*]] = ap.cast %arg2 {ap.role = "prologue"
+// ONCE: ap.all_gather %[[W]] {{.*}}"forward"
+// ONCE: ap.all_gather %[[W]] {{.*}}"backward"
+
 // RUN: not autopar-opt %s --ap-zero='zero=1 zero-axis=tp' 2>&1 | FileCheck %s --check-prefix=AXIS
 // AXIS: 'tp'
 // RUN: not autopar-opt %s --ap-optimizer=optimizer=sgd --ap-zero=zero=1 2>&1 \

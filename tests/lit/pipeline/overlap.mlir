@@ -1,7 +1,11 @@
 // Collectives are bucketed by layer, and moved to where compute can hide them.
 // RUN: autopar-opt %s --ap-autodiff --ap-overlap | autopar-opt | FileCheck %s
-// RUN: autopar-opt %s --ap-autodiff --ap-zero='zero=3 zero-axis=dp' --ap-overlap \
+// RUN: autopar-opt %s --ap-autodiff --ap-zero='zero=3 zero-axis=dp' --ap-overlap=target=cuda \
 // RUN:   | FileCheck %s --check-prefix=ZERO
+// RUN: autopar-opt %s --ap-autodiff --ap-zero='zero=3 zero-axis=dp' --ap-overlap \
+// RUN:   | FileCheck %s --check-prefix=CPU
+// RUN: autopar-opt %s --ap-autodiff --ap-zero='zero=1 zero-axis=dp' --ap-overlap=target=cuda \
+// RUN:   | FileCheck %s --check-prefix=EARLY
 
 // The input gradient's all-reduce starts before the weight gradient's product.
 // CHECK: %[[DX:.*]] = ap.contract %{{.*}}, %arg3 {{.*}}_sum_tp>{{$}}
@@ -19,6 +23,15 @@
 // ZERO-COUNT-2: ap.all_gather {{.*}} {ap.bucket = 0 {{.*}}"layers.0"
 // ZERO-COUNT-2: ap.all_gather {{.*}} {ap.bucket = 1 {{.*}}"layers.1"
 // ZERO: ap.matmul {{.*}}"layers.0"
+
+// On the CPU nothing would hide them, so they take no memory before their layer.
+// CPU-COUNT-2: ap.all_gather {{.*}} {ap.bucket = 0 {{.*}}"layers.0"
+// CPU-COUNT-2: ap.matmul {{.*}}"layers.0"
+// CPU-COUNT-2: ap.all_gather {{.*}} {ap.bucket = 1 {{.*}}"layers.1"
+
+// Without micro-batches, even ZeRO-1 reduces a layer's gradients during the next layer's work.
+// EARLY-COUNT-2: ap.reduce_scatter {{.*}}"backward", ap.scope = "layers.1"
+// EARLY: ap.contract {{.*}}"layers.0"
 
 ap.mesh @m axes = ["dp", "tp"] shape = [2, 2]
 !any = tensor<64x8xf32>
