@@ -11,7 +11,7 @@
 #include <ucontext.h>
 
 /* The odd part keeps the tops of the stacks out of each other's cache sets. */
-enum { WARP = 32, STACK_BYTES = (64 << 10) + 320 };
+enum { WARP = 32, STACK_BYTES = (64 << 10) + 320, COPY_BYTES = 16, MAX_COPIES = 16 };
 
 /* For the compiler's own setjmp, which makes no system call and saves only live registers. */
 typedef struct fiber {
@@ -24,10 +24,18 @@ typedef struct thread {
   unsigned mask;
   int source_lane;
   unsigned long long value, result;
+  int num_copies;
 } thread;
+
+typedef struct copy {
+  void *to;
+  char bytes[COPY_BYTES];
+} copy;
 
 typedef struct warp {
   unsigned alive, waiting; /* by lane */
+  void (*instruction)(void **lanes);
+  void *operands[WARP];
 } warp;
 
 typedef struct fake_runner {
@@ -46,6 +54,7 @@ typedef struct fake_runner {
   unsigned ready[FAKE_MAX_THREADS]; /* a stack, so that one warp runs ahead of the others */
   thread threads[FAKE_MAX_THREADS];
   warp warps[FAKE_MAX_THREADS / WARP];
+  copy copies[FAKE_MAX_THREADS][MAX_COPIES]; /* that have not arrived */
 } runner;
 
 static pthread_mutex_t spares_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -70,7 +79,8 @@ static void begin_block(runner *r) {
   r->num_started = r->num_exited = r->num_at_barrier = r->num_ready = 0;
   for (unsigned first = 0; first < grid->threads; first += WARP) {
     unsigned lanes = grid->threads - first;
-    r->warps[first / WARP] = (warp){.alive = lanes >= WARP ? ~0U : (1U << lanes) - 1};
+    r->warps[first / WARP].alive = lanes >= WARP ? ~0U : (1U << lanes) - 1;
+    r->warps[first / WARP].waiting = 0;
   }
 }
 
@@ -89,6 +99,10 @@ static bool release_lanes(runner *r, unsigned first, unsigned mask, unsigned run
       return false;
     votes |= (unsigned)(lanes[lane].value & 1) << lane;
   }
+  if (op == FAKE_MATRIX && present != ~0U)
+    fail(r, CUDA_ERROR_ILLEGAL_INSTRUCTION, "a matrix instruction lacks some of its warp's lanes");
+  if (op == FAKE_MATRIX)
+    group->instruction(group->operands);
   for (unsigned rest = present; rest; rest &= rest - 1) {
     unsigned lane = (unsigned)__builtin_ctz(rest);
     int source = lanes[lane].source_lane;
@@ -161,6 +175,7 @@ static void run_threads(void) {
       unsigned index = r->last_thread_first ? grid->threads - 1 - order : order;
       grid->machine->thread.x = index;
       r->threads[index].fiber = r->running;
+      r->threads[index].num_copies = 0;
       grid->kernel->call(grid->parameters);
       exit_thread(r);
     }
@@ -198,6 +213,34 @@ static unsigned long long warp_operation(runner *r, fake_warp_op op, unsigned ma
   return self->result;
 }
 
+static void matrix(runner *r, void (*instruction)(void **lanes), void *operands) {
+  unsigned index = r->grid->machine->thread.x;
+  warp *group = &r->warps[index / WARP];
+  if (group->waiting && group->instruction != instruction)
+    fail(r, CUDA_ERROR_ILLEGAL_INSTRUCTION, "a warp's lanes are at different instructions");
+  group->instruction = instruction;
+  group->operands[index % WARP] = operands;
+  warp_operation(r, FAKE_MATRIX, ~0U, 0, 0);
+}
+
+/* The target is NaN meanwhile, for those who read it too early and for those who still read it. */
+static void start_copy(runner *r, void *to, const void *from, unsigned bytes) {
+  unsigned index = r->grid->machine->thread.x;
+  if (r->threads[index].num_copies == MAX_COPIES)
+    fail(r, CUDA_ERROR_NOT_SUPPORTED, "more copies are in flight than are modelled");
+  copy *started = &r->copies[index][r->threads[index].num_copies++];
+  *started = (copy){.to = to};
+  memcpy(started->bytes, from, bytes);
+  memset(to, 0xff, COPY_BYTES);
+}
+
+static void wait_for_copies(runner *r) {
+  unsigned index = r->grid->machine->thread.x;
+  for (int i = 0; i < r->threads[index].num_copies; i++)
+    memcpy(r->copies[index][i].to, r->copies[index][i].bytes, COPY_BYTES);
+  r->threads[index].num_copies = 0;
+}
+
 static void misaligned(runner *r) {
   fail(r, CUDA_ERROR_MISALIGNED_ADDRESS, "an access is not aligned to its type");
 }
@@ -224,6 +267,9 @@ CUresult fake_run_grid(const fake_grid *grid) {
   machine->barrier = barrier;
   machine->warp = warp_operation;
   machine->misaligned = misaligned;
+  machine->matrix = matrix;
+  machine->start_copy = start_copy;
+  machine->wait_for_copies = wait_for_copies;
   memset(machine->shared_begin, 0xff, (size_t)(machine->shared_end - machine->shared_begin));
 
   r->grid = grid;

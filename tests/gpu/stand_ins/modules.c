@@ -33,9 +33,10 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   const fake_cubin_header *header = image;
   if (strncmp(image, FAKE_CUBIN_MAGIC, sizeof header->magic) != 0)
     return fake_refuse(CUDA_ERROR_NO_BINARY_FOR_GPU, "a real cubin cannot run here");
-  if (header->capability / 10 != fake_capability() / 10 || header->capability > fake_capability())
-    return fake_refuse(CUDA_ERROR_NO_BINARY_FOR_GPU, "a cubin for sm_%lld cannot run on sm_%d",
-                       header->capability, fake_capability());
+  if (header->capability / 10 != fake_capability() / 10 || header->capability > fake_capability() ||
+      (header->suffix == 'a' && header->capability != fake_capability()))
+    return fake_refuse(CUDA_ERROR_NO_BINARY_FOR_GPU, "a cubin for sm_%d%s cannot run on sm_%d",
+                       header->capability, header->suffix == 'a' ? "a" : "", fake_capability());
   int file = memfd_create("cubin", MFD_CLOEXEC);
   if (file < 0)
     return CUDA_ERROR_OUT_OF_MEMORY;

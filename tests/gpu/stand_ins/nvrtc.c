@@ -19,7 +19,7 @@ __asm__(".section .rodata\n"
         ".byte 0\n"
         ".previous\n");
 
-static const int architectures[] = {75, 80, 86, 89, 90, 100, 120};
+static const int architectures[] = {75, 80, 86, 89, 90, 100, 103, 120};
 enum { NUM_ARCHITECTURES = sizeof architectures / sizeof architectures[0] };
 
 typedef struct contents {
@@ -30,7 +30,7 @@ typedef struct contents {
 typedef struct _nvrtcProgram { /* NOLINT(bugprone-reserved-identifier): nvrtc.h names it */
   char *source;
   contents log, object;
-  int capability;
+  int capability, suffix;
 } program;
 
 typedef struct span {
@@ -103,21 +103,67 @@ static void print_export(FILE *out, const char *text) {
           length(name), name.begin);
 }
 
-static bool write_source(const char *path, const char *source) {
-  static const char start[] = "extern \"C\" __global__";
+/* The expression of operand `number`, in lists such as `: "=r"(x) : "r"(y), "f"(z)`. */
+static span operand_of(span lists, long number) {
+  for (const char *at = lists.begin; at < lists.end; at++) {
+    if (*at != '(')
+      continue;
+    span operand = item_at(at + 1);
+    if (number-- == 0)
+      return operand;
+    at = operand.end;
+  }
+  return (span){lists.end, lists.end};
+}
+
+/* Prints an asm statement of one instruction as a call, and returns where the statement ends. */
+static const char *print_asm(FILE *out, const char *statement) {
+  const char *text = statement + strcspn(statement, "\""), *end = text + strcspn(text, ";");
+  span lists = {end + (*end != '\0'), NULL};
+  lists.end = lists.begin + strcspn(lists.begin, ";");
+  fputs("ptx_", out);
+  for (text += *text != '\0'; is_word(*text) || *text == '.'; text++)
+    fputc(*text == '.' ? '_' : *text, out);
+  fputc('(', out);
+  while (text < end) {
+    if (*text == '%') {
+      char *after;
+      span operand = operand_of(lists, strtol(text + 1, &after, 10));
+      fprintf(out, "%.*s", length(operand), operand.begin);
+      text = after;
+    } else {
+      fputc(strchr("\"{}[]", *text) ? ' ' : *text, out);
+      text++;
+    }
+  }
+  fputc(')', out);
+  for (const char *at = lists.begin; at < lists.end; at++)
+    if (*at == '\n')
+      fputc('\n', out);
+  return lists.end;
+}
+
+static bool starts_with(const char *text, const char *prefix) {
+  return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static bool write_source(const char *path, const program *prog) {
   FILE *out = fopen(path, "w");
   if (!out)
     return false;
   fprintf(out,
-          "%s#define FAKE_PASTE(a, b) a##b\n#define FAKE_JOIN(a, b) FAKE_PASTE(a, b)\n"
-          "#line 1\n",
-          kernel_abi_text);
-  for (const char *kernel; (kernel = strstr(source, start)); source = kernel + strlen(start)) {
-    fwrite(source, 1, (size_t)(kernel - source), out);
-    print_export(out, kernel);
-    fputs(start, out);
+          "#define __CUDA_ARCH__ %d0\n%s"
+          "#define FAKE_PASTE(a, b) a##b\n#define FAKE_JOIN(a, b) FAKE_PASTE(a, b)\n#line 1\n",
+          prog->capability, kernel_abi_text);
+  for (const char *at = prog->source; *at;) {
+    if (starts_with(at, "extern \"C\" __global__"))
+      print_export(out, at);
+    if ((at == prog->source || !is_word(at[-1])) &&
+        (starts_with(at, "asm(") || starts_with(at, "asm volatile(")))
+      at = print_asm(out, at);
+    else
+      fputc(*at++, out);
   }
-  fputs(source, out);
   return fclose(out) == 0;
 }
 
@@ -176,24 +222,26 @@ static bool run_compiler(char *source, char *object, const char *log) {
 }
 
 /* Kernels rely on --fmad=false, and a virtual architecture would give no cubin. */
-static int capability_of(int num_options, const char *const *options) {
+static bool read_options(program *prog, int num_options, const char *const *options) {
   static const char prefix[] = "--gpu-architecture=sm_";
-  long capability = 0;
-  bool contracts = true;
+  bool contracts = true, is_known = false;
   for (int i = 0; i < num_options; i++) {
-    if (strncmp(options[i], prefix, strlen(prefix)) == 0)
-      capability = strtol(options[i] + strlen(prefix), NULL, 10);
+    if (starts_with(options[i], prefix)) {
+      char *suffix;
+      prog->capability = (int)strtol(options[i] + strlen(prefix), &suffix, 10);
+      prog->suffix = (unsigned char)*suffix;
+    }
     contracts &= strcmp(options[i], "--fmad=false") != 0;
   }
-  for (int i = 0; i < NUM_ARCHITECTURES && !contracts; i++)
-    if (architectures[i] == capability)
-      return architectures[i];
-  return 0;
+  for (int i = 0; i < NUM_ARCHITECTURES; i++)
+    is_known |= architectures[i] == prog->capability;
+  return is_known && !contracts &&
+         (!prog->suffix || (prog->suffix == 'a' && prog->capability >= 90) ||
+          (prog->suffix == 'f' && prog->capability >= 100));
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char *const *options) {
-  prog->capability = capability_of(numOptions, options);
-  if (!prog->capability)
+  if (!read_options(prog, numOptions, options))
     return NVRTC_ERROR_INVALID_OPTION;
   char folder[] = "/tmp/fake-nvrtc-XXXXXX", source[64], object[64], log[64];
   if (!mkdtemp(folder))
@@ -201,7 +249,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char *c
   snprintf(source, sizeof source, "%s/kernels.cc", folder);
   snprintf(object, sizeof object, "%s/kernels.so", folder);
   snprintf(log, sizeof log, "%s/log", folder);
-  bool built = write_source(source, prog->source) && run_compiler(source, object, log);
+  bool built = write_source(source, prog) && run_compiler(source, object, log);
   prog->object = take_file(object);
   prog->log = take_file(log);
   unlink(source);
@@ -235,7 +283,8 @@ nvrtcResult nvrtcGetCUBINSize(nvrtcProgram prog, size_t *cubinSizeRet) {
 }
 
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram prog, char *cubin) {
-  fake_cubin_header header = {FAKE_CUBIN_MAGIC, prog->capability, (long long)prog->object.size};
+  fake_cubin_header header = {FAKE_CUBIN_MAGIC, prog->capability, prog->suffix,
+                              (long long)prog->object.size};
   memcpy(cubin, &header, sizeof header);
   memcpy(cubin + sizeof header, prog->object.bytes, prog->object.size);
   return NVRTC_SUCCESS;
