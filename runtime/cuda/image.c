@@ -19,23 +19,43 @@ ap_kernel_name ap_cuda_kernel_name(int64_t kernel) {
   return name;
 }
 
-/* 90 for "sm_90", and -1 for text of any other form. */
-static int capability_of(const char *arch) {
-  if (strncmp(arch, "sm_", 3) != 0)
-    return -1;
-  size_t digits = strspn(arch + 3, "0123456789");
-  bool is_plain = digits > 0 && digits <= MAX_CAPABILITY_DIGITS && arch[3 + digits] == '\0';
-  return is_plain ? (int)strtol(arch + 3, NULL, 10) : -1;
+typedef struct architecture {
+  int capability; /* 90 for sm_90 */
+  char suffix;    /* 'a' for one GPU's own features, 'f' for a family's, or 0 */
+} architecture;
+
+/* The capability is -1 for text of any other form than "sm_90", "sm_90a" or "sm_100f". */
+static architecture parse_architecture(const char *text) {
+  size_t digits = strncmp(text, "sm_", 3) == 0 ? strspn(text + 3, "0123456789") : 0;
+  if (digits == 0 || digits > MAX_CAPABILITY_DIGITS)
+    return (architecture){-1, 0};
+  const char *suffix = text + 3 + digits;
+  if (*suffix && strcmp(suffix, "a") != 0 && strcmp(suffix, "f") != 0)
+    return (architecture){-1, 0};
+  return (architecture){(int)strtol(text + 3, NULL, 10), *suffix};
 }
 
-/* A cubin runs on GPUs of its major version whose minor version is no lower. */
+/* A cubin runs on GPUs of its major version whose minor version is no lower, and one with the
+ * suffix a on its own version alone. A family is a major version too, except that 10.1, which
+ * CUDA 13 calls 11.0, is a family by itself. */
+static bool runs_on(architecture built, int capability) {
+  bool is_exact = built.suffix == 'a' ||
+                  (built.suffix == 'f' && (built.capability == 101 || capability == 101));
+  return is_exact ? built.capability == capability
+                  : built.capability / 10 == capability / 10 && built.capability <= capability;
+}
+
+/* The newest that runs and, among those, the most specific. */
 static const ap_image *best_embedded(const ap_plan *plan, int capability) {
   const ap_image *best = NULL;
+  int best_merit = 0;
   for (int64_t i = 0; i < plan->num_images; i++) {
-    int built_for = capability_of(plan->images[i].arch);
-    if (built_for / 10 == capability / 10 && built_for <= capability &&
-        (!best || built_for > capability_of(best->arch)))
+    architecture built = parse_architecture(plan->images[i].arch);
+    int merit = 3 * built.capability + (built.suffix == 'a' ? 2 : built.suffix == 'f');
+    if (runs_on(built, capability) && merit > best_merit) {
       best = &plan->images[i];
+      best_merit = merit;
+    }
   }
   return best;
 }
@@ -121,9 +141,10 @@ static ap_status find_or_compile(const ap_plan *plan, ap_kernel_cache *cache, ap
                                  ap_error *err, ap_image *image) {
   ap_nvrtc nvrtc;
   AP_TRY(ap_nvrtc_load(err, &nvrtc));
-  AP_TRY(check_supported(&nvrtc, capability_of(image->arch), scratch, err));
+  AP_TRY(check_supported(&nvrtc, parse_architecture(image->arch).capability, scratch, err));
   char target[64];
   snprintf(target, sizeof target, "--gpu-architecture=%s", image->arch);
+  /* Left to the compiler, which products are fused would differ from kernel to kernel. */
   const char *options[] = {target, "--std=c++17", "--fmad=false", "--disable-warnings"};
   const char *source = source_of(plan, &nvrtc, options, AP_COUNT(options), scratch);
   if (!source)
@@ -141,9 +162,9 @@ static ap_status find_or_compile(const ap_plan *plan, ap_kernel_cache *cache, ap
   return ap_kernel_cache_write(cache, key, "cubin", image->bytes, (size_t)image->size, err);
 }
 
-static ap_status build(const ap_plan *plan, int capability, ap_arena *arena, ap_error *err,
+static ap_status build(const ap_plan *plan, architecture arch, ap_arena *arena, ap_error *err,
                        ap_image *out_image) {
-  ap_image image = {.arch = ap_arena_printf(arena, "sm_%d", capability)};
+  ap_image image = {.arch = ap_arena_printf(arena, "sm_%d%.1s", arch.capability, &arch.suffix)};
   if (!image.arch)
     return ap_out_of_memory(err);
   ap_kernel_cache cache;
@@ -165,7 +186,7 @@ ap_status ap_cuda_image_for(const ap_plan *plan, int capability, ap_arena *arena
                             ap_image *out_image) {
   const ap_image *embedded = best_embedded(plan, capability);
   if (!embedded)
-    return build(plan, capability, arena, err, out_image);
+    return build(plan, (architecture){capability, 0}, arena, err, out_image);
   /* The driver reads the cubin's headers in place, so they must be aligned. */
   *out_image = *embedded;
   out_image->bytes = ap_arena_copy(arena, embedded->bytes, embedded->size, 1);
@@ -178,16 +199,22 @@ ap_status ap_cuda_embed_images(ap_plan *plan, const char *archs, ap_error *err) 
   char *rest = ap_arena_string(&plan->arena, archs, strlen(archs));
   if (!rest)
     return ap_out_of_memory(err);
-  AP_VEC(int) wanted = {0};
+  AP_VEC(architecture) wanted = {0};
   for (const char *arch; (arch = strtok_r(rest, ", ", &rest));) {
-    int capability = capability_of(arch);
-    if (capability < 0)
-      return ap_fail(err, AP_BAD_OPTION, "--arch: '%s' is not an architecture such as sm_90", arch);
+    architecture parsed = parse_architecture(arch);
+    if (parsed.capability < 0)
+      return ap_fail(err, AP_BAD_OPTION,
+                     "--arch: '%s' is not an architecture such as sm_90, sm_90a or sm_100f", arch);
+    int oldest = parsed.suffix == 'a' ? 90 : parsed.suffix == 'f' ? 100 : 0;
+    if (parsed.capability < oldest)
+      return ap_fail(err, AP_BAD_OPTION, "--arch: there is no %s; the suffix %c starts at sm_%d%c",
+                     arch, parsed.suffix, oldest, parsed.suffix);
     int64_t at = 0;
-    while (at < wanted.count && wanted.items[at] != capability)
+    while (at < wanted.count && (wanted.items[at].capability != parsed.capability ||
+                                 wanted.items[at].suffix != parsed.suffix))
       at++;
     if (at == wanted.count)
-      AP_TRY_PUSH(&plan->arena, &wanted, err, capability);
+      AP_TRY_PUSH(&plan->arena, &wanted, err, parsed);
   }
   if (wanted.count == 0)
     return ap_fail(err, AP_BAD_OPTION, "--arch needs a list such as sm_80,sm_90");
