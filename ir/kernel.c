@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-_Static_assert(sizeof(ap_loops) == 280 && sizeof(ap_node) == 72 && sizeof(ap_kernel_pass) == 48 &&
+_Static_assert(sizeof(ap_loops) == 288 && sizeof(ap_node) == 72 && sizeof(ap_kernel_pass) == 48 &&
                    sizeof(ap_sink) == 32 && sizeof(ap_accumulator) == 8 &&
                    sizeof(ap_kernel_buffer) == 16,
                "a new field belongs in the key");
@@ -13,8 +13,9 @@ _Static_assert(sizeof(ap_loops) == 280 && sizeof(ap_node) == 72 && sizeof(ap_ker
 #define ACCESS(access) (access).buffer, (access).base, (access).stride, (access).base_multiple
 
 void ap_loops_key(const ap_loops *loops, ap_text *key) {
-  APPEND(key, loops->num_row_dims, loops->reduced_rows, loops->num_cuts, loops->num_buffers,
-         loops->num_read, loops->num_nodes, loops->num_accumulators, loops->num_passes);
+  APPEND(key, loops->num_row_dims, loops->reduced_rows, loops->may_contract, loops->num_cuts,
+         loops->num_buffers, loops->num_read, loops->num_nodes, loops->num_accumulators,
+         loops->num_passes);
   for (int i = 0; i < loops->num_row_dims; i++)
     APPEND(key, loops->rows[i].largest, loops->rows[i].cut);
   for (int i = 0; i < loops->num_buffers; i++)

@@ -42,6 +42,7 @@ typedef struct ap_access {
  *   ap_sin, ap_cos                             the same, but NaN from 2^29 on
  *   ap_abs, ap_floor                           float, exact
  *   ap_max, ap_min                             float, NaN if either is
+ *   ap_fma(a, b, c)                            float a * b + c, rounded once where the machine can
  *   ap_from_bits(unsigned)                     the float with those bits
  *   ap_power(double, ap_i64)                   double, for an exponent that is not negative
  *   ap_uniform(control, id, index)             float in [0, 1), Philox on seed, step, id and index
@@ -98,6 +99,9 @@ typedef struct ap_loops {
   int num_row_dims;
   ap_extent rows[AP_MAX_DIMS];
   uint32_t reduced_rows; /* bit i: row dim i */
+  /* No value of it needs the bits that another kernel would give it, as the operand of a maximum
+   * does. A GPU may then fuse one node's product into another's sum. */
+  bool may_contract;
   int num_cuts;
   int num_buffers, num_read; /* the first buffers are only read */
   const ap_kernel_buffer *buffers;

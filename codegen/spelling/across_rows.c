@@ -38,10 +38,21 @@ static const char *say_scratch(ap_walker *k) {
 static void end_items(ap_walker *k, int64_t lanes, const char *count, bool is_partial) {
   ap_writer *w = k->w;
   int result = k->loops->num_buffers - 1;
-  ap_line(w, "AP_FOR_LANES(lane, %" PRId64 ", %s) %s[row * %s + at + lane] = %s;", lanes, count,
-          is_partial ? say_scratch(k) : ap_say(w, "b%d", result),
-          ap_say_extent(w, k->loops->passes->end),
-          is_partial ? "a0[lane]" : ap_say_element(k, result, AP_F32, "a0[lane]"));
+  ap_extent width = k->loops->passes->end;
+  const char *to =
+      ap_say(w, "(%s + row * %s + at)", is_partial ? say_scratch(k) : ap_say(w, "b%d", result),
+             ap_say_extent(w, width));
+  if (w->idiom->has_threads && width.cut == AP_NO_CUT && width.largest % lanes == 0) {
+    ap_line(w, "ap_pack<%s, %" PRId64 "> out;",
+            is_partial ? ap_state_of(k->loops->accumulators[0]).scratch_type
+                       : ap_element_type(k->loops->buffers[result].dtype),
+            lanes);
+    ap_line(w, "AP_FOR_LANES(lane, %" PRId64 ", %s) out.lanes[lane] = a0[lane];", lanes, count);
+    ap_line(w, "ap_store(%s, out, %s);", to, count);
+  } else {
+    ap_line(w, "AP_FOR_LANES(lane, %" PRId64 ", %s) %s[lane] = %s;", lanes, count, to,
+            is_partial ? "a0[lane]" : ap_say_element(k, result, AP_F32, "a0[lane]"));
+  }
   ap_launch_end(w);
 }
 

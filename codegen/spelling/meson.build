@@ -1,8 +1,11 @@
 # Each prelude is its files joined, as a list of numbers that initializes an array.
 preludes = []
 foreach target, parts : {
-  'cpu': ['cpu_basics', 'shared', 'cpu_tiles', 'cpu_attention', 'cpu_scatter'],
-  'cuda': ['cuda_basics', 'shared', 'cuda_attention', 'cuda_scatter'],
+  'cpu': ['cpu_basics', 'shared', 'cpu_math', 'cpu_tiles', 'cpu_attention', 'cpu_scatter'],
+  'cuda': [
+    'cuda_basics', 'shared', 'cuda_math', 'cuda_packs', 'cuda_attention',
+    'cuda_scatter',
+  ],
 }
   inputs = []
   foreach part : parts

@@ -10,12 +10,12 @@ static const char *value_type(ap_dtype dtype) {
   return dtype == AP_I64 ? "ap_i64" : dtype == AP_I1 ? "int" : "float";
 }
 
-/* Sums are kept in double, so that millions of terms lose nothing that a float could show. */
+/* Sums are wider than a float, so that millions of terms lose nothing that a float could show. */
 ap_state ap_state_of(ap_accumulator accumulator) {
   static const ap_state of_floats[] = {
-      [AP_SUM] = {"double", "double", "0.0", "ap_add"},
-      [AP_MAX] = {"float", "double", "-AP_INFINITY", "ap_max"},
-      [AP_MIN] = {"float", "double", "AP_INFINITY", "ap_min"},
+      [AP_SUM] = {"ap_sum", "ap_sum", "0.0f", "ap_add"},
+      [AP_MAX] = {"float", "ap_sum", "-AP_INFINITY", "ap_max"},
+      [AP_MIN] = {"float", "ap_sum", "AP_INFINITY", "ap_min"},
   };
   static const ap_state of_integers[] = {
       [AP_SUM] = {"ap_i64", "ap_i64", "0", "ap_add_i64"},
@@ -63,7 +63,29 @@ void ap_write_row_indices(ap_walker *k, uint32_t dims, const char *row) {
   }
 }
 
+static bool is_f32_formula(const ap_node *node, const char *formula) {
+  return node->kind == AP_NODE_FORMULA && node->dtype == AP_F32 &&
+         strcmp(node->formula, formula) == 0;
+}
+
+/* A sum or difference as one fused multiply-add; NULL if neither side is a product. */
+static const char *say_contracted(ap_walker *k, const ap_node *node) {
+  bool subtracts = is_f32_formula(node, "$0 - $1");
+  for (int side = 0; side < 2 && (subtracts || is_f32_formula(node, "$0 + $1")); side++) {
+    const ap_node *product = &k->loops->nodes[node->args[side]];
+    if (is_f32_formula(product, "$0 * $1") && product->varying == node->varying)
+      return ap_say(k->w, "ap_fma(%sv%d, v%d, %sv%d)", subtracts && side == 1 ? "-" : "",
+                    product->args[0], product->args[1], subtracts && side == 0 ? "-" : "",
+                    node->args[1 - side]);
+  }
+  return NULL;
+}
+
 static const char *say_formula(ap_walker *k, const ap_node *node) {
+  const char *fused =
+      k->loops->may_contract && k->w->idiom->has_threads ? say_contracted(k, node) : NULL;
+  if (fused)
+    return fused;
   const char *done = "", *rest = node->formula;
   for (const char *mark; (mark = strchr(rest, '$')); rest = mark + 2)
     done = ap_say(k->w, "%s%.*sv%d", done, (int)(mark - rest), rest, node->args[mark[1] - '0']);
@@ -98,7 +120,9 @@ static const char *say_value(ap_walker *k, int index, bool packed) {
   case AP_NODE_CUT_EXTENT:
     return ap_say_extent(w, (ap_extent){.cut = node->number});
   case AP_NODE_LOAD:
-    value = packed ? ap_say(w, "in%d.lanes[lane]", index) : say_place(k, node->access, "column");
+    if (packed)
+      return ap_say(w, "in%d.lanes[lane]", index);
+    value = say_place(k, node->access, "column");
     return k->loops->buffers[node->access.buffer].dtype == AP_BF16
                ? ap_say(w, "ap_widen(%s)", value)
                : value;
@@ -128,20 +152,41 @@ const char *ap_say_element(ap_walker *k, int buffer, ap_dtype dtype, const char 
   return ap_say(k->w, dtype == AP_BF16 ? "ap_narrow(%s)" : "ap_narrow(ap_round_bf16(%s))", value);
 }
 
-static void write_sink(ap_walker *k, int index, bool packed, const char *column, const char *slot) {
+/* A pack rounds to bf16 as it is stored, two lanes at a time, so it takes a formula unrounded. */
+static void write_lane_of_pack(ap_walker *k, int index) {
+  const ap_sink *sink = &k->loops->sinks[index];
+  const ap_node *node = &k->loops->nodes[sink->node];
+  bool rounds = node->kind == AP_NODE_FORMULA && node->dtype == AP_BF16 &&
+                k->loops->buffers[sink->access.buffer].dtype == AP_BF16;
+  ap_line(k->w, "out%d.lanes[lane] = %s;", index,
+          rounds ? say_formula(k, node) : ap_say(k->w, "v%d", sink->node));
+}
+
+static void write_sink(ap_walker *k, int index, const char *column, const char *slot) {
   const ap_sink *sink = &k->loops->sinks[index];
   const char *value = ap_say(k->w, "v%d", sink->node);
   if (sink->accumulator >= 0)
     ap_write_combine(k, sink->accumulator, slot, value);
   else
-    ap_line(k->w, "%s = %s;",
-            packed ? ap_say(k->w, "out%d.lanes[lane]", index) : say_place(k, sink->access, column),
+    ap_line(k->w, "%s = %s;", say_place(k, sink->access, column),
             ap_say_element(k, sink->access.buffer, k->loops->nodes[sink->node].dtype, value));
+}
+
+/* Where a thread's lanes all add to one compensated sum, one of them is enough to normalize it. */
+static void write_lane_sink(ap_walker *k, int index, const char *slot) {
+  const ap_sink *sink = &k->loops->sinks[index];
+  const ap_accumulator *a =
+      sink->accumulator < 0 ? NULL : &k->loops->accumulators[sink->accumulator];
+  if (a && a->reduction == AP_SUM && ap_dtype_is_float(a->dtype) && k->w->idiom->has_threads &&
+      !k->loops->reduced_rows)
+    ap_write_combine(k, sink->accumulator, slot, ap_say(k->w, "v%d, lane == 0", sink->node));
+  else
+    write_sink(k, index, "column", slot);
 }
 
 void ap_write_row_sinks(ap_walker *k, const ap_kernel_pass *pass) {
   for (int i = pass->first_sink; i < pass->first_sink + pass->num_sinks; i++)
-    write_sink(k, i, false, "0", "0");
+    write_sink(k, i, "0", "0");
 }
 
 const char *ap_write_count(ap_walker *k, const ap_kernel_pass *pass, int64_t lanes) {
@@ -183,7 +228,10 @@ void ap_write_lanes(ap_walker *k, const ap_kernel_pass *pass, int64_t lanes, con
     if (k->is_live[i] && loops->nodes[i].varying)
       write_node(k, i, loads_pack(k, pass, i, lanes));
   for (int i = pass->first_sink; i < sinks_end; i++)
-    write_sink(k, i, stores_pack(k, pass, i, lanes), "column", slot);
+    if (stores_pack(k, pass, i, lanes))
+      write_lane_of_pack(k, i);
+    else
+      write_lane_sink(k, i, slot);
   ap_close(w);
 
   for (int i = pass->first_sink; i < sinks_end; i++)

@@ -6,6 +6,7 @@ _Static_assert(AP_MAX_DIMS == 12 && AP_F32 == 0 && AP_BF16 == 1 && AP_I64 == 2 &
                    AP_MAX == 1 && AP_MIN == 2,
                "the kernel's source spells these numbers");
 
+/* A NaN in bf16 is 0x7fc0, as on the CPU; the hardware's rounding gives 0x7fff. */
 const char *ap_copy_kernel_source(void) {
   return "struct ap_copy_units {\n"
          "  long long count, width, rank, dtype, reduction;\n"
@@ -33,7 +34,14 @@ const char *ap_copy_kernel_source(void) {
          "static __device__ unsigned ap_copy_word(unsigned a, unsigned b, int dtype, int how) {\n"
          "  if (dtype == 0) return ap_copy_f32(a, b, how);\n"
          "  if (dtype != 1) return how == 2 ? a & b : a | b;\n"
+         "#if __CUDA_ARCH__ >= 800\n"
+         "  float low = __uint_as_float(ap_copy_f32(a << 16, b << 16, how));\n"
+         "  float high = __uint_as_float(ap_copy_f32(a & 0xffff0000u, b & 0xffff0000u, how));\n"
+         "  asm(\"cvt.rn.bf16x2.f32 %0, %1, %2;\" : \"=r\"(a) : \"f\"(high), \"f\"(low));\n"
+         "  return a & ~((low != low ? 0x3fu : 0) | (high != high ? 0x3f0000u : 0));\n"
+         "#else\n"
          "  return ap_copy_bf16(a, b, how) | ap_copy_bf16(a >> 16, b >> 16, how) << 16;\n"
+         "#endif\n"
          "}\n"
          "static __device__ void ap_copy_reduce(unsigned old_low, unsigned old_high,\n"
          "    unsigned &low, unsigned &high, int dtype, int reduction) {\n"

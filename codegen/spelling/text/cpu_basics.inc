@@ -61,6 +61,7 @@ AP_INLINE float ap_select(int condition, float yes, float no) {
   return ap_from_bits((ap_bits(yes) & mask) | (ap_bits(no) & ~mask));
 }
 
+AP_INLINE unsigned ap_low_product(unsigned a, unsigned b) { return a * b; }
 AP_INLINE unsigned ap_high_product(unsigned a, unsigned b) {
   return (unsigned)((unsigned long long)a * b >> 32);
 }

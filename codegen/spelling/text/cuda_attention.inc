@@ -3,7 +3,9 @@
  * the result's depth; a deeper result takes several blocks, each for one slab of it.
  *
  * Padding the rows spreads the threads' 16-byte reads over all the banks. */
-typedef ap_pack<float, 4> ap_quad;
+struct alignas(16) ap_quad {
+  float lanes[4];
+};
 typedef ap_quad ap_tile[AP_TILE][AP_TILE / 4 + 1];
 typedef float ap_patch[4][4];
 
@@ -36,9 +38,9 @@ AP_INLINE ap_quad ap_read_quad(const ap_attention *a, ap_rows from, int row, ap_
   const T *place = (const T *)from.tensor + from.first + row * from.stride + column;
   if (a->depth % 4 == 0) {
     const ap_pack<T, 4> pack = ap_load<4>(place, 4);
-    AP_FOR_4(i) quad.lanes[i] = ap_get(a->is_bf16, pack.lanes, i);
+    AP_FOR_4(i) quad.lanes[i] = pack.lanes[i];
   } else {
-    AP_FOR_LANES(i, 4, a->depth - column) quad.lanes[i] = ap_get(a->is_bf16, place, i);
+    AP_FOR_LANES(i, 4, a->depth - column) quad.lanes[i] = ap_read(place + i);
   }
   return quad;
 }
@@ -113,11 +115,11 @@ AP_INLINE void ap_write_sums(const ap_attention *a, ap_rows to, ap_i64 column, a
       continue;
     T *place = (T *)to.tensor + to.first + ap_patch_row(i) * to.stride + at;
     ap_pack<T, 4> pack;
-    AP_FOR_4(j) ap_put(a->is_bf16, pack.lanes, j, sums[chunk][i][j] * scale);
+    AP_FOR_4(j) pack.lanes[j] = sums[chunk][i][j] * scale;
     if (a->depth % 4 == 0)
       ap_store(place, pack, 4);
     else
-      AP_FOR_LANES(j, 4, a->depth - at) place[j] = pack.lanes[j];
+      AP_FOR_LANES(j, 4, a->depth - at) ap_write(place + j, pack.lanes[j]);
   }
 }
 

@@ -32,14 +32,14 @@ AP_INLINE void ap_link_ids(const ap_scatter *s, ap_i64 *links) {
 template <typename T, int LANES> AP_INLINE void ap_sum_linked(const ap_scatter *s, ap_i64 *links) {
   const ap_i64 packs = s->width / LANES, *next = links + s->num_rows;
   AP_FOR_ITEMS(ap_i64, item, s->num_rows * packs, 1) {
-    double sum[LANES] = {};
+    ap_sum sum[LANES] = {};
     for (ap_i64 position = links[item / packs]; position >= 0; position = next[position]) {
       const T *from = (const T *)s->rows + position * s->width + item % packs * LANES;
       const ap_pack<T, LANES> term = ap_load<LANES>(from, LANES);
-      AP_FOR_LANES(i, LANES, LANES) sum[i] += ap_get(s->is_bf16, term.lanes, i);
+      AP_FOR_LANES(i, LANES, LANES) sum[i] = ap_add(sum[i], term.lanes[i]);
     }
     ap_pack<T, LANES> result;
-    AP_FOR_LANES(i, LANES, LANES) ap_put(s->is_bf16, result.lanes, i, (float)sum[i]);
+    AP_FOR_LANES(i, LANES, LANES) result.lanes[i] = sum[i];
     ap_store((T *)s->table + item * LANES, result, LANES);
   }
 }

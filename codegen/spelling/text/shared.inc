@@ -13,7 +13,6 @@ typedef struct ap_control {
 #define AP_NAN ap_from_bits(0x7fc00000u)
 #define AP_I64_MAX 0x7fffffffffffffffLL
 
-AP_INLINE double ap_add(double a, double b) { return a + b; }
 AP_INLINE float ap_max(float a, float b) { return ap_select((a > b) | (a != a), a, b); }
 AP_INLINE float ap_min(float a, float b) { return ap_select((a < b) | (a != a), a, b); }
 AP_INLINE ap_i64 ap_max_i64(ap_i64 a, ap_i64 b) { return a > b ? a : b; }
@@ -24,8 +23,12 @@ AP_INLINE ap_i64 ap_add_i64(ap_i64 a, ap_i64 b) {
 
 /* To nearest, ties to even. */
 AP_INLINE float ap_round_bf16(float x) {
+#ifdef AP_HAS_BF16
+  return ap_from_bits(ap_convert_pair(0.0f, x));
+#else
   unsigned bits = ap_bits(x);
   return ap_select(x != x, AP_NAN, ap_from_bits((bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u));
+#endif
 }
 AP_INLINE float ap_widen(ap_bf16 x) { return ap_from_bits((unsigned)x << 16); }
 /* For a value that is already rounded. */
@@ -125,21 +128,8 @@ AP_INLINE float ap_floor(float x) {
   return ap_select(is_small, ap_with_sign(cut - ap_select(cut > x, 1.0f, 0.0f), x), x);
 }
 
-/* The sine of x plus some quarter turns. Whole quarter turns are taken off in double, and the rest
- * goes through Taylor's series. From 2^29 on that would lose digits, so the result is NaN. */
-AP_INLINE float ap_turned_sin(float x, int quarters) {
-  int is_near = ap_abs(x) < 536870912.0f;
-  float held = ap_select(is_near, x, 0.0f);
-  int n = (int)(held * 0.63661977236758134 + ap_with_sign(0.5f, held));
-  double r = held - n * 1.5707962512969971 - n * 7.5497894158615964e-08 - n * 5.3903028581581189e-15;
-  double z = r * r;
-  double odd = r * (1 - z * (1.0 / 6 - z * (1.0 / 120 - z * (1.0 / 5040 - z * (1.0 / 362880)))));
-  double even =
-      1 - z * (0.5 - z * (1.0 / 24 - z * (1.0 / 720 - z * (1.0 / 40320 - z * (1.0 / 3628800)))));
-  n += quarters;
-  float y = ap_select(n & 1, (float)even, (float)odd);
-  return ap_select(is_near, ap_select((n & 2) != 0, -y, y), AP_NAN);
-}
+/* The sine of x plus some quarter turns, or NaN from 2^29 on. Each target has its own. */
+AP_INLINE float ap_turned_sin(float x, int quarters);
 AP_INLINE float ap_sin(float x) { return ap_turned_sin(x, 0); }
 AP_INLINE float ap_cos(float x) { return ap_turned_sin(x, 1); }
 
@@ -161,8 +151,8 @@ AP_INLINE float ap_uniform(const ap_control *control, ap_i64 id, ap_i64 index) {
   AP_UNROLL for (int turn = 0; turn < 10; turn++) {
     unsigned next_a = ap_high_product(0xcd9e8d57u, c) ^ b ^ key0;
     unsigned next_c = ap_high_product(0xd2511f53u, a) ^ d ^ key1;
-    b = 0xcd9e8d57u * c;
-    d = 0xd2511f53u * a;
+    b = ap_low_product(0xcd9e8d57u, c);
+    d = ap_low_product(0xd2511f53u, a);
     a = next_a;
     c = next_c;
     key0 += 0x9e3779b9u;

@@ -17,7 +17,7 @@ static double check_index(trial *t, double value, double bound) {
 }
 
 /* Written as in the paper that defines it, with rounds of two 64-bit products. */
-static double philox_uniform(const ap_control *control, uint64_t id, uint64_t index) {
+double philox_uniform(const ap_control *control, uint64_t id, uint64_t index) {
   uint32_t x[4] = {(uint32_t)index, index >> 32, (uint32_t)id, (uint32_t)control->step};
   for (uint32_t round = 0; round < 10; round++) {
     uint64_t low = UINT64_C(0xD2511F53) * x[0], high = UINT64_C(0xCD9E8D57) * x[2];

@@ -56,4 +56,7 @@ void add_to(draft *d, int accumulator, int node);
 /* Spells the draft for its trial, and fills in what the trial expects. */
 void finish(draft *d);
 
+/* What ap_uniform() should give. */
+double philox_uniform(const ap_control *control, uint64_t id, uint64_t index);
+
 #endif

@@ -300,6 +300,67 @@ START_TEST(reductions_across_rows) {
   run_trials();
 }
 
+/* 4097^2 is 2^24 + 2^13 + 1, whose last 1 only a fused multiply-add keeps. */
+static void draft_contraction(const char *formula, bool product_first, bool may_contract) {
+  enum { COUNT = 8 };
+  draft *d = new_draft(formula);
+  d->loops.may_contract = may_contract;
+  bool adds = strchr(formula, '+');
+  double rounded = adds ? -0x1.002p24 : 0x1.002p24;
+  int x = input(d, AP_F32, COUNT, 4097, 4097), z = input(d, AP_F32, COUNT, rounded, rounded);
+  int y = output(d, AP_F32, COUNT, 0);
+  begin_loop(d, 0, (ap_extent){COUNT, AP_NO_CUT});
+  int zero = integer(d, 0), factor = load(d, (ap_access){x, zero, 1, 0});
+  int product = FORMULA(d, AP_F32, "$0 * $1", factor, factor);
+  int other = load(d, (ap_access){z, zero, 1, 0});
+  store(d, (ap_access){y, zero, 1, 0},
+        FORMULA(d, AP_F32, formula, product_first ? product : other,
+                product_first ? other : product));
+  finish(d);
+  if (!may_contract || tested_spelling() == ap_spelling_of(AP_TARGET_CPU))
+    memset(d->trial->buffers[y].expected, 0, COUNT * sizeof(double));
+}
+
+START_TEST(contraction) {
+  for (int i = 0; i < 8; i++)
+    draft_contraction(i & 1 ? "$0 + $1" : "$0 - $1", i & 2, i & 4);
+  run_trials();
+}
+
+/* One sum of `count` terms: `first`, then `rest` again and again, then `last`. It runs along a row
+ * or, with a width of 1, across rows. */
+static void draft_hard_sum(const char *name, bool across, int64_t count, double first, double rest,
+                           double last) {
+  draft *d = new_draft(name);
+  int x = input(d, AP_F32, count, rest, rest), y = output(d, AP_F32, 1, 0);
+  plant(d, x, 0, first);
+  plant(d, x, count - 1, last);
+  if (across) {
+    add_row_dim(d, (dim){count});
+    d->loops.reduced_rows = 1;
+  }
+  begin_loop(d, 0, (ap_extent){across ? 1 : count, AP_NO_CUT});
+  int base = across ? leaf(d, AP_NODE_ROW, 0) : integer(d, 0);
+  int sum = accumulate(d, AP_SUM, load(d, (ap_access){x, base, 1, across}));
+  if (!across) {
+    begin_once(d);
+    store(d, element_of(y, base), leaf(d, AP_NODE_ACCUMULATOR, sum));
+  }
+  finish(d);
+}
+
+START_TEST(hard_sums) {
+  for (int across = 0; across < 2; across++) {
+    for (int64_t count = 8; count < 100000; count *= 80) {
+      draft_hard_sum("cancellation", across, count, 0x1p30, 0.375, -0x1p30);
+      draft_hard_sum("an infinity", across, count, -INFINITY, 1, 1);
+      draft_hard_sum("both infinities", across, count, INFINITY, 1, -INFINITY);
+      draft_hard_sum("the largest float", across, count, -0x1.8p104, 0, 0x1.fffffep127);
+    }
+  }
+  run_trials();
+}
+
 START_TEST(refusals) {
   ap_error err;
   ap_launches launches;
@@ -322,6 +383,8 @@ Suite *test_suite(void) {
   tcase_add_test(tests, accumulators);
   tcase_add_test(tests, passes);
   tcase_add_test(tests, reductions_across_rows);
+  tcase_add_test(tests, contraction);
+  tcase_add_test(tests, hard_sums);
   tcase_add_test(tests, refusals);
   return suite;
 }

@@ -12,6 +12,7 @@ typedef struct example {
 static const example examples[] = {
     {"repeats", AP_F32, {3}, {50}, {40}, {16}, 0, 40},
     {"one id", AP_BF16, {1}, {1000}, {5}, {8}, 3, 3},
+    {"a long list", AP_F32, {1}, {16000}, {2}, {4}, 1, 1},
     {"a large table", AP_F32, {2}, {33}, {3000}, {3}, 0, 3000},
     {"wide", AP_BF16, {1}, {9}, {4}, {1030}, 0, 4},
     {"uneven", AP_F32, {2, 3}, {20, 21}, {9, 10}, {5, 8}, -5, 30},
