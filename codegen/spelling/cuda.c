@@ -21,6 +21,14 @@ enum {
   MAX_LINKING_WARPS = 1024 /* each reads all the ids */
 };
 
+/* Of text/cuda_flash_attention.inc. */
+enum {
+  FLASH_ROWS = 128,
+  MAX_FLASH_DEPTH = 256,
+  MAX_FLASH_LENGTH = 1 << 29,
+  MAX_JOINT_DEPTH = 64, /* for dk and dv in one launch */
+};
+
 static ap_sharing share_along(const ap_workload *load) {
   int64_t lanes = ap_power_of_two(load->columns, 16 / load->narrowest);
   int64_t packs = ap_max(ap_ceil_div(load->columns, lanes), 1);
@@ -88,17 +96,69 @@ static ap_status loops(const ap_loops *kernel, ap_arena *arena, ap_error *err, a
   return ap_spell_loops(&idiom, kernel, arena, err, out);
 }
 
-/* A block for each slab of each tile of `length` rows of each head. */
-static void write_attention(ap_writer *w, const ap_attention *a, const char *function,
-                            int64_t heads, int64_t length) {
+/* A launch of attention, by what it writes. */
+typedef enum attention_part { OUT, DQ, DK_AND_DV, DK, DV } attention_part;
+
+/* Kernels on tensor cores index a head in 32 bits, and hold whole rows in registers. */
+static bool suits_tensor_cores(const ap_attention *a) {
+  return a->dtype == AP_BF16 && a->depth > 0 && a->depth <= MAX_FLASH_DEPTH &&
+         ap_max(a->keys, a->queries.largest) <= MAX_FLASH_LENGTH;
+}
+
+/* Returns how many blocks share `length` rows of a head. */
+static int64_t write_scalar_call(ap_writer *w, const ap_attention *a, attention_part part,
+                                 int64_t length) {
   int64_t depth_tiles = ap_max(ap_ceil_div(a->depth, AP_ATTENTION_TILE), 1);
   int64_t chunks = ap_min(depth_tiles, MAX_SLAB_CHUNKS);
-  int64_t shares =
-      ap_times(w, ap_ceil_div(length, AP_ATTENTION_TILE), ap_ceil_div(depth_tiles, chunks));
+  if (part != DV) /* it has come with dk */
+    ap_line(w, "ap_attend%s<%s, %" PRId64 ">(&a%s);",
+            part == OUT  ? ""
+            : part == DQ ? "_dq"
+                         : "_dkv",
+            ap_element_type(a->dtype), chunks, a->backward ? ", (ap_query_facts *)scratch" : "");
+  return ap_times(w, ap_ceil_div(length, AP_ATTENTION_TILE), ap_ceil_div(depth_tiles, chunks));
+}
+
+/* The same. Sizes count squares of 16, and are the largest that leave no register to spill. */
+static int64_t write_flash_call(ap_writer *w, const ap_attention *a, attention_part part,
+                                int64_t length) {
+  int64_t width = ap_ceil_div(a->depth, 16), slab = width, count = 2;
+  if (width > 8) {
+    width = ap_round_up(width, 4);
+    slab = part == OUT || part == DV ? width / 2 : 4;
+    count = 1;
+  } else if (part == OUT && width <= 4 && !a->has_dropout) {
+    count = 4;
+  } else if (a->has_dropout && (part == DK_AND_DV || (part != OUT && width > 6))) {
+    count = 1;
+  }
+  const char *sizes = ap_say(w, "%" PRId64 ", %" PRId64 ", %" PRId64, width, slab, count);
+  if (part == OUT)
+    ap_line(w, "ap_flash_forward<%s>(&a);", sizes);
+  else if (part == DQ)
+    ap_line(w, "ap_flash_dq<%s>(&a, (ap_flash_facts *)scratch);", sizes);
+  else
+    ap_line(w, "ap_flash_dkv<%s, %d, %d>(&a, (ap_flash_facts *)scratch);", sizes, part != DV,
+            part != DK);
+  return ap_ceil_div(length, FLASH_ROWS) * (width / slab);
+}
+
+/* A plan serves every GPU, so the source chooses between the calls. Either works on any grid. */
+static void write_attention(ap_writer *w, const ap_attention *a, attention_part part) {
+  bool of_queries = part == OUT || part == DQ;
+  int64_t length = of_queries ? a->queries.largest : a->keys, shares;
+  int64_t planes = ap_times(w, a->batch.largest, (of_queries ? a->heads : a->kv_heads).largest);
   ap_attention_begin(w, a);
-  ap_line(w, "%s<%s, %" PRId64 ">(&a%s);", function, ap_element_type(a->dtype), chunks,
-          a->backward ? ", (ap_query_facts *)scratch" : "");
-  set_grid(w, ap_times(w, ap_times(w, a->batch.largest, heads), shares), BLOCK);
+  if (suits_tensor_cores(a)) {
+    ap_line(w, "#ifdef AP_HAS_BF16");
+    shares = write_flash_call(w, a, part, length);
+    ap_line(w, "#else");
+    write_scalar_call(w, a, part, length);
+    ap_line(w, "#endif");
+  } else {
+    shares = write_scalar_call(w, a, part, length);
+  }
+  set_grid(w, ap_times(w, planes, shares), BLOCK);
   ap_launch_end(w);
 }
 
@@ -107,14 +167,19 @@ static ap_status attention(const ap_attention *a, ap_arena *arena, ap_error *err
   enum { QUERY_FACTS_BYTES = 16 };
   ap_kernel_buffer room[AP_MAX_TEMPLATE_BUFFERS];
   ap_writer w = ap_writer_start(&idiom, ap_attention_signature(a, room), arena, out);
-  if (a->backward) {
-    int64_t planes = ap_times(&w, a->batch.largest, a->heads.largest);
-    int64_t queries = ap_max(ap_times(&w, planes, a->queries.largest), 1);
-    out->scratch_bytes = ap_times(&w, queries, QUERY_FACTS_BYTES);
-    write_attention(&w, a, "ap_attend_dq", a->heads.largest, a->queries.largest);
-    write_attention(&w, a, "ap_attend_dkv", a->kv_heads.largest, a->keys);
+  if (!a->backward) {
+    write_attention(&w, a, OUT);
+    return ap_writer_finish(&w, err);
+  }
+  int64_t planes = ap_times(&w, a->batch.largest, a->heads.largest);
+  int64_t queries = ap_max(ap_times(&w, planes, a->queries.largest), 1);
+  out->scratch_bytes = ap_times(&w, queries, QUERY_FACTS_BYTES);
+  write_attention(&w, a, DQ);
+  if (suits_tensor_cores(a) && a->depth > MAX_JOINT_DEPTH) {
+    write_attention(&w, a, DK);
+    write_attention(&w, a, DV);
   } else {
-    write_attention(&w, a, "ap_attend", a->heads.largest, a->queries.largest);
+    write_attention(&w, a, DK_AND_DV);
   }
   return ap_writer_finish(&w, err);
 }

@@ -3,8 +3,8 @@ preludes = []
 foreach target, parts : {
   'cpu': ['cpu_basics', 'shared', 'cpu_math', 'cpu_tiles', 'cpu_attention', 'cpu_scatter'],
   'cuda': [
-    'cuda_basics', 'shared', 'cuda_math', 'cuda_packs', 'cuda_attention',
-    'cuda_scatter',
+    'cuda_basics', 'shared', 'cuda_math', 'cuda_packs', 'cuda_attention', 'cuda_fragments',
+    'cuda_flash_attention', 'cuda_scatter',
   ],
 }
   inputs = []

@@ -13,6 +13,7 @@ typedef struct example {
   ap_dtype dtype;
   bool causal;
   bool is_permuted; /* each tensor has its dims in another order */
+  double p;         /* of dropout */
 } example;
 
 static const example examples[] = {
@@ -62,7 +63,65 @@ static const example examples[] = {
     {"permuted bf16", {2, 3}, {4}, {2}, {33, 40}, 50, 24, 2, .dtype = AP_BF16, .is_permuted = true},
 };
 
-enum { Q, K, V, MASK, OUT, LSE, DOUT, DQ, DK, DV, DSCORES, NUM_ROLES };
+/* On a GPU these take tensor cores, in each of the ways in which the work is cut. */
+static const example bf16_examples[] = {
+    {"causal groups", {1}, {4}, {2}, {150}, 150, 64, 2, .causal = true},
+    {"whole tiles", {1}, {1}, {1}, {128}, 192, 32, 1, .mask = "..xx"},
+    {"odd sizes", {1}, {2}, {2}, {7}, 67, 5, 1, .mask = ".xxx"},
+    {"one of each", {1}, {1}, {1}, {1}, 1, 1, 1, .causal = true},
+    {"depth 128", {1}, {2}, {1}, {135}, 135, 128, 2, .causal = true, .is_permuted = true},
+    {"depth 72", {1}, {1}, {1}, {40}, 33, 72, 1},
+    {"depth 136", {1}, {1}, {1}, {20}, 40, 136, 1, .mask = "...x", .causal = true},
+    {"depth 256", {1}, {1}, {1}, {20}, 19, 256, 1},
+    {"too deep", {1}, {1}, {1}, {5}, 9, 264, 1},
+    {"many planes", {5}, {2}, {2}, {130}, 9, 8, 1},
+    {"later queries",
+     {1},
+     {1},
+     {1},
+     {67, 70},
+     280,
+     16,
+     1,
+     .first_query = 70,
+     .mask = "...x",
+     .causal = true},
+    {"later heads",
+     {1, 2},
+     {3},
+     {3},
+     {5},
+     6,
+     8,
+     4,
+     .first_head = 7,
+     .first_kv_head = 1,
+     .mask = "xx.x"},
+    {"hidden rows", {2}, {2}, {1}, {6}, 80, 8, 2, .mask = "x.xx", .hidden = -INFINITY},
+    {"rows under a finite mask",
+     {1},
+     {1},
+     {1},
+     {6},
+     80,
+     8,
+     1,
+     .mask = "xxxx",
+     .hidden = -0x1.fep127},
+    {"no queries", {1}, {2}, {1}, {0, 4}, 4, 8, 2, .causal = true},
+    {"no heads", {1}, {0, 2}, {1}, {4}, 4, 8, 2, .first_head = 2},
+};
+
+static const example dropout_examples[] = {
+    {"f32", {2}, {2}, {1}, {35}, 70, 8, 2, .causal = true, .p = 0.25},
+    {"bf16", {1}, {2}, {1}, {131}, 140, 64, 2, .mask = "...x", .dtype = AP_BF16, .p = 0.1},
+    {"deep bf16", {1}, {1}, {1}, {33, 40}, 50, 96, 1, .dtype = AP_BF16, .causal = true, .p = 0.25},
+};
+
+enum { DROPOUT_ID = 5 };
+static const ap_control dropout_control = {.step = 3, .seed = 11};
+
+enum { Q, K, V, MASK, ROWS, OUT, LSE, DOUT, DQ, DK, DV, DSCORES, NUM_ROLES };
 
 static int64_t mask_index(const example *e, const int64_t at[4], bool of_largest) {
   const dim dims[] = {e->batch, e->heads, e->queries, {e->keys}};
@@ -97,25 +156,40 @@ static double weigh(const example *e, double **x, int64_t at[4], const double *q
   return top + log(total);
 }
 
+static double dropout_factor(const example *e, double **x, int64_t row, int64_t key) {
+  if (e->p == 0)
+    return 1;
+  int64_t draw = (int64_t)x[ROWS][row] * e->keys + key;
+  return philox_uniform(&dropout_control, DROPOUT_ID, (uint64_t)draw) >= (float)e->p
+             ? 1 / (1 - e->p)
+             : 0;
+}
+
 static void attend_row(const example *e, double **x, int64_t row, double *weights) {
   int64_t plane = row / e->queries.size, depth = e->depth;
   int64_t at[4] = {plane / e->heads.size, plane % e->heads.size, row % e->queries.size};
   int64_t kv_head = (e->first_head + at[1]) / e->group - e->first_kv_head;
   int64_t first = (at[0] * e->kv_heads.size + kv_head) * e->keys * depth, own = row * depth;
   x[LSE][row] = weigh(e, x, at, x[Q] + own, x[K] + first, weights);
-  for (int64_t c = 0; c < depth; c++) {
+  for (int64_t c = 0; c < depth; c++)
     x[OUT][own + c] = x[DQ][own + c] = 0;
-    for (int64_t j = 0; j < e->keys; j++)
-      x[OUT][own + c] += weights[j] * x[V][first + j * depth + c];
+  for (int64_t j = 0; j < e->keys; j++) {
+    double kept = weights[j] * dropout_factor(e, x, row, j);
+    for (int64_t c = 0; c < depth; c++)
+      x[OUT][own + c] += kept * x[V][first + j * depth + c];
   }
-  double delta = dot(x[OUT] + own, x[DOUT] + own, depth), scale = 1 / sqrt((double)depth);
+  /* The gradients see `out` only after it is rounded. */
+  double delta = 0, scale = 1 / sqrt((double)depth);
+  for (int64_t c = 0; c < depth; c++)
+    delta += round_to(e->dtype, x[OUT][own + c]) * x[DOUT][own + c];
   for (int64_t j = 0, key = first; j < e->keys; j++, key += depth) {
-    double dscore = weights[j] * (dot(x[DOUT] + own, x[V] + key, depth) - delta);
+    double factor = dropout_factor(e, x, row, j);
+    double dscore = weights[j] * (factor * dot(x[DOUT] + own, x[V] + key, depth) - delta);
     x[DSCORES][row * e->keys + j] = dscore;
     for (int64_t c = 0; c < depth; c++) {
       x[DQ][own + c] += dscore * scale * x[K][key + c];
       x[DK][key + c] += dscore * scale * x[Q][own + c];
-      x[DV][key + c] += weights[j] * x[DOUT][own + c];
+      x[DV][key + c] += weights[j] * factor * x[DOUT][own + c];
     }
   }
 }
@@ -167,6 +241,8 @@ static void spell(trial *t, const example *e, bool backward, tensor *const *tens
   a.kv_head_cut = offset_cut(t, a.kv_heads, e->kv_heads.size, e->first_kv_head);
   a.query_cut = offset_cut(t, a.queries, e->queries.size, e->first_query);
   a.num_cuts = t->num_cuts;
+  a.has_dropout = e->p > 0, a.p = e->p, a.id = DROPOUT_ID;
+  t->control = dropout_control;
   ap_error err;
   ASSERT_OK(tested_spelling()->attention(&a, &test_arena, &err, &t->launches));
 }
@@ -176,13 +252,16 @@ static void add_trial(const example *e, bool backward) {
   int64_t rows = room_of(e->batch) * room_of(e->heads) * room_of(e->queries);
   int64_t q = rows * e->depth, k = room_of(e->batch) * room_of(e->kv_heads) * e->keys * e->depth;
   int64_t mask = e->mask ? mask_index(e, (int64_t[4]){0}, true) + 1 : 0;
-  const int64_t counts[NUM_ROLES] = {q, k, k, mask, q, rows, q, q, k, k, rows * e->keys};
+  const int64_t counts[NUM_ROLES] = {q, k, k, mask, rows, q, rows, q, q, k, k, rows * e->keys};
   tensor *tensors[NUM_ROLES];
   double *x[NUM_ROLES];
   for (int role = 0; role < NUM_ROLES; role++) {
-    bool is_used = (backward || role <= LSE) && (e->mask || (role != MASK && role != DSCORES));
-    tensors[role] =
-        add_tensor(is_used ? t : &spare, role == LSE ? AP_F32 : e->dtype, counts[role], -2, 2);
+    bool is_used = (backward || role <= LSE) && (e->mask || (role != MASK && role != DSCORES)) &&
+                   (e->p > 0 || role != ROWS);
+    trial *owner = is_used ? t : &spare;
+    tensors[role] = role == ROWS
+                        ? add_tensor(owner, AP_I64, rows, 0, 1e10)
+                        : add_tensor(owner, role == LSE ? AP_F32 : e->dtype, counts[role], -2, 2);
     x[role] = tensors[role]->expected;
   }
   for (int64_t i = e->keys; e->hidden != 0 && i < 2 * e->keys + 70; i++)
@@ -194,7 +273,7 @@ static void add_trial(const example *e, bool backward) {
   for (int64_t row = 0; row < e->batch.size * e->heads.size * e->queries.size; row++)
     attend_row(e, x, row, weights);
 
-  /* Under bf16, the gradients see `out` only after it is rounded. */
+  /* Tensor cores take the weights and their gradients in bf16. */
   for (int role = backward ? DQ : OUT; role < NUM_ROLES; role++) {
     bool is_bf16 = tensors[role]->dtype == AP_BF16;
     tensors[role]->relative = is_bf16 ? 0x1p-8 : 2e-6;
@@ -212,8 +291,26 @@ START_TEST(forward_and_backward) {
   run_trials();
 }
 
+START_TEST(bf16) {
+  for (int i = 0; i < 2 * AP_COUNT(bf16_examples); i++) {
+    example e = bf16_examples[i / 2];
+    e.dtype = AP_BF16;
+    add_trial(&e, i % 2);
+  }
+  run_trials();
+}
+
+START_TEST(dropout) {
+  for (int i = 0; i < 2 * AP_COUNT(dropout_examples); i++)
+    add_trial(&dropout_examples[i / 2], i % 2);
+  run_trials();
+}
+
 Suite *test_suite(void) {
   Suite *suite = suite_create("attention");
-  tcase_add_test(trial_case(suite), forward_and_backward);
+  TCase *tests = trial_case(suite);
+  tcase_add_test(tests, forward_and_backward);
+  tcase_add_test(tests, bf16);
+  tcase_add_test(tests, dropout);
   return suite;
 }
