@@ -21,6 +21,8 @@ if has_cuda
   }
 endif
 
+spelling_cache = {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache'}
+spelling_programs = {}
 foreach topic : ['attention', 'loops', 'math', 'scatter']
   program = executable(
     'spelling_' + topic + '_test',
@@ -29,13 +31,41 @@ foreach topic : ['attention', 'loops', 'math', 'scatter']
     link_with: trial_lib,
     dependencies: trial_dependencies,
   )
+  spelling_programs += {topic: program}
   foreach name, settings : spelling_settings
     test(
       'spelling-' + topic + '-' + name,
       program,
-      env: settings + {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache'},
+      env: settings + spelling_cache,
       suite: name == 'stand-ins' ? 'gpu' : 'unit',
       timeout: 600,
     )
   endforeach
 endforeach
+
+if has_cuda
+  # Before sm_80, bf16 is rounded in software and attention takes no tensor cores.
+  foreach topic : ['attention', 'math']
+    test(
+      'spelling-' + topic + '-sm_75',
+      spelling_programs[topic],
+      env: spelling_settings['stand-ins'] + spelling_cache + {'FAKE_GPU_CAPABILITY': '75'},
+      suite: 'gpu',
+      timeout: 600,
+    )
+  endforeach
+
+  test(
+    'cubins',
+    find_program('/usr/bin/python3', 'python3'),
+    args: [
+      files('check_cubins.py'),
+      '--autopar', autopar,
+      '--write-llama', write_llama,
+      '--tools', meson.project_build_root() / 'cuda-tools',
+    ],
+    env: spelling_cache,
+    suite: 'gpu',
+    timeout: 900,
+  )
+endif
