@@ -4,6 +4,7 @@
 
 #include "dialects/access.h"
 #include "dialects/bridge.h"
+#include "ir/buffers.h"
 #include "ir/origin.h"
 #include "ir/placement.h"
 
@@ -68,7 +69,7 @@ static ap_status check_pairs(const ap_op *op, ap_error *err) {
       return ap_fail(err, AP_INVALID, "pairs %s with %s", ap_shape_phrase(op->tensors[i]).text,
                      ap_shape_phrase(op->tensors[i + 1]).text);
   }
-  return AP_OK;
+  return op->def->form == AP_FORM_UPDATE ? ap_check_buffer_update(op->handle, err) : AP_OK;
 }
 
 ap_status ap_check_shapes(const ap_op *op, ap_error *err) {

@@ -12,9 +12,9 @@ typedef struct marks {
 } marks;
 
 static const marks of_arguments = {
-    "an argument takes ap.name, ap.param, ap.batch and ap.group",
+    "an argument takes ap.name, ap.param, ap.buffer, ap.batch and ap.group",
     true,
-    {"ap.param", "ap.name", "ap.batch", "ap.group", "ap.state", "ap.copy"}};
+    {"ap.param", "ap.name", "ap.buffer", "ap.batch", "ap.group", "ap.state", "ap.copy"}};
 static const marks of_results = {"a result takes ap.name", false, {"ap.name"}};
 static const marks of_ops = {"an op takes ap.scope", false, {"ap.scope"}};
 

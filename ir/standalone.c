@@ -1,6 +1,7 @@
 /* A builder that owns its module: the public way to write a program. */
 #include <stdlib.h>
 
+#include "ir/buffers.h"
 #include "ir/builder.h"
 #include "ir/context.h"
 #include "ir/diagnostics.h"
@@ -71,8 +72,9 @@ void ap_builder_destroy(ap_builder *builder) {
 /* The builder that a pass lends to the gradient of a declared op can only add ops. */
 static bool can_change_function(ap_builder *builder) {
   if (builder->status == AP_OK && !builder->is_standalone)
-    ap_builder_check(builder, ap_fail(&builder->program->error, AP_INVALID,
-                                      "a gradient cannot add arguments or results, or finish"));
+    ap_builder_check(builder,
+                     ap_fail(&builder->program->error, AP_INVALID,
+                             "a gradient cannot add arguments, results or updates, or finish"));
   return builder->status == AP_OK;
 }
 
@@ -85,9 +87,10 @@ static bool can_add(ap_builder *builder, const char *name) {
 static ap_status add_argument(standalone *s, const char *name, ap_argument_kind kind,
                               const ap_type *type, MlirValue *out_value) {
   ap_program *program = &s->program;
-  const char *mark = kind == AP_ARGUMENT_PARAM   ? "ap.param"
-                     : kind == AP_ARGUMENT_BATCH ? "ap.batch"
-                                                 : NULL;
+  const char *mark = kind == AP_ARGUMENT_PARAM    ? "ap.param"
+                     : kind == AP_ARGUMENT_BATCH  ? "ap.batch"
+                     : kind == AP_ARGUMENT_BUFFER ? AP_BUFFER
+                                                  : NULL;
   MlirType handle;
   AP_TRY(ap_type_handle(program, type, &handle));
   AP_TRY_PUSH(&program->arena, &s->arguments, &program->error,
@@ -116,6 +119,32 @@ void ap_build_result(ap_builder *builder, const char *name, MlirValue value) {
       !(AP_PUSH(&program->arena, &s->returned, value) &&
         AP_PUSH(&program->arena, &s->results, ap_name_dictionary(program->context, name, NULL))))
     ap_builder_check(builder, ap_out_of_memory(&program->error));
+}
+
+static ap_status check_update(standalone *s, MlirValue buffer, MlirValue next) {
+  ap_error *err = &s->program.error;
+  const ap_type *has = ap_type_of(&s->builder, buffer), *gets = ap_type_of(&s->builder, next);
+  AP_TRY(s->builder.status);
+  MlirAttribute marks = {0};
+  if (mlirValueIsABlockArgument(buffer) &&
+      mlirBlockEqual(mlirBlockArgumentGetOwner(buffer), s->builder.block))
+    marks = s->arguments.items[mlirBlockArgumentGetArgNumber(buffer)];
+  if (!marks.ptr || !mlirDictionaryAttrGetElementByName(marks, ap_ref(AP_BUFFER)).ptr)
+    return ap_fail(err, AP_INVALID, "ap.update: needs an argument of the kind AP_ARGUMENT_BUFFER");
+  MlirStringRef name = ap_string_of(mlirDictionaryAttrGetElementByName(marks, ap_ref("ap.name")));
+  if (!ap_type_equal(has, gets))
+    return ap_fail(err, AP_INVALID, "ap.update: '%.*s' is %s, but its next value is %s",
+                   AP_REF_ARGS(name), ap_shape_phrase(has).text, ap_shape_phrase(gets).text);
+  if (ap_is_updated(&s->program, buffer))
+    return ap_fail(err, AP_INVALID, "ap.update: '%.*s' has its next value already",
+                   AP_REF_ARGS(name));
+  return AP_OK;
+}
+
+void ap_build_update(ap_builder *builder, MlirValue buffer, MlirValue next) {
+  if (can_change_function(builder) &&
+      ap_builder_check(builder, check_update((standalone *)builder, buffer, next)))
+    AP_BUILD(builder, "ap.update", AP_OPERANDS(buffer, next));
 }
 
 void ap_builder_set_scope(ap_builder *builder, const char *scope) {

@@ -50,7 +50,8 @@ AP_NODISCARD ap_status ap_apply_placements(ap_program *program, MlirOperation fu
  * `result` null if the op stays as it is. */
 AP_NODISCARD ap_status ap_expand(ap_program *program, const ap_op *op, ap_expansion *out_expansion);
 
-/* Reshards what the function returns to the layouts in its type, and then updates that type. */
+/* Reshards what the function returns to the layouts in its type, and then updates that type.
+ * Likewise brings the next value of each buffer to the buffer's layout. */
 AP_NODISCARD ap_status ap_restore_result_layouts(ap_program *program, MlirOperation function);
 
 /* Gives every copy of a parameter on the param-grad list the sum of the copies' gradients. */

@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "dialects/access.h"
+#include "ir/buffers.h"
 #include "ir/placement.h"
 #include "passes/passes.h"
 
@@ -107,7 +108,25 @@ ap_status ap_expand(ap_program *program, const ap_op *op, ap_expansion *out_expa
   return AP_OK;
 }
 
+static ap_status restore_next_values(ap_program *program, MlirOperation update) {
+  ap_builder builder = ap_builder_at(program, update);
+  for (intptr_t i = 0; i < mlirOperationGetNumOperands(update); i += 2) {
+    const ap_type *stored = ap_type_of(&builder, mlirOperationGetOperand(update, i));
+    MlirValue next = ap_build_reshard(&builder, mlirOperationGetOperand(update, i + 1),
+                                      &stored->layout, "the next value of a buffer");
+    AP_TRY(builder.status);
+    mlirOperationSetOperand(update, i + 1, next);
+  }
+  return AP_OK;
+}
+
 ap_status ap_restore_result_layouts(ap_program *program, MlirOperation function) {
+  ap_operations updates = {0};
+  if (ap_function_progress(function) != AP_WRITTEN)
+    AP_TRY(ap_list_buffer_updates(program, function, &updates));
+  for (int64_t i = 0; i < updates.count; i++)
+    AP_TRY(restore_next_values(program, updates.items[i]));
+
   MlirOperation exit = ap_return_of(function);
   MlirType signature = mlirTypeAttrGetValue(ap_get(function, "function_type"));
   for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++) {

@@ -45,14 +45,18 @@ AP_NODISCARD ap_status ap_builder_finish_module(ap_builder *builder, ap_error *e
 
 typedef enum ap_argument_kind {
   AP_ARGUMENT_PLAIN,
-  AP_ARGUMENT_PARAM, /* trained */
-  AP_ARGUMENT_BATCH, /* its dim 0 is the batch */
+  AP_ARGUMENT_PARAM,  /* trained */
+  AP_ARGUMENT_BATCH,  /* its dim 0 is the batch */
+  AP_ARGUMENT_BUFFER, /* state that the program writes itself, with ap_build_update() */
 } ap_argument_kind;
 
 /* Both copy `name`. */
 MlirValue ap_build_argument(ap_builder *builder, const char *name, ap_argument_kind kind,
                             ap_dtype dtype, ap_dims shape);
 void ap_build_result(ap_builder *builder, const char *name, MlirValue value);
+/* Gives a buffer its value from the next step on, at most once. Every op of this step, also a later
+ * one, reads the old value. */
+void ap_build_update(ap_builder *builder, MlirValue buffer, MlirValue next);
 
 /* Names the module that the next ops come from, such as "model.layers.3". NULL for none. */
 void ap_builder_set_scope(ap_builder *builder, const char *scope);

@@ -1,4 +1,4 @@
-/* Ops that change a layout and keep the value, and the two that tie values to parameters. */
+/* Ops that change a layout and keep the value, and the two that tie values to arguments. */
 #include <math.h>
 
 #include "ir/ops/rows.h"

@@ -2,6 +2,7 @@
 #include <fnmatch.h>
 
 #include "base/unicode.h"
+#include "ir/buffers.h"
 #include "ir/marks.h"
 #include "ir/seeds.h"
 #include "passes/train/hyperparameters.h"
@@ -36,6 +37,35 @@ static ap_status check_name(ap_program *program, MlirOperation function, ap_side
   return AP_OK;
 }
 
+static ap_status check_buffer(ap_program *program, MlirOperation function, int64_t index,
+                              const ap_type *type) {
+  ap_error *err = &program->error;
+  MlirAttribute mark = ap_function_get(function, AP_ARGUMENTS, index, AP_BUFFER);
+  bool is_stored =
+      ap_argument_is(function, index, "ap.param") || ap_argument_is(function, index, "ap.state");
+  AP_TRY(check_mark(mark, AP_BUFFER, err));
+  if (!ap_is_set(mark) && !is_stored &&
+      ap_is_updated(program, mlirBlockGetArgument(ap_body_of(function), index)))
+    return ap_fail(err, AP_INVALID, "ap.update writes this argument, so mark it ap.buffer");
+  if (ap_is_set(mark) && (is_stored || ap_argument_is(function, index, "ap.batch")))
+    return ap_fail(err, AP_INVALID,
+                   "an ap.buffer cannot also be an ap.param, an ap.batch or an ap.state");
+  if (ap_is_set(mark) && type->layout.pending && type->layout.reduction != AP_SUM)
+    return ap_fail(err, AP_INVALID, "an ap.buffer can have a sum pending, but no max or min");
+  return AP_OK;
+}
+
+/* An output file holds results and buffers side by side. */
+static ap_status check_buffer_name(ap_program *program, MlirOperation function, int64_t index,
+                                   const ap_map *results) {
+  const char *name = ap_function_name(program, function, AP_ARGUMENTS, index);
+  if (!name)
+    return ap_out_of_memory(&program->error);
+  if (ap_map_find(results, name, strlen(name)))
+    return ap_fail(&program->error, AP_INVALID, "a buffer and a result are both named '%s'", name);
+  return AP_OK;
+}
+
 static ap_status check_argument(ap_program *program, MlirOperation function, int64_t index,
                                 ap_map *names) {
   ap_error *err = &program->error;
@@ -52,7 +82,7 @@ static ap_status check_argument(ap_program *program, MlirOperation function, int
     return ap_fail(err, AP_INVALID, "an ap.param must be f32 or bf16");
   if (ap_is_set(batch) && (type->rank == 0 || ap_is_set(param)))
     return ap_fail(err, AP_INVALID, "an ap.batch needs a dim 0, and cannot be an ap.param");
-  return AP_OK;
+  return check_buffer(program, function, index, type);
 }
 
 static ap_status check_signature(ap_program *program, MlirOperation function) {
@@ -63,6 +93,10 @@ static ap_status check_signature(ap_program *program, MlirOperation function) {
                       check_argument(program, function, i, &arguments)));
   for (intptr_t i = 0; i < mlirOperationGetNumOperands(ap_return_of(function)); i++)
     AP_TRY(check_name(program, function, AP_RESULTS, i, &results));
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++)
+    if (ap_argument_is(function, i, AP_BUFFER))
+      AP_TRY(ap_located(program, mlirValueGetLocation(mlirBlockGetArgument(body, i)),
+                        check_buffer_name(program, function, i, &results)));
   return AP_OK;
 }
 

@@ -8,6 +8,7 @@
  * A sweep costs a constant for each op, and never makes the total worse. */
 #include <math.h>
 
+#include "ir/buffers.h"
 #include "ir/placement.h"
 #include "ir/route.h"
 #include "passes/layout/graph.h"
@@ -209,6 +210,16 @@ static void settle_argument(ap_graph_value *value) {
   }
 }
 
+/* A buffer that nothing reads is stored as its next value is split. */
+static void settle_unread_buffers(const ap_graph_op *update) {
+  for (int i = 0; i < update->op.num_operands; i += 2) {
+    ap_graph_value *buffer = update->values[i];
+    const ap_layout *next = &update->values[i + 1]->layout;
+    if (ap_is_free(buffer) && buffer->wants.count == 0 && next->mesh == buffer->layout.mesh)
+      buffer->layout = ap_layout_resolved(*next);
+  }
+}
+
 static ap_status record_placement(ap_program *program, const ap_graph_op *node) {
   const ap_op *op = &node->op;
   int num_tensors = op->num_operands + op->num_results;
@@ -228,6 +239,7 @@ static ap_status record_placement(ap_program *program, const ap_graph_op *node) 
 /* A value that is paired with an argument, as its gradient or its update, takes its splits. */
 static ap_status match_pairs(ap_program *program, const ap_graph_op *node) {
   ap_builder builder = ap_builder_at(program, node->op.handle);
+  mlirOperationRemoveAttributeByName(node->op.handle, ap_ref(AP_RUNS_ON));
   for (int i = 1; i < node->op.num_operands; i += 2) {
     ap_layout layout = node->values[i - 1]->layout;
     if (node->op.def->form == AP_FORM_PARAM_GRAD)
@@ -273,6 +285,9 @@ AP_DEFINE_PASS(ap_propagate) {
     for (int64_t i = 0; i < graph.num_ops; i++)
       AP_TRY(place(program, &graph.ops[s % 2 ? graph.num_ops - 1 - i : i], sweeps[s]));
 
+  for (int64_t i = 0; i < graph.num_ops; i++)
+    if (graph.ops[i].op.num_results == 0 && ap_updates_buffers(program, graph.ops[i].op.handle))
+      settle_unread_buffers(&graph.ops[i]);
   for (int64_t i = 0; i < graph.num_arguments; i++) {
     ap_graph_value *argument = graph.arguments[i];
     if (ap_is_free(argument))

@@ -1,12 +1,14 @@
 /* Mixed precision. Matrix products and attention read and write bf16, and so do the activations
  * that follow them. Weights stay f32 and are converted where a product reads them, so their
  * gradients and updates are f32; sums, norms and the loss keep their statistics in f32. */
+#include "ir/buffers.h"
 #include "passes/passes.h"
 
 typedef struct lowering {
   ap_program *program;
   ap_map lowered; /* the values that were f32 and are bf16 now */
   ap_map casts;   /* by value, dtype and chunk */
+  ap_map state;   /* the values that become part of a buffer's next value, element by element */
 } lowering;
 
 static bool is_lowered(const lowering *l, MlirValue value) {
@@ -44,6 +46,28 @@ static ap_status widen_operands(lowering *l, ap_builder *b, const ap_op *op) {
   return AP_OK;
 }
 
+/* A running average that was rounded to bf16 at every step would lose its small terms. */
+static ap_status find_state(lowering *l, const ap_operations *ops) {
+  ap_program *program = l->program;
+  for (int64_t i = ops->count - 1; i >= 0; i--) {
+    MlirOperation op = ops->items[i];
+    const ap_op_def *def = ap_row_of(program, op);
+    bool carries =
+        def && l->state.count > 0 &&
+        (def->form == AP_FORM_ELEMENTS || def->form == AP_FORM_VIEW ||
+         def->form == AP_FORM_RESHAPE || ap_changes_layout(def)) &&
+        ap_map_find(&l->state, (MlirValue[]){mlirOperationGetResult(op, 0)}, sizeof(MlirValue));
+    if (!carries && !ap_updates_buffers(program, op))
+      continue;
+    for (intptr_t j = 0; j < mlirOperationGetNumOperands(op); j++) {
+      MlirValue operand = mlirOperationGetOperand(op, j);
+      if (!ap_map_insert(&l->state, &program->arena, &operand, sizeof operand, 0, NULL))
+        return ap_out_of_memory(&program->error);
+    }
+  }
+  return AP_OK;
+}
+
 static bool is_read_as_scores(ap_program *program, MlirValue value, bool through_reshape) {
   AP_FOR_EACH_USE (use, value) {
     MlirOperation user = mlirOpOperandGetOwner(use);
@@ -65,6 +89,7 @@ static ap_status compute_wide(lowering *l, ap_builder *b, const ap_op *op) {
     const ap_type *type = op->tensors[op->num_operands + i];
     MlirValue result = mlirOperationGetResult(op->handle, i);
     if (type->dtype != AP_F32 || type->rank == 0 ||
+        ap_map_find(&l->state, &result, sizeof result) ||
         (op->def->amp == AP_AMP_MASKS && is_read_as_scores(l->program, result, true)))
       continue;
     MlirValue narrow = ap_build_cast(b, result, AP_BF16);
@@ -100,7 +125,7 @@ static ap_status lower_op(lowering *l, MlirOperation handle) {
   ap_builder b = ap_builder_at(program, handle);
   ap_op op;
   AP_TRY(ap_read_op(program, handle, &op));
-  if (stays_wide(&op))
+  if (stays_wide(&op) || ap_updates_buffers(program, handle))
     return widen_operands(l, &b, &op);
   if (op.num_results == 0)
     return ap_fail_at(program, b.location, "--amp must come before differentiation and partition");
@@ -145,6 +170,7 @@ AP_DEFINE_PASS(ap_amp) {
   lowering l = {.program = program};
   ap_operations ops;
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));
+  AP_TRY(find_state(&l, &ops));
   for (int64_t i = 0; i < ops.count - 1; i++)
     AP_TRY(lower_op(&l, ops.items[i]));
   return restore_results(&l, function);

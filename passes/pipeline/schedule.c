@@ -1,10 +1,12 @@
 /* Sorts the ops into jobs, and names the schedule that lowering will run them by.
  *
  * A job is the ops of one role and chunk. The transfers that bring it values from other meshes
- * become an inbound job before it, which both ends run at the same point of the step. */
+ * become an inbound job before it, which both ends run at the same point of the step. The updates
+ * of buffers come last of all, so that every op reads the old values. */
 #include <stdlib.h>
 
 #include "codegen/schedules.h"
+#include "ir/buffers.h"
 #include "passes/pipeline/pipeline.h"
 
 typedef struct sorted_op {
@@ -25,6 +27,44 @@ static ap_status put_off_weight_gradients(ap_program *program, const ap_operatio
   for (int64_t i = 0; i < ops->count; i++)
     if (ap_is_in(&set, ops->items[i]))
       ap_set_role(ops->items[i], AP_ROLE_WEIGHT_GRAD);
+  return AP_OK;
+}
+
+/* Lowering lets a collective write straight into the argument that it updates, and lets a reshape
+ * share its operand's bytes. Either would mix old values with new ones. */
+static bool needs_own_bytes(ap_program *program, MlirValue next) {
+  if (ap_has_form(program, ap_producer_of(next), AP_FORM_COLLECTIVE))
+    return true;
+  while (ap_has_form(program, ap_producer_of(next), AP_FORM_RESHAPE))
+    next = mlirOperationGetOperand(ap_producer_of(next), 0);
+  return !ap_producer_of(next).ptr;
+}
+
+/* A broadcast to the same shape is a copy. */
+static ap_status copy_next_values(ap_program *program, MlirOperation update) {
+  ap_builder b = ap_builder_at(program, update);
+  for (intptr_t i = 1; i < mlirOperationGetNumOperands(update); i += 2) {
+    MlirValue next = mlirOperationGetOperand(update, i);
+    if (!needs_own_bytes(program, next))
+      continue;
+    b.mesh = ap_type_of(&b, next)->layout.mesh;
+    next = AP_BUILD(&b, "ap.broadcast", AP_OPERANDS(next), .like = ap_type_of(&b, next));
+    AP_TRY(b.status);
+    mlirOperationSetOperand(update, i, next);
+  }
+  return AP_OK;
+}
+
+static ap_status put_off_buffer_updates(ap_program *program, MlirOperation function) {
+  ap_operations updates;
+  AP_TRY(ap_list_buffer_updates(program, function, &updates));
+  if (updates.count > 0)
+    ap_stamp_roles(program, function);
+  for (int64_t i = 0; i < updates.count; i++) {
+    ap_set_role(updates.items[i], AP_ROLE_OPTIMIZER);
+    AP_TRY(copy_next_values(program, updates.items[i]));
+    mlirOperationMoveBefore(updates.items[i], ap_return_of(function));
+  }
   return AP_OK;
 }
 
@@ -60,6 +100,7 @@ AP_DEFINE_PASS(ap_schedule_jobs) {
     return AP_OK;
   ap_operations ops;
   ap_chunk_meshes chunks;
+  AP_TRY(put_off_buffer_updates(program, function));
   AP_TRY(ap_read_chunks(program, function, &chunks));
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));
   ops.count--;

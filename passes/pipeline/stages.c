@@ -3,10 +3,13 @@
  * Chunks come from the meshes that the program is written on, or from --pipeline-axis, which makes
  * one mesh for each stage and deals the chunks round to them. Cheap ops that need no activation are
  * built again in each chunk that uses them, and an argument gets a copy on each mesh that reads it.
+ * The next value of a buffer is computed once and sent to each copy, so the copies never drift.
  */
 #include <inttypes.h>
 
 #include "base/checked.h"
+#include "dialects/access.h"
+#include "ir/buffers.h"
 #include "passes/pipeline/pipeline.h"
 
 enum { UNKNOWN = -1, MAX_REBUILT_DEPTH = 16 };
@@ -23,6 +26,8 @@ typedef struct staging {
   ap_map local;          /* by value and chunk, or by argument and mesh */
   ap_attributes copies;
 } staging;
+
+static bool is_update(const ap_graph_op *node) { return node->op.def->form == AP_FORM_UPDATE; }
 
 /* Where the user has placed things, only what needs no argument and has no layout may move. */
 static void find_rebuilt(staging *s) {
@@ -62,7 +67,8 @@ static ap_status find_model(staging *s, bool *is_model) {
     any |= sources[i] == FROM_BOTH;
   }
   for (int64_t i = 0; i < s->graph.num_ops; i++) {
-    is_model[i] = any ? sources[i] == FROM_BOTH : sources[i] != 0 && s->rebuilt_depth[i] == 0;
+    is_model[i] = !is_update(&s->graph.ops[i]) &&
+                  (any ? sources[i] == FROM_BOTH : sources[i] != 0 && s->rebuilt_depth[i] == 0);
     if (is_model[i])
       s->rebuilt_depth[i] = 0;
   }
@@ -116,6 +122,9 @@ static ap_status add_stage_meshes(staging *s, int64_t chunks_per_stage) {
 static void spread_chunks(staging *s, const bool *is_model) {
   for (int64_t i = s->graph.num_ops - 1; i >= 0; i--) {
     const ap_graph_op *node = &s->graph.ops[i];
+    for (int j = 1; is_update(node) && j < node->op.num_operands; j += 2)
+      if (node->values[j]->born >= 0 && is_model[node->values[j]->born])
+        s->chunks[i] = ap_max(s->chunks[i], s->chunks[node->values[j]->born]);
     if (s->chunks[i] == UNKNOWN)
       s->chunks[i] = s->meshes.count - 1;
     for (int j = 0; j < node->op.num_operands; j++) {
@@ -154,6 +163,7 @@ static ap_status move_to_stage(staging *s, MlirValue value, const ap_type *writt
 }
 
 static ap_status add_copy(staging *s, int64_t index, MlirValue *out_copy) {
+  static const char *const kinds[] = {"ap.param", "ap.batch", AP_BUFFER};
   ap_program *program = s->program;
   MlirValue original = s->graph.arguments[index]->handle;
   const char *name = ap_function_name(program, s->function, AP_ARGUMENTS, index);
@@ -164,9 +174,9 @@ static ap_status add_copy(staging *s, int64_t index, MlirValue *out_copy) {
       ap_named(program->context, "ap.name", ap_string_attr(program->context, name)),
       ap_named(program->context, "ap.copy", unit)};
   int count = 2;
-  if (s->graph.arguments[index]->is_param || ap_argument_is(s->function, index, "ap.batch"))
-    marks[count++] = ap_named(program->context,
-                              s->graph.arguments[index]->is_param ? "ap.param" : "ap.batch", unit);
+  for (int i = 0; i < AP_COUNT(kinds); i++)
+    if (count == 2 && ap_argument_is(s->function, index, kinds[i]))
+      marks[count++] = ap_named(program->context, kinds[i], unit);
   MlirAttribute group = ap_function_get(s->function, AP_ARGUMENTS, index, "ap.group");
   if (group.ptr)
     marks[count++] = ap_named(program->context, "ap.group", group);
@@ -233,7 +243,8 @@ static ap_status value_in(staging *s, const ap_graph_value *value, int64_t chunk
 static ap_status settle(staging *s, const ap_graph_op *node, MlirOperation op, int64_t chunk,
                         const ap_mesh *mesh) {
   MlirContext context = s->program->context;
-  for (int i = 0; i < node->op.num_operands; i++) {
+  /* An update does not make a stage hold the buffer. */
+  for (int i = is_update(node); i < node->op.num_operands; i += 1 + is_update(node)) {
     MlirValue operand;
     AP_TRY(value_in(s, node->values[i], chunk, mesh, &operand));
     mlirOperationSetOperand(op, i, operand);
@@ -247,15 +258,61 @@ static ap_status settle(staging *s, const ap_graph_op *node, MlirOperation op, i
   return AP_OK;
 }
 
+/* It runs with the optimizer, where a value may go to an earlier stage too. */
+static ap_status update_copy(staging *s, MlirOperation update, MlirValue copy, MlirValue next,
+                             const ap_mesh *mesh) {
+  ap_builder b = ap_builder_at(s->program, ap_return_of(s->function));
+  ap_builder_inherit(&b, update, AP_ROLE_OPTIMIZER);
+  AP_BUILD(&b, "ap.update", AP_OPERANDS(copy, next));
+  AP_TRY(b.status);
+  ap_set(ap_bridge_previous_op(b.before), AP_RUNS_ON,
+         mlirFlatSymbolRefAttrGet(s->program->context, ap_ref(mesh->name)));
+  return AP_OK;
+}
+
+/* A buffer that nothing reads lives on `own`, where its next value is. */
+static ap_status update_copies(staging *s, const ap_graph_op *node, int operand,
+                               const ap_mesh *own) {
+  const ap_graph_value *buffer = node->values[operand];
+  MlirValue next = mlirOperationGetOperand(node->op.handle, operand + 1), unused;
+  if (s->axis == UNKNOWN && ap_is_pinned(buffer))
+    return update_copy(s, node->op.handle, buffer->handle, next, buffer->layout.mesh);
+  if (!s->homes[mlirBlockArgumentGetArgNumber(buffer->handle)])
+    AP_TRY(argument_on(s, buffer, own, &unused));
+  for (int64_t i = 0; i < s->program->meshes.count; i++) {
+    const void *key[] = {buffer, s->program->meshes.items[i]};
+    const MlirValue *copy = ap_map_find(&s->local, key, sizeof key);
+    if (copy)
+      AP_TRY(update_copy(s, node->op.handle, *copy, next, s->program->meshes.items[i]));
+  }
+  return AP_OK;
+}
+
+static const ap_mesh *mesh_of(const staging *s, int64_t op) {
+  return s->axis == UNKNOWN ? s->graph.ops[op].mesh : s->meshes.items[s->chunks[op]];
+}
+
+static ap_status spread_updates(staging *s) {
+  for (int64_t i = 0; i < s->graph.num_ops; i++) {
+    const ap_graph_op *node = &s->graph.ops[i];
+    if (!is_update(node))
+      continue;
+    for (int j = 0; j < node->op.num_operands; j += 2)
+      AP_TRY(update_copies(s, node, j, mesh_of(s, i)));
+    mlirOperationDestroy(node->op.handle);
+  }
+  return AP_OK;
+}
+
 static ap_status rewrite(staging *s) {
   ap_program *program = s->program;
   for (int64_t chunk = 0; chunk < s->meshes.count; chunk++)
     for (int64_t i = 0; i < s->graph.num_ops; i++) {
       const ap_graph_op *node = &s->graph.ops[i];
       if (s->chunks[i] == chunk && s->rebuilt_depth[i] == 0)
-        AP_TRY(settle(s, node, node->op.handle, chunk,
-                      s->axis == UNKNOWN ? node->mesh : s->meshes.items[chunk]));
+        AP_TRY(settle(s, node, node->op.handle, chunk, mesh_of(s, i)));
     }
+  AP_TRY(spread_updates(s));
   for (int64_t i = 0; i < s->graph.num_arguments; i++)
     if (!s->homes[i])
       AP_TRY(move_to_stage(s, s->graph.arguments[i]->handle, s->graph.arguments[i]->type,
@@ -302,7 +359,8 @@ AP_DEFINE_PASS(ap_cut_stages) {
     return AP_OK;
   AP_FOR_EACH_OP (op, ap_body_of(function))
     if (ap_role_of(op) != AP_ROLE_FORWARD ||
-        (ap_row_of(program, op) && mlirOperationGetNumResults(op) == 0))
+        (ap_row_of(program, op) && mlirOperationGetNumResults(op) == 0 &&
+         !ap_updates_buffers(program, op)))
       return s.axis == UNKNOWN
                  ? AP_OK
                  : ap_fail(&program->error, AP_INVALID,

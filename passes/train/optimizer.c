@@ -1,10 +1,11 @@
 /* Appends gradient clipping and the update of each parameter on the param-grad list, with PyTorch's
  * arithmetic. State becomes further arguments, laid out like the gradient. A parameter with no
  * gradient is left alone: no decay, no state, no traffic. Under --amp, a step whose
- * gradients are not finite changes nothing. */
+ * gradients are not finite changes nothing, buffers included. */
 #include <math.h>
 
 #include "base/checked.h"
+#include "ir/buffers.h"
 #include "passes/train/hyperparameters.h"
 
 static const char norm_reason[] = "the gradients' norm";
@@ -147,6 +148,37 @@ static void build_norm(optimizer *o) {
   }
   for (int64_t i = 0; i < o->meshes.count; i++)
     use_square(o, o->meshes.items[i], total);
+}
+
+/* A mesh with buffers may have no parameter, and so no scalars of its own. */
+static MlirValue is_finite_on(optimizer *o, const ap_mesh *mesh) {
+  const mesh_scalars *s = ap_map_find(&o->by_mesh, &mesh, sizeof(const ap_mesh *));
+  return ap_build_reshard(&o->builder, (s ? s : o->meshes.items[0])->is_finite,
+                          &(ap_layout){.mesh = mesh}, norm_reason);
+}
+
+/* This comes before the parameters' updates, since a next value may read a parameter. */
+static ap_status keep_buffers_on_skip(optimizer *o) {
+  ap_builder *b = &o->builder;
+  ap_operations updates;
+  AP_TRY(ap_list_buffer_updates(o->program, o->function, &updates));
+  for (int64_t i = 0; i < updates.count; i++) {
+    MlirOperation op = updates.items[i];
+    ap_builder_inherit(b, op, AP_ROLE_OPTIMIZER);
+    for (intptr_t j = 0; j < mlirOperationGetNumOperands(op); j += 2) {
+      MlirValue old = mlirOperationGetOperand(op, j);
+      const ap_layout *stored = &ap_type_of(b, old)->layout;
+      b->mesh = stored->mesh;
+      MlirValue next = ap_build_select(b, is_finite_on(o, stored->mesh),
+                                       mlirOperationGetOperand(op, j + 1), old);
+      next = ap_build_reshard(b, next, stored, "the next value of a buffer");
+      AP_TRY(b->status);
+      mlirOperationSetOperand(op, j + 1, next);
+    }
+    ap_set_role(op, AP_ROLE_OPTIMIZER);
+    mlirOperationMoveBefore(op, b->before);
+  }
+  return AP_OK;
 }
 
 /* Counts a skipped step on every mesh, and gives the function one more result that reports it. */
@@ -315,6 +347,8 @@ AP_DEFINE_PASS(ap_optimize) {
       AP_TRY(add_entry(&o, op));
   if ((values->clip_norm > 0 || values->amp) && o.entries.count > 0)
     build_norm(&o);
+  if (values->amp && o.entries.count > 0)
+    AP_TRY(keep_buffers_on_skip(&o));
   for (int64_t i = 0; i < o.entries.count; i++)
     build_update(&o, &o.entries.items[i]);
   ap_attributes results = {0};

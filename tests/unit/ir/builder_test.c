@@ -51,6 +51,17 @@ START_TEST(names_marks_and_scopes_are_written) {
   ASSERT_WRITTEN("{dims = [0, 1], kind = \"mean\"}");
 }
 
+static MlirValue buffer(void) {
+  return ap_build_argument(b, "b", AP_ARGUMENT_BUFFER, AP_F32, AP_DIMS(4, 6));
+}
+
+START_TEST(a_buffer_is_marked_and_updated) {
+  ap_build_update(b, buffer(), x);
+  finish();
+  ASSERT_WRITTEN("%arg1: tensor<4x6xf32> {ap.buffer, ap.name = \"b\"}");
+  ASSERT_WRITTEN("ap.update %arg1, %arg0 :");
+}
+
 static void assert_type(MlirValue value, const char *expected) {
   ck_assert_msg(value.ptr, "no value for %s", expected);
   MlirType type = mlirValueGetType(value);
@@ -127,12 +138,27 @@ static const char *make_mistake(int index) {
   case 10:
     ap_build_concat(b, 0, NULL, 0);
     return "operands, not 0";
+  case 11:
+    ap_build_update(b, x, x);
+    return "needs an argument of the kind AP_ARGUMENT_BUFFER";
+  case 12:
+    ap_build_update(b, buffer(), ap_build_cast(b, x, AP_BF16));
+    return "'b' is 4x6xf32, but its next value is 4x6xbf16";
+  case 13: {
+    MlirValue twice = buffer();
+    ap_build_update(b, twice, x);
+    ap_build_update(b, twice, twice);
+    return "'b' has its next value already";
+  }
+  case 14:
+    ap_build_update(b, (MlirValue){0}, x);
+    return "null value";
   default:
     ap_build_result(b, "loss", (MlirValue){0});
     return "null value";
   }
 }
-enum { NUM_MISTAKES = 12 };
+enum { NUM_MISTAKES = 16 };
 
 START_TEST(the_first_mistake_is_reported) {
   const char *words = make_mistake(_i);
@@ -150,6 +176,7 @@ Suite *test_suite(void) {
   tcase_set_timeout(tests, 120);
   tcase_add_checked_fixture(tests, prepare, release);
   tcase_add_test(tests, names_marks_and_scopes_are_written);
+  tcase_add_test(tests, a_buffer_is_marked_and_updated);
   tcase_add_test(tests, every_function_infers_its_result);
   tcase_add_loop_test(tests, the_first_mistake_is_reported, 0, NUM_MISTAKES);
   suite_add_tcase(suite, tests);
