@@ -81,8 +81,45 @@ static ap_status fold_round(ap_program *program, MlirOperation function, bool me
   return AP_OK;
 }
 
+static bool add_up_alike(MlirOperation a, MlirOperation b) {
+  intptr_t count = mlirOperationGetNumOperands(a);
+  bool alike = count == mlirOperationGetNumOperands(b) &&
+               mlirAttributeEqual(ap_get(a, "kind"), ap_get(b, "kind"));
+  for (intptr_t i = 0; alike && i < count; i++)
+    alike = mlirValueEqual(mlirOperationGetOperand(a, i), mlirOperationGetOperand(b, i));
+  return alike;
+}
+
+/* Where twins were terms, their totals are now twins too, and a term can go into only one. */
+static ap_status merge_totals(ap_program *program, MlirOperation function) {
+  ap_map seen = {0};
+  for (MlirOperation op = mlirBlockGetFirstOperation(ap_body_of(function)), next; op.ptr;
+       op = next) {
+    next = mlirOperationGetNextInBlock(op);
+    if (!ap_has_form(program, op, AP_FORM_ACCUMULATE))
+      continue;
+    MlirValue term = mlirOperationGetOperand(op, 0);
+    MlirOperation *twin =
+        ap_map_insert(&seen, &program->arena, &term, sizeof term, sizeof *twin, NULL);
+    if (!twin)
+      return ap_out_of_memory(&program->error);
+    if (twin->ptr && add_up_alike(*twin, op)) {
+      mlirValueReplaceAllUsesOfWith(mlirOperationGetResult(op, 0),
+                                    mlirOperationGetResult(*twin, 0));
+      mlirOperationDestroy(op);
+    } else {
+      *twin = op;
+    }
+  }
+  return AP_OK;
+}
+
 AP_DEFINE_PASS(ap_fold_reshard) {
   (void)options;
   AP_TRY(fold_round(program, function, false));
-  return fold_round(program, function, true);
+  AP_TRY(fold_round(program, function, true));
+  AP_FOR_EACH_OP (op, ap_body_of(function))
+    if (ap_is_function(op) && ap_get(op, "ap.micro_batches").ptr)
+      AP_TRY(merge_totals(program, op));
+  return AP_OK;
 }
