@@ -2,6 +2,7 @@ subdir('unit')
 subdir('lit')
 subdir('gpu')
 subdir('e2e')
+subdir('structure')
 subdir('install')
 subdir('fuzz')
 
