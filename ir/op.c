@@ -20,10 +20,7 @@ const ap_op_def *ap_step_row(const ap_op_table *table, ap_step_kind kind) {
   return NULL;
 }
 
-const ap_op_def *ap_row_of(ap_program *program, MlirOperation handle) {
-  if (!handle.ptr)
-    return NULL;
-  MlirIdentifier name = mlirOperationGetName(handle);
+static const ap_op_def *row_named(ap_program *program, MlirIdentifier name) {
   bool added = true;
   const ap_op_def **known = ap_map_insert(&program->rows, &program->arena, &name, sizeof name,
                                           sizeof(const ap_op_def *), &added);
@@ -32,6 +29,16 @@ const ap_op_def *ap_row_of(ap_program *program, MlirOperation handle) {
   if (known)
     *known = def;
   return def;
+}
+
+const ap_op_def *ap_row_of(ap_program *program, MlirOperation handle) {
+  if (!handle.ptr)
+    return NULL;
+  MlirIdentifier name = mlirOperationGetName(handle);
+  struct ap_recent_row *recent = &program->recent_rows[(uintptr_t)name.ptr % AP_RECENT_ROWS];
+  if (recent->name.ptr != name.ptr)
+    *recent = (struct ap_recent_row){name, row_named(program, name)};
+  return recent->def;
 }
 
 bool ap_only_moves_or_casts(const ap_op *op) {

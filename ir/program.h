@@ -6,7 +6,7 @@
 #include "base/map.h"
 #include "ir/op_table.h"
 
-enum { AP_MAX_MESHES = 4096 };
+enum { AP_MAX_MESHES = 4096, AP_RECENT_ROWS = 127 };
 
 typedef struct ap_program {
   ap_arena arena;
@@ -16,6 +16,10 @@ typedef struct ap_program {
   AP_VEC(const ap_mesh *) meshes;
   int64_t total_span;
   ap_map meshes_by_name, types, type_handles, rows, signatures, routes;
+  struct ap_recent_row {
+    MlirIdentifier name;
+    const struct ap_op_def *def;
+  } recent_rows[AP_RECENT_ROWS]; /* in front of `rows`, since passes ask for every op's */
   ap_error error;
   MlirLocation error_location;
 } ap_program;

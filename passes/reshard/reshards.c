@@ -3,9 +3,10 @@
 ap_status ap_list_reshards(ap_program *program, MlirOperation parent, ap_operations *reshards) {
   AP_FOR_EACH_BLOCK (block, parent)
     AP_FOR_EACH_OP (op, block) {
-      if (ap_has_form(program, op, AP_FORM_RESHARD))
+      const ap_op_def *def = ap_row_of(program, op);
+      if (def && def->form == AP_FORM_RESHARD)
         AP_TRY_PUSH(&program->arena, reshards, &program->error, op);
-      else if (!ap_is_module(op))
+      else if (!def && !ap_is_module(op))
         AP_TRY(ap_list_reshards(program, op, reshards));
     }
   return AP_OK;
