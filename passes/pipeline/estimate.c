@@ -14,7 +14,7 @@ static double block_flops(const ap_op *product) {
   ap_factors kept = 0;
   ap_describe_rule(product, 0, &rule);
   for (int dim = 0; dim < ap_result_of(product)->rank; dim++)
-    kept |= rule.dims[product->num_operands][dim];
+    kept |= rule.dims[2][dim];
   double flops = 2 * (double)ap_type_block_elements(ap_result_of(product));
   for (int dim = 0; dim < product->tensors[0]->rank; dim++)
     if (rule.dims[0][dim] & ~kept)

@@ -69,14 +69,14 @@ static ap_status release(ap_ordering *o, reserve *r, double seconds, ap_operatio
 }
 
 /* What one collective leaves over serves the next, as the gather after sequence parallelism's
- * reduce-scatter, unless a product comes first. */
+ * reduce-scatter, unless other heavy work comes first. */
 static ap_status sink_weight_gradients(ap_ordering *o, ap_operations *job) {
   ap_operations order = {0};
   reserve r = {0};
   for (int64_t i = 0; i < job->count; i++) {
     MlirOperation op = job->items[i];
     bool is_product = ap_is_product(o, op);
-    if (is_product && r.is_left_over)
+    if (r.is_left_over && (is_product || ap_has_form(o->program, op, AP_FORM_KERNEL)))
       AP_TRY(release(o, &r, INFINITY, &order));
     bool waits = ap_is_in(&o->weight_gradients, op) &&
                  (ap_must_wait(o, &r.values, op) || (is_product && collective_is_near(o, job, i)));
@@ -164,6 +164,44 @@ static ap_status split_off_updates(ap_ordering *o, ap_operations *job, ap_operat
   return AP_OK;
 }
 
+static ap_status append_with_sources(ap_ordering *o, ap_map *put_off, MlirOperation op,
+                                     ap_operations *order) {
+  for (intptr_t i = 0; i < mlirOperationGetNumOperands(op); i++) {
+    MlirOperation source = ap_producer_of(mlirOperationGetOperand(op, i));
+    bool *is_due = ap_map_find(put_off, &source, sizeof source);
+    if (is_due && !*is_due) {
+      *is_due = true;
+      AP_TRY(append_with_sources(o, put_off, source, order));
+    }
+  }
+  AP_TRY_APPEND(o, order, op);
+  return AP_OK;
+}
+
+/* Sums over the micro-batches stand in the order of the backward pass. They are reduced in the
+ * order that the optimizer reads them, or its first op would wait for them all. */
+static ap_status reduce_on_demand(ap_ordering *o, ap_operations *job) {
+  ap_operations order = {0};
+  ap_map put_off = {0};
+  for (int64_t i = 0; i < job->count; i++) {
+    MlirOperation op = job->items[i];
+    bool waits = ap_has_form(o->program, op, AP_FORM_ACCUMULATE) ||
+                 (ap_is_collective(o, op) &&
+                  ap_is_in(&put_off, ap_producer_of(mlirOperationGetOperand(op, 0))));
+    if (!waits)
+      AP_TRY(append_with_sources(o, &put_off, op, &order));
+    else if (!ap_map_insert(&put_off, &o->program->arena, &op, sizeof op, sizeof(bool), NULL))
+      return ap_out_of_memory(&o->program->error);
+  }
+  for (int64_t i = 0; i < job->count; i++) {
+    const bool *is_due = ap_map_find(&put_off, &job->items[i], sizeof(MlirOperation));
+    if (is_due && !*is_due)
+      AP_TRY_APPEND(o, &order, job->items[i]);
+  }
+  *job = order;
+  return AP_OK;
+}
+
 static ap_status order_prologue(ap_ordering *o, ap_operations job, ap_operations *order) {
   ap_operations fetching = {0};
   AP_TRY(ap_split_off_fetches(o, &job, &fetching));
@@ -174,6 +212,8 @@ static ap_status order_prologue(ap_ordering *o, ap_operations job, ap_operations
 static ap_status order_optimizer(ap_ordering *o, ap_operations job, ap_operations *order) {
   ap_operations updates = {0};
   AP_TRY(split_off_updates(o, &job, &updates));
+  if (o->has_streams)
+    AP_TRY(reduce_on_demand(o, &job));
   AP_TRY(ap_bucket_late(o, &job, true, order));
   return ap_bucket_late(o, &updates, true, order);
 }
