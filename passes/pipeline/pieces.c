@@ -109,10 +109,13 @@ static ap_status find_terms(const cutter *c, cut *k, MlirValue value, bool *out_
   if (!*out_found)
     return AP_OK;
   AP_TRY(ap_read_op(c->ordering->program, producer, &op));
-  if (!op.def->adds)
+  if (!op.def->adds) {
     *out_found = k->num_products < MAX_PRODUCTS &&
-                 follow_rows(&op, op.num_operands, k->dim, &k->products[k->num_products++]);
-  for (int i = 0; op.def->adds && *out_found && i < op.num_operands; i++)
+                 follow_rows(&op, op.num_operands, k->dim, &k->products[k->num_products]);
+    k->num_products += *out_found;
+    return AP_OK;
+  }
+  for (int i = 0; *out_found && i < op.num_operands; i++)
     AP_TRY(find_terms(c, k, mlirOperationGetOperand(producer, i), out_found));
   return AP_OK;
 }
@@ -178,7 +181,8 @@ static ap_status find_cut(const cutter *c, MlirOperation handle, cut *k) {
     return find_users(c, k);
   bool found;
   AP_TRY(find_terms(c, k, mlirOperationGetOperand(handle, 0), &found));
-  k->num_products *= found;
+  if (!found)
+    k->num_products = 0;
   return AP_OK;
 }
 
