@@ -16,6 +16,7 @@ typedef long long ap_i64;
 /* Keeps gcc from merging two turns of an outer loop, after which it gathers adjacent elements. */
 #define AP_KEEP_TURNS_APART __asm__ volatile("")
 #define ap_sqrt __builtin_sqrtf
+#define ap_prefetch(place) __builtin_prefetch(place, 0, 2)
 #define ap_exchange(place, value) __atomic_exchange_n(place, value, __ATOMIC_RELAXED)
 #if defined(__FMA__) || defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
 #define ap_fma __builtin_fmaf
@@ -30,6 +31,7 @@ typedef long long ap_i64;
 #define AP_KEEP_TURNS_APART
 float sqrtf(float), fmaf(float, float, float);
 #define ap_sqrt sqrtf
+#define ap_prefetch(place) (void)(place)
 #define ap_fma fmaf
 AP_INLINE ap_i64 ap_exchange(ap_i64 *place, ap_i64 value) {
   ap_i64 old = *place;

@@ -152,6 +152,13 @@ AP_INLINE void ap_join_rows(ap_window *window, ap_i64 width) {
     window->columns *= window->rows, window->rows = 1;
 }
 
+/* A processor does not foresee rows that lie pages apart. This asks for the one a tile later. */
+AP_INLINE void ap_prefetch_ahead(const ap_window *window) {
+  ap_i64 size = window->is_bf16 ? 2 : 4, first = (window->first + 32 * window->row_stride) * size;
+  for (ap_i64 at = 0; window->row_stride > window->columns && at < window->columns * size; at += 64)
+    ap_prefetch((const char *)window->tensor + first + at);
+}
+
 /* Fills `to`, `height` rows of `width`, with the window times `scale`, and zeros around it. */
 AP_SHARED_CODE void ap_read_tile(float *to, ap_i64 height, ap_i64 width, ap_window from,
                                  float scale) {
@@ -159,6 +166,7 @@ AP_SHARED_CODE void ap_read_tile(float *to, ap_i64 height, ap_i64 width, ap_wind
     ap_clear(to, height * width);
   ap_join_rows(&from, width);
   for (ap_i64 row = 0; row < from.rows; row++, to += width, from.first += from.row_stride) {
+    ap_prefetch_ahead(&from);
     if (from.is_bf16)
       AP_FOR_LANES(i, 0, from.columns) to[i] = ap_get(1, from.tensor, from.first + i) * scale;
     else
@@ -169,6 +177,7 @@ AP_SHARED_CODE void ap_read_tile(float *to, ap_i64 height, ap_i64 width, ap_wind
 AP_SHARED_CODE void ap_write_rows(ap_window to, const float *from, ap_i64 width, float scale) {
   ap_join_rows(&to, width);
   for (ap_i64 row = 0; row < to.rows; row++, from += width, to.first += to.row_stride) {
+    ap_prefetch_ahead(&to);
     if (to.is_bf16)
       AP_FOR_LANES(i, 0, to.columns) ap_put(1, to.tensor, to.first + i, from[i] * scale);
     else
