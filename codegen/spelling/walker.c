@@ -172,13 +172,15 @@ static void write_sink(ap_walker *k, int index, const char *column, const char *
             ap_say_element(k, sink->access.buffer, k->loops->nodes[sink->node].dtype, value));
 }
 
+static bool is_float_sum(ap_accumulator accumulator) {
+  return accumulator.reduction == AP_SUM && ap_dtype_is_float(accumulator.dtype);
+}
+
 /* Where a thread's lanes all add to one compensated sum, one of them is enough to normalize it. */
 static void write_lane_sink(ap_walker *k, int index, const char *slot) {
   const ap_sink *sink = &k->loops->sinks[index];
-  const ap_accumulator *a =
-      sink->accumulator < 0 ? NULL : &k->loops->accumulators[sink->accumulator];
-  if (a && a->reduction == AP_SUM && ap_dtype_is_float(a->dtype) && k->w->idiom->has_threads &&
-      !k->loops->reduced_rows)
+  if (k->w->idiom->has_threads && !k->loops->reduced_rows && sink->accumulator >= 0 &&
+      is_float_sum(k->loops->accumulators[sink->accumulator]))
     ap_write_combine(k, sink->accumulator, slot, ap_say(k->w, "v%d, lane == 0", sink->node));
   else
     write_sink(k, index, "column", slot);

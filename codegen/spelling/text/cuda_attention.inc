@@ -1,6 +1,6 @@
-/* Attention in tiles. A block of 16 x 16 threads holds one tile of scores in registers, 4 x 4 in
- * each thread, and passes the operands through two tiles of shared memory. It sums CHUNKS tiles of
- * the result's depth; a deeper result takes several blocks, each for one slab of it.
+/* Attention without tensor cores, in tiles. A block of 16 x 16 threads holds one tile of scores in
+ * registers, 4 x 4 in each thread, and passes the operands through two tiles of shared memory. It
+ * sums CHUNKS tiles of the result's depth; a deeper result takes several blocks, each for one slab.
  *
  * Padding the rows spreads the threads' 16-byte reads over all the banks. */
 struct alignas(16) ap_quad {
@@ -192,10 +192,11 @@ template <typename T, int CHUNKS> AP_INLINE void ap_attend(const ap_attention *a
       ap_sum_rows<T, CHUNKS>(a, tiles, scores, v, at.column, sums);
     }
     const ap_rows out = ap_rows_of(a->out, at.plane, a->queries, at.row);
+    float *const lse = (float *)a->lse + at.plane * a->queries + at.row;
     AP_FOR_4(i) {
       total[i] = ap_row_sum(total[i]);
       if (at.column == 0 && ap_patch_column(0) == 0 && ap_patch_row(i) < out.count)
-        ((float *)a->lse)[at.plane * a->queries + at.row + ap_patch_row(i)] = top[i] + ap_log(total[i]);
+        lse[ap_patch_row(i)] = top[i] + ap_log(total[i]);
       AP_FOR_CHUNKS(chunk) AP_FOR_4(j) sums[chunk][i][j] *= ap_inverse(total[i]);
     }
     ap_write_sums<T, CHUNKS>(a, out, at.column, sums, 1.0f);
@@ -222,7 +223,8 @@ AP_INLINE void ap_find_facts(const ap_attention *a, ap_tile *tiles, ap_share at,
       const ap_quad y = ap_read_quad<T>(a, dout, row, column);
       AP_FOR_4(j) delta = ap_fma(x.lanes[j], y.lanes[j], delta);
     }
-    const float lse = row < out.count ? ((const float *)a->lse)[at.plane * a->queries + at.row + row] : 0.0f;
+    const ap_i64 query = at.plane * a->queries + at.row + row;
+    const float lse = row < out.count ? ((const float *)a->lse)[query] : 0.0f;
     facts[i] = {ap_shift(lse), 1.0f, ap_row_sum(delta)};
     is_coarse |= ap_is_coarse(facts[i].shift);
   }

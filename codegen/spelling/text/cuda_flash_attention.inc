@@ -101,8 +101,8 @@ AP_INLINE void ap_flash_scores(const ap_attention *a, ap_place<TRANSPOSED> at,
   }
 }
 
-/* What dropout multiplies a weight by. A query beyond the end draws as the last does, which needs no
- * branch. */
+/* What dropout multiplies a weight by. A query beyond the end draws as the last does, which needs
+ * no branch. */
 template <bool TRANSPOSED>
 AP_INLINE float ap_flash_factor(const ap_attention *a, ap_place<TRANSPOSED> at, int n, int e) {
   if (!a->has_dropout)
