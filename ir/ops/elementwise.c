@@ -228,7 +228,7 @@ static int silu_grad_element(ap_element *e, const ap_op *op, const ap_index *at)
   int grad = ap_element_read_broadcast(e, op, 0, at);
   int x = ap_element_read_broadcast(e, op, 1, at);
   return ap_element_formula(e, ap_result_of(op)->dtype, AP_ARGS(grad, x, sigmoid(e, x)),
-                            "$0 * $2 * (1.0f + $1 * (1.0f - $2))");
+                            "$0 * $2 * ap_fma($1, 1.0f - $2, 1.0f)");
 }
 
 static int sigmoid_element(ap_element *e, const ap_op *op, const ap_index *at) {
@@ -238,8 +238,8 @@ static int sigmoid_element(ap_element *e, const ap_op *op, const ap_index *at) {
 
 /* (1 + tanh(u)) / 2 is the sigmoid of 2u, where u = sqrt(2 / pi) (x + 0.044715 x^3). */
 static int gelu_tanh_gate(ap_element *e, int x) {
-  return sigmoid(
-      e, ap_element_formula(e, AP_F32, AP_ARGS(x), "$0 * (1.59576912f + 0.0713548163f * $0 * $0)"));
+  return sigmoid(e, ap_element_formula(e, AP_F32, AP_ARGS(x),
+                                       "$0 * ap_fma(0.0713548163f * $0, $0, 1.59576912f)"));
 }
 
 static int gelu_tanh_element(ap_element *e, const ap_op *op, const ap_index *at) {
@@ -253,7 +253,7 @@ static int gelu_tanh_grad_element(ap_element *e, const ap_op *op, const ap_index
   int x = ap_element_read_broadcast(e, op, 1, at);
   return ap_element_formula(
       e, ap_result_of(op)->dtype, AP_ARGS(grad, x, gelu_tanh_gate(e, x)),
-      "$0 * $2 * (1.0f + $1 * (1.0f - $2) * (1.59576912f + 0.214064449f * $1 * $1))");
+      "$0 * $2 * ap_fma($1 * (1.0f - $2), ap_fma(0.214064449f * $1, $1, 1.59576912f), 1.0f)");
 }
 
 static const char *const comparisons[] = {"eq", "ne", "lt", "le", "gt", "ge", NULL};
@@ -310,8 +310,8 @@ const ap_op_def ap_elementwise_rows[] = {
     BINARY("silu_grad", .shape = float_binary_shape, .rule = ap_linear_rule,
            .element = silu_grad_element),
     BINARY("gelu_grad", .shape = float_binary_shape, .rule = ap_linear_rule,
-           .formula = "$0 * (0.5f * (1.0f + ap_erf($1 * 0.70710678f)) + "
-                      "$1 * 0.39894228f * ap_exp(-0.5f * $1 * $1))"),
+           .formula = "$0 * ap_fma($1 * 0.39894228f, ap_exp(-0.5f * $1 * $1), "
+                      "ap_fma(0.5f, ap_erf($1 * 0.70710678f), 0.5f))"),
     BINARY("gelu_tanh_grad", .shape = float_binary_shape, .rule = ap_linear_rule,
            .element = gelu_tanh_grad_element),
     UNARY("exp", .gradient = exp_gradient, .formula = "ap_exp($0)"),
