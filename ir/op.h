@@ -153,6 +153,8 @@ typedef struct ap_op_def {
   bool adds;     /* the sum of its two operands */
   bool converts; /* its operand in another dtype */
   bool permutes; /* its operand with the dims in the order of its `perm` */
+  bool slices;   /* the box of its operand from its `starts` on */
+  bool joins;    /* its operands one after another along its `dim` */
   bool looks_up; /* the rows of its first operand that its second names */
   bool scatters; /* the gradient of such a table, from that of the rows and from the ids */
 

@@ -276,7 +276,8 @@ const ap_op_def ap_view_rows[] = {
      .rule = window_rule,
      .gradient = slice_gradient,
      .element = slice_element,
-     .resize = slice_resize},
+     .resize = slice_resize,
+     .slices = true},
     {.name = "ap.pad",
      .form = AP_FORM_VIEW,
      AP_TAKES(1),
@@ -293,6 +294,7 @@ const ap_op_def ap_view_rows[] = {
      .shape = concat_shape,
      .rule = window_rule,
      .gradient = concat_gradient,
-     .element = concat_element},
+     .element = concat_element,
+     .joins = true},
     {0},
 };
