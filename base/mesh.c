@@ -151,6 +151,17 @@ ap_axis_set ap_mesh_wide_axes(const ap_mesh *mesh) {
   return wide;
 }
 
+ap_status ap_mesh_copy(const ap_mesh *mesh, ap_arena *arena, ap_error *err, ap_mesh *out_copy) {
+  *out_copy = *mesh;
+  bool copied = (out_copy->name = ap_arena_string(arena, mesh->name, strlen(mesh->name)));
+  for (int axis = 0; copied && axis < mesh->num_axes; axis++)
+    copied = (out_copy->axis_names[axis] =
+                  ap_arena_string(arena, mesh->axis_names[axis], strlen(mesh->axis_names[axis])));
+  if (copied && mesh->ranks)
+    copied = (out_copy->ranks = ap_arena_copy(arena, mesh->ranks, mesh->size, sizeof(int64_t)));
+  return copied ? ap_mesh_finish(out_copy, mesh->size, arena, err) : ap_out_of_memory(err);
+}
+
 bool ap_mesh_same_grid(const ap_mesh *a, const ap_mesh *b) {
   if (a == b)
     return true;

@@ -63,6 +63,9 @@ typedef struct ap_mesh {
 /* Checks the given fields and derives the rest. `num_ranks` is the length of `ranks`, if any. */
 AP_NODISCARD ap_status ap_mesh_finish(ap_mesh *mesh, int64_t num_ranks, ap_arena *arena,
                                       ap_error *err);
+/* With its names and ranks, in `arena`. */
+AP_NODISCARD ap_status ap_mesh_copy(const ap_mesh *mesh, ap_arena *arena, ap_error *err,
+                                    ap_mesh *out_copy);
 
 /* -1 if there is no such axis. */
 int ap_mesh_axis(const ap_mesh *mesh, const char *name, size_t length);

@@ -1,6 +1,8 @@
-/* Turns each group into what a rank is asked to do: launches, a matrix product or a collective. */
+/* Turns each group into what a rank is asked to do: launches, a library call or a collective. */
+#include "base/checked.h"
 #include "base/hash.h"
 #include "codegen/loops.h"
+#include "ir/call.h"
 #include "ir/element.h"
 #include "runtime/plan/collective.h"
 
@@ -9,6 +11,7 @@ static ap_status add_scratch(ap_schedule *s, ap_action *action, int64_t bytes) {
     return AP_OK;
   ap_use *use = &action->uses[action->num_uses++];
   AP_TRY(ap_add_storage(s, bytes, NULL, &use->storage));
+  use->bytes.extent = bytes;
   use->storage->is_per_micro_batch = ap_origin_of(action->origin).micro.ptr;
   return AP_OK;
 }
@@ -47,17 +50,27 @@ static ap_status find_kernels(ap_schedule *s, const ap_launches *launches, spell
   return AP_OK;
 }
 
-static ap_status add_launches(ap_schedule *s, ap_action action, const spelled *launches) {
-  AP_TRY(add_scratch(s, &action, launches->scratch_bytes));
-  if (action.num_uses > AP_MAX_KERNEL_BUFFERS || action.num_cuts > AP_MAX_KERNEL_CUTS)
+static ap_status name_kernels(ap_schedule *s, ap_action *action, const int64_t *kernels,
+                              int count) {
+  if (action->num_uses > AP_MAX_KERNEL_BUFFERS || action->instruction.num_cuts > AP_MAX_KERNEL_CUTS)
     return ap_fail(s->err, AP_INVALID, "its kernel is over the limit of %d tensors or %d cuts",
                    AP_MAX_KERNEL_BUFFERS, AP_MAX_KERNEL_CUTS);
+  action->instruction.kernels =
+      (ap_numbers){count, ap_arena_copy(s->arena, kernels, count, sizeof *kernels)};
+  return action->instruction.kernels.items ? AP_OK : ap_out_of_memory(s->err);
+}
+
+/* The first launch stands for all in the figures. */
+static ap_status add_launches(ap_schedule *s, ap_action action, const spelled *launches) {
+  AP_TRY(add_scratch(s, &action, launches->scratch_bytes));
   /* A later launch would read what an earlier one had overwritten. */
   for (int i = 0; launches->count > 1 && i < action.num_uses; i++)
     memset(action.uses[i].donors, 0, sizeof action.uses[i].donors);
   for (int i = 0; i < launches->count; i++) {
-    action.kernel = launches->kernels[i];
+    AP_TRY(name_kernels(s, &action, &launches->kernels[i], 1));
     AP_TRY_PUSH(s->arena, &s->actions, s->err, action);
+    action.instruction.kernel_bytes = 0;
+    action.instruction.refusal = NULL;
   }
   return AP_OK;
 }
@@ -68,7 +81,7 @@ static ap_status add_loops(ap_schedule *s, const ap_group *group, ap_arena *scra
   ap_launches launches;
   action.meshes[0] = action.meshes[1] = group->rows->layout.mesh;
   AP_TRY(ap_build_loops(s, group, scratch, &action, &loops));
-  if (action.num_uses == action.num_read)
+  if (action.num_uses == action.instruction.num_read)
     return AP_OK;
 
   ap_text key = {0};
@@ -81,18 +94,37 @@ static ap_status add_loops(ap_schedule *s, const ap_group *group, ap_arena *scra
   if (!known)
     return ap_out_of_memory(s->err);
   if (added) {
-    AP_TRY(ap_spelling_of(s->target)->loops(&loops, scratch, s->err, &launches));
+    AP_TRY(ap_spelling_of(s->options.target)->loops(&loops, scratch, s->err, &launches));
     AP_TRY(find_kernels(s, &launches, known));
   }
   return add_launches(s, action, known);
 }
 
-static ap_status add_own_kernel(ap_schedule *s, const ap_op *op, ap_arena *scratch,
-                                ap_action action) {
+/* An op's tensors as its action uses them. */
+typedef struct tensor_list {
+  int count, num_read;
+  ap_strided_value items[AP_MAX_TENSORS + 1];
+} tensor_list;
+
+static void list_tensors(const ap_schedule *s, const ap_op *op, tensor_list *list) {
+  const ap_value *first = ap_result_value(s, op, 0);
+  list->count = 0;
+  for (int i = 0; i < op->num_operands; i++)
+    list->items[list->count++] = ap_strided_value_of(s, ap_operand_value(s, op, i));
+  if (first->bias)
+    list->items[list->count++] = ap_strided_value_of(s, first->bias);
+  list->num_read = list->count;
+  for (int i = 0; i < op->num_results; i++)
+    list->items[list->count++] =
+        ap_strided_value_of(s, first->written_as ? first->written_as : ap_result_value(s, op, i));
+}
+
+static ap_status spell_own_kernel(ap_schedule *s, const ap_op *op, const tensor_list *tensors,
+                                  ap_arena *scratch, ap_action *action, spelled *out_spelled) {
   if (!op->def->kernel)
     return ap_fail(s->err, AP_INVALID,
                    "'%s' cannot run: it was declared without a formula or a kernel", op->def->name);
-  const ap_spelling *spelling = ap_spelling_of(s->target);
+  const ap_spelling *spelling = ap_spelling_of(s->options.target);
   ap_element element;
   ap_own_kernel kernel = {0};
   ap_launches launches;
@@ -100,32 +132,84 @@ static ap_status add_own_kernel(ap_schedule *s, const ap_op *op, ap_arena *scrat
   op->def->kernel(&element, op, &kernel);
   if (element.failed)
     return ap_out_of_memory(s->err);
-  action.num_cuts = (int)element.cuts.count;
-  action.cuts = element.cuts.items;
+  action->instruction.num_cuts = (int)element.cuts.count;
+  action->instruction.cuts = element.cuts.items;
+  for (int i = 0; i < tensors->count; i++) {
+    if (!ap_checked_add(action->instruction.kernel_bytes, action->uses[i].bytes.extent,
+                        &action->instruction.kernel_bytes))
+      action->instruction.kernel_bytes = INT64_MAX;
+    if (kernel.kind == AP_OWN_ATTENTION && ap_takes_strided(op, i))
+      memcpy(&kernel.attention.orders[i], tensors->items[i].order, sizeof(ap_dim_order));
+  }
   if (kernel.kind == AP_OWN_ATTENTION)
     AP_TRY(spelling->attention(&kernel.attention, scratch, s->err, &launches));
   else if (kernel.kind == AP_OWN_SCATTER)
     AP_TRY(spelling->scatter(&kernel.scatter, scratch, s->err, &launches));
   else
     AP_TRY(spelling->slices(&kernel.slices, scratch, s->err, &launches));
-  spelled found;
-  AP_TRY(find_kernels(s, &launches, &found));
-  return add_launches(s, action, &found);
+  return find_kernels(s, &launches, out_spelled);
 }
 
-static ap_status add_product(ap_schedule *s, const ap_op *op, ap_action action) {
+/* The request of a product that does more than its op says. */
+static void add_epilogue(const ap_value *result, ap_call_request *request) {
+  char *letters = request->letters[AP_MATMUL_BIAS];
+  if (result->bias) {
+    memcpy(request->letters[AP_MATMUL_BIAS + 1], letters, sizeof *request->letters);
+    memmove(letters, letters + strlen(letters) - 1, 2);
+  }
+  if (result->written_as && result->written_as->op->def->form == AP_FORM_ACCUMULATE) {
+    request->numbers[AP_MATMUL_ACCUMULATES] = true;
+    request->num_numbers = AP_MATMUL_NUMBERS;
+  }
+}
+
+static ap_status add_call(ap_schedule *s, const tensor_list *tensors,
+                          const ap_call_request *request, const spelled *fallback,
+                          ap_action action) {
+  ap_instruction *call = &action.instruction;
   ap_text spec = {0};
-  op->def->spec(op, &spec);
-  action.opcode = AP_OP_MATMUL;
-  action.spec = ap_text_finish(&spec, s->arena);
-  return action.spec && AP_PUSH(s->arena, &s->actions, action) ? AP_OK : ap_out_of_memory(s->err);
+  for (int i = 0; i < tensors->count; i++) {
+    ap_text_puts(&spec, i == 0 ? "" : i == tensors->num_read ? "->" : ",");
+    for (int dim = 0; dim < action.uses[i].type->rank; dim++)
+      ap_text_append(&spec, &request->letters[i][tensors->items[i].order[dim]], 1);
+  }
+  call->opcode = AP_OP_CALL;
+  call->name = request->name;
+  call->spec = ap_text_finish(&spec, s->arena);
+  call->numbers =
+      (ap_numbers){request->num_numbers, ap_arena_copy(s->arena, request->numbers,
+                                                       request->num_numbers, sizeof(int64_t))};
+  if (!call->spec || !call->numbers.items)
+    return ap_out_of_memory(s->err);
+  AP_TRY(add_scratch(s, &action, ap_max(request->workspace_bytes, fallback->scratch_bytes)));
+  AP_TRY(name_kernels(s, &action, fallback->kernels, fallback->count));
+  AP_TRY_PUSH(s->arena, &s->actions, s->err, action);
+  return AP_OK;
+}
+
+static ap_status add_call_or_kernel(ap_schedule *s, const ap_op *op, const tensor_list *tensors,
+                                    ap_arena *scratch, ap_action action) {
+  ap_call_request request = {.on_cuda = s->options.target == AP_TARGET_CUDA,
+                             .deterministic = s->options.deterministic};
+  spelled kernels = {0};
+  if (op->def->call)
+    op->def->call(op, &request);
+  if (op->def->kernel || !request.name)
+    AP_TRY(spell_own_kernel(s, op, tensors, scratch, &action, &kernels));
+  action.instruction.refusal = request.refusal;
+  if (!request.name)
+    return add_launches(s, action, &kernels);
+  add_epilogue(ap_result_value(s, op, 0), &request);
+  return add_call(s, tensors, &request, &kernels, action);
 }
 
 static ap_status add_collective(ap_schedule *s, const ap_op *op, ap_action action) {
   const ap_type *from = op->tensors[0], *to = op->tensors[1];
-  action.opcode = AP_OP_COLLECTIVE;
   ap_step_match(op->def->step, from, to, &action.step);
-  if (action.step.kind == AP_STEP_ALL_REDUCE)
+  action.instruction.opcode = AP_OP_COLLECTIVE;
+  action.instruction.collective = action.step.kind;
+  if (action.step.kind == AP_STEP_ALL_REDUCE && ap_is_whole(&action.uses[0]) &&
+      ap_is_whole(&action.uses[1]))
     action.uses[1].donors[0] = action.uses[0].storage;
   AP_TRY(add_scratch(s, &action, ap_collective_scratch_bytes(action.step.kind, from, to)));
   AP_TRY_PUSH(s->arena, &s->actions, s->err, action);
@@ -135,30 +219,31 @@ static ap_status add_collective(ap_schedule *s, const ap_op *op, ap_action actio
 static ap_status add_group(ap_schedule *s, const ap_group *group, ap_arena *scratch,
                            const ap_routine *routine) {
   const ap_op *op = group->op;
-  ap_action action = {.opcode = AP_OP_LAUNCH, .origin = group->origin, .routine = routine};
+  ap_action action = {
+      .instruction.opcode = AP_OP_LAUNCH, .origin = group->origin, .routine = routine};
   if (!op)
     return add_loops(s, group, scratch, action);
+  tensor_list tensors;
+  list_tensors(s, op, &tensors);
   action.meshes[0] = op->tensors[0]->layout.mesh;
   action.meshes[1] = ap_result_of(op)->layout.mesh;
-  action.num_read = op->num_operands;
-  action.num_uses = op->num_operands + op->num_results;
+  action.instruction.num_read = tensors.num_read;
+  action.num_uses = tensors.count;
   AP_TRY_NEW(s->arena, action.uses, action.num_uses + 1, s->err);
-  for (int i = 0; i < action.num_uses; i++) {
-    const ap_value *value = i < op->num_operands ? ap_operand_value(s, op, i)
-                                                 : ap_result_value(s, op, i - op->num_operands);
-    action.uses[i] = (ap_use){.storage = value->storage, .type = value->type};
-  }
-  if (op->def->form == AP_FORM_CONTRACT)
-    return add_product(s, op, action);
-  return op->def->is_step ? add_collective(s, op, action) : add_own_kernel(s, op, scratch, action);
+  for (int i = 0; i < action.num_uses; i++)
+    action.uses[i] = ap_use_of(tensors.items[i].stored);
+  return op->def->is_step ? add_collective(s, op, action)
+                          : add_call_or_kernel(s, op, &tensors, scratch, action);
 }
 
 static void mark_buckets(ap_schedule *s) {
   for (int64_t i = s->actions.count - 2; i >= 0; i--) {
     ap_action *action = &s->actions.items[i], *next = action + 1;
-    if (action->opcode == AP_OP_COLLECTIVE && next->opcode == AP_OP_COLLECTIVE &&
-        action->routine == next->routine && ap_in_one_bucket(action->origin, next->origin))
-      action->rest_of_bucket = next->rest_of_bucket + 1;
+    action->instruction.joins_next = action->instruction.opcode == AP_OP_COLLECTIVE &&
+                                     next->instruction.opcode == AP_OP_COLLECTIVE &&
+                                     action->routine == next->routine &&
+                                     ap_in_one_bucket(action->origin, next->origin);
+    action->rest_of_bucket = action->instruction.joins_next ? next->rest_of_bucket + 1 : 0;
   }
 }
 
@@ -171,7 +256,7 @@ ap_status ap_list_actions(ap_schedule *s) {
     if (!routine)
       return ap_out_of_memory(s->err);
     if (added)
-      routine->first = s->actions.count;
+      *routine = (ap_routine){.id = s->routines.count - 1, .first = s->actions.count};
     ap_arena scratch = {0};
     ap_status status = add_group(s, group, &scratch, routine);
     ap_arena_release(&scratch);

@@ -1,6 +1,7 @@
 /* Lists the tensors that a plan is fed and gives. */
 #include "codegen/schedule.h"
 #include "ir/seeds.h"
+#include "runtime/plan/query.h"
 
 static ap_status bind(ap_schedule *s, const char *name, ap_binding_role role, ap_value *value) {
   if (!name)
@@ -12,13 +13,15 @@ static ap_status bind(ap_schedule *s, const char *name, ap_binding_role role, ap
 
 static ap_status bind_argument(ap_schedule *s, int64_t index) {
   MlirOperation function = s->function;
-  ap_binding_role role = ap_argument_is(function, index, "ap.state")   ? AP_BINDING_STATE
-                         : ap_argument_is(function, index, "ap.param") ? AP_BINDING_PARAM
-                                                                       : AP_BINDING_INPUT;
+  ap_binding_role role = ap_argument_is(function, index, "ap.state")    ? AP_BINDING_STATE
+                         : ap_argument_is(function, index, "ap.param")  ? AP_BINDING_PARAM
+                         : ap_argument_is(function, index, "ap.buffer") ? AP_BINDING_BUFFER
+                                                                        : AP_BINDING_INPUT;
   ap_value *value = ap_value_of(s, mlirBlockGetArgument(ap_body_of(function), index));
   if (role == AP_BINDING_INPUT && value->storage->is_updated)
-    return ap_fail_at(s->program, mlirValueGetLocation(value->handle),
-                      "ap.update writes this argument, which is neither ap.param nor ap.state");
+    return ap_fail_at(
+        s->program, mlirValueGetLocation(value->handle),
+        "ap.update writes this argument, which is not marked ap.buffer, ap.param or ap.state");
   AP_TRY(bind(s, ap_function_name(s->program, function, AP_ARGUMENTS, index), role, value));
 
   ap_binding *binding = &s->bindings.items[s->bindings.count - 1].binding;
@@ -30,14 +33,14 @@ static ap_status bind_argument(ap_schedule *s, int64_t index) {
   return AP_OK;
 }
 
-/* An output file holds results, parameters and gradients side by side. */
+/* An output file holds results, parameters, buffers and gradients side by side. */
 static ap_status check_output_names(ap_schedule *s) {
   ap_map names = {0};
   for (int64_t i = 0; i < s->bindings.count; i++) {
     const ap_binding *binding = &s->bindings.items[i].binding;
     if (binding->role == AP_BINDING_INPUT || binding->role == AP_BINDING_STATE ||
         binding->role == AP_BINDING_SKIPPED ||
-        (binding->role == AP_BINDING_PARAM && ap_argument_is(s->function, i, "ap.copy")))
+        (ap_role_is_held(binding->role) && ap_argument_is(s->function, i, "ap.copy")))
       continue;
     const char *name = ap_arena_printf(s->arena, "%s%s", binding->name,
                                        binding->role == AP_BINDING_GRADIENT ? ".grad" : "");

@@ -4,10 +4,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "base/hash.h"
 #include "codegen/plan_names.h"
-
-enum { MAX_FIELDS = 8 };
+#include "runtime/plan/instructions.h"
+#include "runtime/plan/job_loops.h"
+#include "runtime/plan/query.h"
 
 typedef struct field {
   const char *name;
@@ -23,9 +23,8 @@ typedef struct emitter {
   MlirBlock program;
   MlirOperation first_job;
   ap_map buffers; /* by place and type */
-  ap_map bodies;  /* by what a job does: the number of the first job to do it */
   int64_t num_jobs;
-  MlirOperation *calls; /* by action: the latest op that does it */
+  int64_t *first_jobs; /* by body: 1 + the number of the job op that has its instructions, or 0 */
 } emitter;
 
 static MlirAttribute number(const emitter *e, int64_t value) {
@@ -53,13 +52,17 @@ static MlirOperationState start_op(const char *name, MlirLocation location) {
   return mlirOperationStateGet(ap_ref(name), location);
 }
 
+static void set_fields(MlirOperation op, const field *fields) {
+  for (; fields->name; fields++)
+    if (fields->value.ptr)
+      mlirOperationSetInherentAttributeByName(op, ap_ref(fields->name), fields->value);
+}
+
 /* Fields that are given in the state pass through a dictionary, which the context keeps for good.
  */
 static MlirOperation create(MlirOperationState state, const field *fields) {
   MlirOperation op = mlirOperationCreate(&state);
-  for (; fields->name; fields++)
-    if (fields->value.ptr)
-      mlirOperationSetInherentAttributeByName(op, ap_ref(fields->name), fields->value);
+  set_fields(op, fields);
   return op;
 }
 
@@ -91,7 +94,7 @@ static ap_status type_attr(const emitter *e, const ap_type *type, MlirAttribute 
 
 static ap_status emit_binding(const emitter *e, const ap_bound *bound) {
   const ap_binding *binding = &bound->binding;
-  bool is_fed = binding->role == AP_BINDING_INPUT || binding->role == AP_BINDING_PARAM;
+  bool is_fed = ap_role_is_held(binding->role) && binding->role != AP_BINDING_STATE;
   bool is_float = ap_dtype_is_float(bound->value->type->dtype);
   MlirAttribute type, none = mlirAttributeGetNull();
   AP_TRY(type_attr(e, bound->value->type, &type));
@@ -120,32 +123,43 @@ static void emit_kernel(const emitter *e, int64_t index) {
                        {"shared_bytes", unless_zero(e, kernel->shared_bytes)})));
 }
 
-/* The far side of a collective has no bytes. */
-static ap_range place_of(const ap_span *span) {
-  return span ? (ap_range){span->owner->offset, span->bytes} : (ap_range){AP_CONTROL_BYTES, 0};
+/* The far side of a collective has no bytes. The type is left for the caller. */
+static ap_buffer place_of(const emitter *e, const ap_use *use) {
+  const ap_span *span = e->timeline->spans[use->storage->id];
+  if (!span)
+    return (ap_buffer){0};
+  span = span->owner;
+  ap_buffer place = {.offset = span->offset + use->bytes.offset, .bytes = use->bytes.extent};
+  if (span->storage->is_argument) {
+    place.space = AP_SPACE_HELD;
+    place.index = span->storage->argument;
+  } else if (span->ring) {
+    place.space = AP_SPACE_RING;
+    place.index = span->ring->index;
+  }
+  return place;
 }
 
-static ap_status emit_buffer(emitter *e, ap_range place, const ap_type *type, int64_t binding,
+static ap_status emit_buffer(emitter *e, const ap_use *use, int64_t binding,
                              MlirValue *out_buffer) {
-  struct {
-    ap_range place;
-    const ap_type *type;
-  } key = {place, type};
+  ap_buffer place = place_of(e, use);
+  int64_t key[] = {place.space, place.index, place.offset, place.bytes, (intptr_t)use->type};
   MlirValue *known =
-      ap_map_insert(&e->buffers, &e->timeline->arena, &key, sizeof key, sizeof *known, NULL);
+      ap_map_insert(&e->buffers, &e->timeline->arena, key, sizeof key, sizeof *known, NULL);
   if (!known)
     return ap_out_of_memory(e->schedule->err);
   if (!known->ptr || binding != AP_NONE) {
-    MlirAttribute holds = mlirAttributeGetNull();
-    if (type)
-      AP_TRY(type_attr(e, type, &holds));
+    MlirAttribute holds = mlirAttributeGetNull(), none = holds;
+    if (use->type)
+      AP_TRY(type_attr(e, use->type, &holds));
     MlirOperationState state = start_op("plan.buffer", e->location);
     mlirOperationStateAddResults(&state, 1, &e->buffer_type);
     MlirOperation op = create(
         state,
-        FIELDS({"offset", number(e, place.offset)}, {"bytes", number(e, place.extent)},
-               {"holds", holds},
-               {"binding", binding != AP_NONE ? number(e, binding) : mlirAttributeGetNull()}));
+        FIELDS({"offset", number(e, place.offset)}, {"bytes", number(e, place.bytes)},
+               {"ring", place.space == AP_SPACE_RING ? number(e, place.index) : none},
+               {"tensor", place.space == AP_SPACE_HELD ? number(e, place.index) : none},
+               {"holds", holds}, {"binding", binding != AP_NONE ? number(e, binding) : none}));
     mlirBlockInsertOwnedOperationBefore(e->program, e->first_job, op);
     *known = mlirOperationGetResult(op, 0);
   }
@@ -153,124 +167,153 @@ static ap_status emit_buffer(emitter *e, ap_range place, const ap_type *type, in
   return AP_OK;
 }
 
-static MlirAttribute cuts_attr(const emitter *e, const ap_action *action) {
+static MlirAttribute cuts_attr(const emitter *e, const ap_instruction *instruction,
+                               const ap_mesh *mesh) {
   MlirAttribute cuts[AP_MAX_KERNEL_CUTS];
-  for (int i = 0; i < action->num_cuts; i++) {
-    MlirAttribute pair[] = {number(e, action->cuts[i].size),
-                            ap_axes_attr(e->context, action->meshes[0], action->cuts[i].axes)};
+  for (int i = 0; i < instruction->num_cuts; i++) {
+    MlirAttribute pair[] = {number(e, instruction->cuts[i].size),
+                            ap_axes_attr(e->context, mesh, instruction->cuts[i].axes)};
     cuts[i] = mlirArrayAttrGet(e->context, 2, pair);
   }
-  return action->num_cuts ? mlirArrayAttrGet(e->context, action->num_cuts, cuts)
-                          : mlirAttributeGetNull();
+  return mlirArrayAttrGet(e->context, instruction->num_cuts, cuts);
 }
 
-static MlirOperation create_call(const emitter *e, const ap_moment *moment, MlirValue *buffers) {
-  const ap_action *action = moment->action;
-  bool on_gpu = e->schedule->target == AP_TARGET_CUDA;
-  int32_t sizes[] = {action->num_read, action->num_uses - action->num_read};
-  field fields[MAX_FIELDS] = {{"stream", word(e, ap_stream_names[moment->stream])},
-                              {"operandSegmentSizes", mlirDenseI32ArrayGet(e->context, 2, sizes)}};
-  ap_phrase name = {"plan.launch"};
-  if (action->opcode == AP_OP_LAUNCH) {
-    fields[2] = (field){"kernel", symbol(e, kernel_name(action->kernel).text)};
-    fields[3] = (field){"mesh", symbol(e, action->meshes[0]->name)};
-    fields[4] = (field){"cuts", cuts_attr(e, action)};
-  } else if (action->opcode == AP_OP_MATMUL) {
-    snprintf(name.text, sizeof name.text, "plan.%s.gemm", on_gpu ? "cublas" : "blas");
-    fields[2] = (field){"spec", word(e, action->spec)};
-  } else {
-    snprintf(name.text, sizeof name.text, "plan.%s.%s", on_gpu ? "nccl" : "host",
-             ap_step_name(action->step.kind));
-    fields[2] = (field){"axes", ap_axes_attr(e->context,
-                                             action->meshes[action->step.kind != AP_STEP_EXCHANGE],
-                                             action->step.group)};
-    fields[3] = (field){"joins_next", flag(e, action->rest_of_bucket > 0)};
+static MlirAttribute kernels_attr(const emitter *e, const ap_numbers *kernels) {
+  MlirAttribute symbols[AP_MAX_LAUNCHES];
+  for (int64_t i = 0; i < kernels->count; i++)
+    symbols[i] = symbol(e, kernel_name(kernels->items[i]).text);
+  return mlirArrayAttrGet(e->context, kernels->count, symbols);
+}
+
+/* Null for a field that is left out. */
+static MlirAttribute field_attr(const emitter *e, const ap_instruction *instruction,
+                                const ap_mesh *mesh, const ap_field *f) {
+  const void *value = (const char *)instruction + f->offset;
+  const ap_numbers *list = value;
+  MlirAttribute none = mlirAttributeGetNull();
+  switch (f->kind) {
+  case AP_FIELD_NUMBER:
+    return f->is_optional ? unless_zero(e, *(const int64_t *)value)
+                          : number(e, *(const int64_t *)value);
+  case AP_FIELD_FLAG:
+    return flag(e, *(const bool *)value);
+  case AP_FIELD_TEXT:
+    return *(const char *const *)value ? word(e, *(const char *const *)value) : none;
+  case AP_FIELD_NUMBERS:
+    return list->count > 0 ? mlirDenseI64ArrayGet(e->context, list->count, list->items) : none;
+  case AP_FIELD_KERNEL:
+    return symbol(e, kernel_name(list->items[0]).text);
+  case AP_FIELD_KERNELS:
+    return list->count > 0 ? kernels_attr(e, list) : none;
+  case AP_FIELD_MESH:
+    return symbol(e, mesh->name);
+  case AP_FIELD_CUTS:
+    return instruction->num_cuts > 0 ? cuts_attr(e, instruction, mesh) : none;
+  default:
+    return none;
   }
-  MlirOperationState state = start_op(name.text, mlirOperationGetLocation(action->origin));
-  mlirOperationStateAddOperands(&state, action->num_uses, buffers);
-  return create(state, fields);
 }
 
-/* Micro-batches repeat an action in other buffers, and a copy is much quicker than a new op. */
-static ap_status emit_call(emitter *e, MlirBlock job, const ap_moment *moment) {
-  const ap_action *action = moment->action;
-  MlirValue buffers[AP_MAX_KERNEL_BUFFERS];
-  for (int i = 0; i < action->num_uses; i++)
-    AP_TRY(emit_buffer(e, place_of(ap_span_at(e->timeline, moment, i)), action->uses[i].type,
-                       AP_NONE, &buffers[i]));
-  MlirOperation *call = &e->calls[action - e->schedule->actions.items];
-  if (call->ptr) {
-    *call = mlirOperationClone(*call);
-    mlirOperationSetOperands(*call, action->num_uses, buffers);
-  } else {
-    *call = create_call(e, moment, buffers);
+/* `state` has the operands and the location. */
+static MlirOperation emit_instruction(const emitter *e, MlirBlock job, MlirOperationState state,
+                                      const ap_instruction *instruction, const ap_mesh *mesh) {
+  const ap_instruction_def *def = ap_instruction_def_of(instruction);
+  state.name = ap_ref(def->ops[e->schedule->options.target]);
+  MlirOperation op =
+      create(state, FIELDS({"stream", word(e, ap_stream_names[instruction->stream])}));
+  for (const ap_field *f = def->fields; f->name; f++)
+    set_fields(op, FIELDS({f->name, field_attr(e, instruction, mesh, f)}));
+  mlirBlockAppendOwnedOperation(job, op);
+  return op;
+}
+
+static void emit_syncs(const emitter *e, MlirBlock job, const ap_syncs *syncs) {
+  for (int64_t i = 0; i < syncs->count; i++) {
+    const ap_sync *sync = &syncs->items[i];
+    emit_instruction(e, job, start_op("", e->location),
+                     &(ap_instruction){.opcode = sync->opcode,
+                                       .stream = sync->stream,
+                                       .event = sync->event,
+                                       .slots = sync->slots},
+                     NULL);
   }
-  mlirBlockAppendOwnedOperation(job, *call);
-  return AP_OK;
-}
-
-static void emit_event(const emitter *e, MlirBlock job, const char *name, int64_t event,
-                       ap_stream stream) {
-  mlirBlockAppendOwnedOperation(job, create(start_op(name, e->location),
-                                            FIELDS({"event", number(e, event)},
-                                                   {"stream", word(e, ap_stream_names[stream])})));
 }
 
 static ap_status emit_moment(emitter *e, MlirBlock job, const ap_moment *moment) {
-  if (moment->waits_for != AP_NONE)
-    emit_event(e, job, "plan.wait", moment->waits_for, AP_STREAM_COMPUTE);
-  if (moment->syncs) {
-    emit_event(e, job, "plan.record", 0, AP_STREAM_COMPUTE);
-    emit_event(e, job, "plan.wait", 0, moment->stream);
-  }
-  AP_TRY(emit_call(e, job, moment));
-  if (moment->event != AP_NONE)
-    emit_event(e, job, "plan.record", moment->event, moment->stream);
+  const ap_action *action = moment->action;
+  MlirValue buffers[AP_MAX_KERNEL_BUFFERS];
+  for (int i = 0; i < action->num_uses; i++)
+    AP_TRY(emit_buffer(e, &action->uses[i], AP_NONE, &buffers[i]));
+  emit_syncs(e, job, &moment->before);
+  ap_instruction instruction = action->instruction;
+  instruction.stream = moment->stream;
+  MlirOperationState state = start_op("", mlirOperationGetLocation(action->origin));
+  mlirOperationStateAddOperands(&state, action->num_uses, buffers);
+  MlirOperation op = emit_instruction(e, job, state, &instruction, action->meshes[0]);
+  int32_t sizes[] = {instruction.num_read, action->num_uses - instruction.num_read};
+  set_fields(op, FIELDS({"operandSegmentSizes", mlirDenseI32ArrayGet(e->context, 2, sizes)}));
+  /* Only for people: the runtime derives the group from the types. */
+  if (instruction.opcode == AP_OP_COLLECTIVE)
+    set_fields(op,
+               FIELDS({"axes", ap_axes_attr(e->context,
+                                            action->meshes[action->step.kind != AP_STEP_EXCHANGE],
+                                            action->step.group)}));
+  emit_syncs(e, job, &moment->after);
   return AP_OK;
 }
 
-/* Micro-batches that do the same in the same bytes share their instructions. */
-static ap_status find_equal_job(emitter *e, const ap_timeline_job *job, int64_t *out_number) {
-  ap_text summary = {0};
-  for (int64_t i = job->first; i < job->first + job->count; i++) {
-    const ap_moment *moment = &e->timeline->moments.items[i];
-    int64_t facts[] = {moment->action - e->schedule->actions.items, moment->waits_for,
-                       moment->syncs, moment->event};
-    ap_text_append(&summary, facts, sizeof facts);
-    for (int j = 0; j < moment->action->num_uses; j++) {
-      ap_range place = place_of(ap_span_at(e->timeline, moment, j));
-      ap_text_append(&summary, &place.offset, sizeof place.offset);
-    }
-  }
-  ap_digest digest = ap_digest_of(summary.data, summary.length);
-  bool added;
-  int64_t *first = summary.failed ? NULL
-                                  : ap_map_insert(&e->bodies, &e->timeline->arena, &digest,
-                                                  sizeof digest, sizeof *first, &added);
-  ap_text_release(&summary);
-  if (!first)
-    return ap_out_of_memory(e->schedule->err);
-  if (added)
-    *first = e->num_jobs;
-  *out_number = added || job->count == 0 ? AP_NONE : *first;
-  return AP_OK;
-}
-
-static ap_status emit_job(emitter *e, const ap_timeline_job *job) {
-  static const char *const kinds[AP_NUM_ROLES] = {"P", "F", "B", "W", "O"};
-  int64_t equal;
-  AP_TRY(find_equal_job(e, job, &equal));
-  MlirOperation op = create_with_body(
-      start_op("plan.job", e->location),
-      FIELDS({"kind", word(e, job->is_transfer ? "T" : kinds[job->job->key.role])},
-             {"micro_batch", number(e, job->job->micro_batch)},
-             {"chunk", number(e, job->job->key.chunk)},
-             {"repeats", equal != AP_NONE ? number(e, equal) : mlirAttributeGetNull()}));
+static void append_to_program(emitter *e, MlirOperation op) {
   mlirBlockAppendOwnedOperation(e->program, op);
   e->first_job = e->first_job.ptr ? e->first_job : op;
+}
+
+/* The `first` of these jobs is the number of their body. */
+static ap_status emit_job(emitter *e, const ap_job *job, MlirOperation loop) {
+  const ap_body *body = e->timeline->bodies.items[job->first];
+  int64_t *first_job = &e->first_jobs[job->first];
+  MlirOperation op = create_with_body(
+      start_op("plan.job", e->location),
+      FIELDS({"kind", word(e, (char[]){job->kind, 0})},
+             {"micro_batch", number(e, job->micro_batch)}, {"chunk", number(e, job->chunk)},
+             {"repeats",
+              *first_job && body->count > 0 ? number(e, *first_job - 1) : mlirAttributeGetNull()}));
+  if (loop.ptr)
+    mlirBlockAppendOwnedOperation(ap_body_of(loop), op);
+  else
+    append_to_program(e, op);
   e->num_jobs++;
-  for (int64_t i = job->first; equal == AP_NONE && i < job->first + job->count; i++)
+  if (*first_job)
+    return AP_OK;
+  *first_job = e->num_jobs;
+  for (int64_t i = body->first; i < body->first + body->count; i++)
     AP_TRY(emit_moment(e, ap_body_of(op), &e->timeline->moments.items[i]));
+  return AP_OK;
+}
+
+static ap_status emit_jobs(emitter *e) {
+  ap_timeline *t = e->timeline;
+  ap_job *jobs;
+  ap_job_loops loops;
+  AP_TRY_NEW(&t->arena, jobs, t->jobs.count, e->schedule->err);
+  for (int64_t i = 0; i < t->jobs.count; i++) {
+    const ap_body *body = t->jobs.items[i].body;
+    jobs[i] = (ap_job){"PFBWOT"[body->is_transfer ? AP_NUM_ROLES : body->key.role],
+                       t->jobs.items[i].micro_batch, body->key.chunk, body->order, body->count};
+  }
+  if (!ap_roll_jobs(jobs, t->jobs.count, &t->arena, &loops))
+    return ap_out_of_memory(e->schedule->err);
+  for (int64_t i = 0; i < loops.count; i++) {
+    const ap_job_loop *loop = &loops.items[i];
+    MlirOperation op = {0};
+    if (loop->turns > 1) {
+      op = create_with_body(
+          start_op("plan.loop", e->location),
+          FIELDS({"turns", number(e, loop->turns)}, {"step", number(e, loop->step)}));
+      append_to_program(e, op);
+    }
+    for (int64_t j = 0; j < loop->num_jobs; j++)
+      AP_TRY(emit_job(e, &loop->jobs[j], op));
+  }
   return AP_OK;
 }
 
@@ -288,16 +331,27 @@ static ap_status emit_program(emitter *e) {
                               {"arena_bytes", number(e, timeline->arena_bytes)}));
   insert_at_top(e, program);
   e->program = ap_body_of(program);
-  for (int64_t i = 0; i < s->bindings.count; i++) {
-    const ap_value *value = s->bindings.items[i].value;
-    MlirValue buffer;
-    if (timeline->spans[value->storage->id])
-      AP_TRY(
-          emit_buffer(e, place_of(timeline->spans[value->storage->id]), value->type, i, &buffer));
+  if (timeline->rings.count > 0)
+    mlirBlockAppendOwnedOperation(e->program,
+                                  create(start_op("plan.pool", e->location),
+                                         FIELDS({"offset", number(e, timeline->all_rings.offset)},
+                                                {"bytes", number(e, timeline->pool_bytes)})));
+  for (int64_t i = 0; i < timeline->rings.count; i++) {
+    const ap_ring *ring = &timeline->rings.items[i]->place;
+    mlirBlockAppendOwnedOperation(
+        e->program, create(start_op("plan.ring", e->location),
+                           FIELDS({"offset", ring->is_leased ? mlirAttributeGetNull()
+                                                             : number(e, ring->offset)},
+                                  {"slots", number(e, ring->slots)},
+                                  {"slot_bytes", number(e, ring->slot_bytes)})));
   }
-  for (int64_t i = 0; i < timeline->jobs.count; i++)
-    AP_TRY(emit_job(e, &timeline->jobs.items[i]));
-  return AP_OK;
+  for (int64_t i = 0; i < s->bindings.count; i++) {
+    ap_use use = ap_use_of(s->bindings.items[i].value);
+    MlirValue buffer;
+    if (timeline->spans[use.storage->id])
+      AP_TRY(emit_buffer(e, &use, i, &buffer));
+  }
+  return emit_jobs(e);
 }
 
 static emitter emitter_for(ap_schedule *s) {
@@ -308,12 +362,13 @@ static emitter emitter_for(ap_schedule *s) {
                    .buffer_type = mlirTypeParseGet(context, ap_ref("!plan.buffer"))};
 }
 
-ap_status ap_emit_shared(ap_schedule *s, bool allow_tf32) {
+ap_status ap_emit_shared(ap_schedule *s) {
   emitter e = emitter_for(s);
   insert_at_top(&e, create(start_op("plan.header", e.location),
-                           FIELDS({"target", word(&e, ap_target_names[s->target])},
+                           FIELDS({"target", word(&e, ap_target_names[s->options.target])},
                                   {"learning_rate", ap_get(s->function, "ap.learning_rate")},
-                                  {"tf32", flag(&e, allow_tf32)})));
+                                  {"tf32", flag(&e, s->options.allow_tf32)},
+                                  {"deterministic", flag(&e, s->options.deterministic)})));
   for (int64_t i = 0; i < s->bindings.count; i++)
     AP_TRY(emit_binding(&e, &s->bindings.items[i]));
   for (int64_t i = 0; i < s->kernels.count; i++)
@@ -324,6 +379,6 @@ ap_status ap_emit_shared(ap_schedule *s, bool allow_tf32) {
 ap_status ap_emit_program(ap_schedule *s, ap_timeline *timeline) {
   emitter e = emitter_for(s);
   e.timeline = timeline;
-  AP_TRY_NEW(&timeline->arena, e.calls, s->actions.count, s->err);
+  AP_TRY_NEW(&timeline->arena, e.first_jobs, timeline->bodies.count, s->err);
   return emit_program(&e);
 }

@@ -5,7 +5,7 @@
 #include "codegen/timeline.h"
 
 /* The header, the bindings and the kernels. */
-AP_NODISCARD ap_status ap_emit_shared(ap_schedule *schedule, bool allow_tf32);
+AP_NODISCARD ap_status ap_emit_shared(ap_schedule *schedule);
 /* The program of one kind of rank, whose buffers are placed. */
 AP_NODISCARD ap_status ap_emit_program(ap_schedule *schedule, ap_timeline *timeline);
 

@@ -4,6 +4,7 @@
  * same rows, have data in common, and need of each other only their own row. They share a loop too
  * if they need only their own element. So a norm is one kernel, and an AdamW update one loop. */
 #include "codegen/loops.h"
+#include "runtime/plan/query.h"
 
 /* A longer row is worth spreading over workers, which stages that wait for each other prevent. */
 enum { LONGEST_SERIAL_ROW = 1 << 14 };
@@ -11,8 +12,10 @@ enum { LONGEST_SERIAL_ROW = 1 << 14 };
 typedef struct fuser {
   ap_schedule *schedule;
   ap_job_key job;
-  int64_t added;  /* the ops whose terms have been added to their totals */
-  ap_group *open; /* NULL if the next stage starts a kernel */
+  int64_t added;              /* the ops whose terms have been added to their totals */
+  AP_VEC(ap_value *) put_off; /* terms that collectives are bringing */
+  int64_t num_overlapped;     /* of those: a product or the like has come since */
+  ap_group *open;             /* NULL if the next stage starts a kernel */
 } fuser;
 
 static bool same_dim(const ap_type *a, const ap_type *b, int dim) {
@@ -118,7 +121,9 @@ static ap_status append(fuser *f, ap_stage *stage, MlirOperation origin) {
     bool made_here = value->storage->writer == group;
     value->in_memory |= !made_here || (value->stage->is_loop && !value->stage->reduces &&
                                        value->stage->phase != stage->phase);
-    group->num_buffers += !made_here && !reads_of(group, value->storage).value;
+    ap_use use = ap_use_of(value);
+    group->num_buffers +=
+        !made_here && (!ap_is_whole(&use) || reads_of(group, value->storage).value != value);
   }
   group->num_buffers++;
   stage->target->storage->writer = group;
@@ -169,7 +174,7 @@ static ap_status protect_outputs(fuser *f) {
   for (int64_t i = 0; i < s->bindings.count; i++) {
     ap_bound *bound = &s->bindings.items[i];
     ap_value *original = bound->value;
-    if (bound->binding.role < AP_BINDING_RESULT)
+    if (ap_role_is_held(bound->binding.role))
       continue;
     if (original->storage->is_updated) {
       AP_TRY_NEW(s->arena, bound->value, 1, s->err);
@@ -190,7 +195,7 @@ static ap_status add_op(fuser *f, const ap_op *op) {
   case AP_FORM_ELEMENTS:
   case AP_FORM_VIEW: {
     ap_value *result = ap_result_value(s, op, 0);
-    return result->is_stored
+    return result->is_stored && !result->needs_no_stage
                ? add_stage(f, (ap_stage){.target = result, .source = result}, op->handle)
                : AP_OK;
   }
@@ -218,9 +223,12 @@ static ap_status add_op(fuser *f, const ap_op *op) {
     return AP_OK;
   default:
     for (int i = 0; i < op->num_operands; i++)
-      AP_TRY(check_current(s, ap_operand_value(s, op, i), op->handle));
+      AP_TRY(
+          check_current(s, ap_strided_value_of(s, ap_operand_value(s, op, i)).stored, op->handle));
+    f->num_overlapped = op->def->is_step ? f->num_overlapped : f->put_off.count;
     ap_storage *written = ap_result_value(s, op, 0)->storage;
-    written->is_overwritten = written->is_argument;
+    if (written)
+      written->is_overwritten = written->is_argument;
     AP_TRY(start_group(f, op->handle));
     f->open->op = op;
     f->open = NULL;
@@ -228,13 +236,45 @@ static ap_status add_op(fuser *f, const ap_op *op) {
   }
 }
 
-/* A term is added as soon as it exists, in its own job, so that it can be freed. */
+static ap_status add_term(fuser *f, ap_value *term) {
+  return add_stage(f, (ap_stage){.target = term->total, .source = term, .accumulates = true},
+                   term->op->handle);
+}
+
+static ap_status add_put_off_terms(fuser *f, int64_t count) {
+  for (int64_t i = 0; i < f->put_off.count; i++)
+    if (i < count)
+      AP_TRY(add_term(f, f->put_off.items[i]));
+    else
+      f->put_off.items[i - count] = f->put_off.items[i];
+  f->put_off.count -= count;
+  f->num_overlapped = 0;
+  return AP_OK;
+}
+
+static bool is_from_collective(const ap_schedule *s, const ap_value *value) {
+  while (value->op && value->op->def->form == AP_FORM_RESHAPE)
+    value = ap_operand_value(s, value->op, 0);
+  for (int i = 0; !value->is_stored && i < value->num_leaves; i++)
+    if (is_from_collective(s, value->leaves[i]))
+      return true;
+  return value->op && value->op->def->form == AP_FORM_COLLECTIVE;
+}
+
+/* A term is added as soon as it exists, in its own job, so that it can be freed. On a GPU, one that
+ * a collective brings is put off until the next layer's are on their way, or compute would wait. */
 static ap_status add_terms(fuser *f, const ap_op *op) {
+  ap_schedule *s = f->schedule;
   for (int i = 0; i < op->num_results; i++) {
-    ap_value *term = ap_result_value(f->schedule, op, i);
-    if (term->total)
-      AP_TRY(add_stage(f, (ap_stage){.target = term->total, .source = term, .accumulates = true},
-                       op->handle));
+    ap_value *term = ap_result_value(s, op, i);
+    if (!term->total)
+      continue;
+    if (s->options.target != AP_TARGET_CUDA || !is_from_collective(s, term)) {
+      AP_TRY(add_term(f, term));
+      continue;
+    }
+    AP_TRY(add_put_off_terms(f, f->num_overlapped));
+    AP_TRY_PUSH(s->arena, &f->put_off, s->err, term);
   }
   return AP_OK;
 }
@@ -248,8 +288,10 @@ ap_status ap_fuse(ap_schedule *schedule) {
     if (ap_compare_jobs(&job, &f.job) < 0)
       return ap_fail_at(schedule->program, mlirOperationGetLocation(op->handle),
                         "this op comes after those of a later job");
-    if (ap_compare_jobs(&job, &f.job) > 0)
+    if (ap_compare_jobs(&job, &f.job) > 0) {
+      AP_TRY(add_put_off_terms(&f, f.put_off.count));
       f.open = NULL;
+    }
     f.job = job;
     AP_TRY(add_op(&f, op));
     /* A bucket's members must stay next to each other. */
@@ -258,5 +300,5 @@ ap_status ap_fuse(ap_schedule *schedule) {
     for (; f.added <= i; f.added++)
       AP_TRY(add_terms(&f, &schedule->ops[f.added]));
   }
-  return AP_OK;
+  return add_put_off_terms(&f, f.put_off.count);
 }

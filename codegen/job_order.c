@@ -50,10 +50,17 @@ static int64_t ready_time(const simulation *s, const lane *l, ap_stage_job job) 
 
 static ap_status add_job(ap_schedule *s, ap_job_key key, const ap_mesh *mesh, int64_t micro_batch,
                          int64_t time) {
-  ap_timed_job job = {
-      ap_map_find(&s->routines, &key, sizeof key), key, mesh, micro_batch, time, s->jobs.count};
+  bool added;
+  ap_routine *routine =
+      ap_map_insert(&s->routines, s->arena, &key, sizeof key, sizeof *routine, &added);
+  if (!routine)
+    return ap_out_of_memory(s->err);
+  if (added)
+    routine->id = s->routines.count - 1;
+  routine->is_run = true;
+  ap_timed_job job = {routine, key, mesh, micro_batch, time, s->jobs.count};
   bool is_piped = !ap_runs_once(key.role) && !key.is_inbound;
-  if (job.routine || is_piped)
+  if (routine->count > 0 || is_piped)
     AP_TRY_PUSH(s->arena, &s->jobs, s->err, job);
   return AP_OK;
 }
@@ -146,9 +153,6 @@ static int by_time(const void *left, const void *right) {
 
 /* Ops that were given a job by hand may name one that the schedule does not have. */
 static ap_status check_all_run(ap_schedule *s) {
-  for (int64_t i = 0; i < s->jobs.count; i++)
-    if (s->jobs.items[i].routine)
-      s->jobs.items[i].routine->is_run = true;
   for (int64_t i = 0; i < s->actions.count; i++)
     if (!s->actions.items[i].routine->is_run)
       return ap_fail_at(s->program, mlirOperationGetLocation(s->actions.items[i].origin),

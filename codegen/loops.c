@@ -1,5 +1,7 @@
 #include "codegen/loops.h"
 
+#include <math.h>
+
 #include "ir/element.h"
 
 /* With more pieces than this, the rest of a concat is chosen element by element. */
@@ -42,9 +44,12 @@ static int note_load(walker *w, ap_value *value, const ap_index *at) {
   return ap_element_node(&w->element, (ap_node){.kind = AP_NODE_ACCUMULATOR, .dtype = type->dtype});
 }
 
-static int buffer_of(const ap_action *action, const ap_storage *storage) {
+static int buffer_of(const ap_action *action, const ap_value *value) {
+  ap_use use = ap_use_of(value);
   int buffer = 0;
-  while (buffer < action->num_uses && action->uses[buffer].storage != storage)
+  while (buffer < action->num_uses &&
+         (action->uses[buffer].storage != use.storage ||
+          memcmp(&action->uses[buffer].bytes, &use.bytes, sizeof use.bytes) != 0))
     buffer++;
   return buffer;
 }
@@ -54,8 +59,7 @@ static int load(walker *w, const ap_value *value, const ap_index *at) {
   if (maker && (maker->reduces || !maker->is_loop || maker->phase == w->stage->phase))
     return maker->node;
   w->pass.reads_earlier_stores |= maker != NULL;
-  ap_access access =
-      ap_element_access(&w->element, buffer_of(w->action, value->storage), value->type, at);
+  ap_access access = ap_element_access(&w->element, buffer_of(w->action, value), value->type, at);
   return ap_element_node(
       &w->element, (ap_node){.kind = AP_NODE_LOAD, .dtype = value->type->dtype, .access = access});
 }
@@ -95,6 +99,13 @@ static int read_value(walker *w, ap_value *value, const ap_index *at) {
     return read_through_reshape(w, value->op, at);
   if (!value->is_stored)
     return compute(w, value, at);
+  if (value->transposed) {
+    ap_strided_value strided = ap_strided_value_of(w->schedule, value);
+    ap_index there[AP_MAX_DIMS];
+    for (int dim = 0; dim < value->type->rank; dim++)
+      there[dim] = at[strided.order[dim]];
+    return read_value(w, value->transposed, there);
+  }
   return w->group ? load(w, value, at) : note_load(w, value, at);
 }
 
@@ -185,13 +196,15 @@ static bool writes(const ap_group *group, const ap_storage *storage) {
 }
 
 static void add_use(ap_action *action, const ap_value *value) {
-  if (buffer_of(action, value->storage) == action->num_uses)
-    action->uses[action->num_uses++] = (ap_use){.storage = value->storage, .type = value->type};
+  if (buffer_of(action, value) == action->num_uses)
+    action->uses[action->num_uses++] = ap_use_of(value);
 }
 
 /* An output may take the bytes of an input that is read only where the output is then written. */
 static bool can_donate(const ap_group *group, const ap_stage *writer, const ap_value *input) {
-  if (!writer->is_loop || writer->reduces || !ap_type_equal(input->type, writer->target->type))
+  ap_use given = ap_use_of(input);
+  if (!writer->is_loop || writer->reduces || !ap_is_whole(&given) ||
+      !ap_type_equal(input->type, writer->target->type))
     return false;
   for (int64_t i = 0; i < group->stages.count; i++) {
     const ap_stage *stage = group->stages.items[i];
@@ -222,7 +235,7 @@ static ap_status list_uses(ap_schedule *schedule, const ap_group *group, ap_acti
       if (!writes(group, stage->loads.items[j].value->storage))
         add_use(action, stage->loads.items[j].value);
   }
-  action->num_read = action->num_uses;
+  action->instruction.num_read = action->num_uses;
   for (int64_t i = 0; i < group->stages.count; i++) {
     const ap_stage *stage = group->stages.items[i];
     if (!stage->target->in_memory)
@@ -231,6 +244,27 @@ static ap_status list_uses(ap_schedule *schedule, const ap_group *group, ap_acti
     list_donors(group, stage, &action->uses[action->num_uses - 1]);
   }
   return AP_OK;
+}
+
+/* A kernel reads no more of a buffer than its stages have elements, as of an embedding's table. */
+static int64_t bytes_moved(const ap_group *group, const ap_action *action) {
+  double total = 0;
+  for (int i = 0; i < action->num_uses; i++) {
+    const ap_use *use = &action->uses[i];
+    bool is_written = i >= action->instruction.num_read;
+    double read = 0;
+    for (int64_t j = 0; j < group->stages.count; j++) {
+      const ap_stage *stage = group->stages.items[j];
+      for (int64_t k = 0; k < stage->loads.count; k++) {
+        const ap_value *value = stage->loads.items[k].value;
+        if (value->storage == use->storage && !(value->stage && value->stage->group == group))
+          read += (double)(ap_type_block_elements(stage->source->type) *
+                           ap_dtype_bytes(value->type->dtype));
+      }
+    }
+    total += fmin(read, (double)use->bytes.extent) + (is_written ? (double)use->bytes.extent : 0);
+  }
+  return (int64_t)fmin(total, 0x1p62);
 }
 
 static void begin_pass(walker *w, bool is_loop, int64_t first, ap_extent end) {
@@ -256,7 +290,7 @@ static void store(walker *w, ap_stage *stage) {
   go_to(w, stage, target->type);
   ap_sink sink = {
       stage->node, -1,
-      ap_element_access(&w->element, buffer_of(w->action, target->storage), target->type, w->at)};
+      ap_element_access(&w->element, buffer_of(w->action, target), target->type, w->at)};
   w->element.failed |= !AP_PUSH(w->element.arena, &w->sinks, sink);
 }
 
@@ -321,11 +355,13 @@ static void build_phase(walker *w, ap_stage *const *stages, int64_t count) {
 ap_status ap_build_loops(ap_schedule *schedule, const ap_group *group, ap_arena *scratch,
                          ap_action *action, ap_loops *out_loops) {
   AP_TRY(list_uses(schedule, group, action));
+  action->instruction.kernel_bytes = bytes_moved(group, action);
   walker w;
   start_walker(&w, schedule, scratch, group->num_row_dims);
   w.group = group;
   w.action = action;
   *out_loops = (ap_loops){.num_row_dims = group->num_row_dims, .reduced_rows = group->reduced_rows};
+  out_loops->may_contract = group->job.role == AP_ROLE_OPTIMIZER;
   for (int dim = 0; dim < group->num_row_dims; dim++)
     out_loops->rows[dim] = ap_element_extent(&w.element, group->rows, dim);
 
@@ -337,17 +373,17 @@ ap_status ap_build_loops(ap_schedule *schedule, const ap_group *group, ap_arena 
   }
 
   ap_kernel_buffer *buffers = ap_arena_array(scratch, action->num_uses, sizeof *buffers);
-  action->num_cuts = (int)w.element.cuts.count;
-  action->cuts =
-      ap_arena_copy(schedule->arena, w.element.cuts.items, action->num_cuts, sizeof(ap_cut));
-  if (w.element.failed || !buffers || !action->cuts)
+  action->instruction.num_cuts = (int)w.element.cuts.count;
+  action->instruction.cuts = ap_arena_copy(schedule->arena, w.element.cuts.items,
+                                           action->instruction.num_cuts, sizeof(ap_cut));
+  if (w.element.failed || !buffers || !action->instruction.cuts)
     return ap_out_of_memory(schedule->err);
   for (int i = 0; i < action->num_uses; i++)
     buffers[i] = (ap_kernel_buffer){action->uses[i].type->dtype,
                                     ap_type_block_elements(action->uses[i].type)};
-  out_loops->num_cuts = action->num_cuts;
+  out_loops->num_cuts = action->instruction.num_cuts;
   out_loops->num_buffers = action->num_uses;
-  out_loops->num_read = action->num_read;
+  out_loops->num_read = action->instruction.num_read;
   out_loops->buffers = buffers;
   out_loops->num_nodes = (int)w.element.nodes.count;
   out_loops->nodes = w.element.nodes.items;

@@ -14,20 +14,21 @@ ap_status ap_lower_to_plan(ap_program *program, MlirOperation function, ap_lower
                    .arena = &program->arena,
                    .err = &program->error,
                    .function = function,
-                   .target = options.target};
+                   .options = options};
   ap_timelines timelines;
   AP_FOR_EACH_OP (op, ap_body_of(program->module))
     if (!ap_is(op, "ap.mesh") && !ap_is(op, "func.func"))
       return ap_fail_at(program, mlirOperationGetLocation(op),
                         "a program holds meshes and functions, not '%.*s'",
                         AP_REF_ARGS(ap_name_of(op)));
+  AP_TRY(ap_narrow_biases(&s));
   AP_TRY(ap_choose_stored_values(&s));
   AP_TRY(ap_list_bindings(&s));
   AP_TRY(ap_fuse(&s));
   AP_TRY(ap_list_actions(&s));
   AP_TRY(ap_order_jobs(&s));
   AP_TRY(ap_list_rank_kinds(&s, &timelines));
-  AP_TRY(ap_emit_shared(&s, options.allow_tf32));
+  AP_TRY(ap_emit_shared(&s));
   for (int64_t i = 0; i < timelines.count; i++) {
     ap_status status = plan_for_ranks(&s, &timelines.items[i]);
     ap_arena_release(&timelines.items[i].arena);

@@ -3,8 +3,9 @@ subdir('spelling')
 codegen_lib = static_library(
   'autopar-codegen',
   files(
-    'actions.c', 'bindings.c', 'emit.c', 'fusion.c', 'job_order.c', 'loops.c', 'lower.c',
-    'placement.c', 'plan_writer.c', 'schedules.c', 'streams.c', 'timeline.c', 'values.c',
+    'actions.c', 'aliases.c', 'bindings.c', 'emit.c', 'epilogues.c', 'fusion.c', 'job_order.c',
+    'loops.c', 'lower.c', 'placement.c', 'plan_writer.c', 'rings.c', 'schedules.c', 'streams.c',
+    'timeline.c', 'values.c',
   ),
   dependencies: [ir, runtime, spelling],
 )

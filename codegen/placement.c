@@ -4,16 +4,12 @@
 
 #include "base/checked.h"
 #include "codegen/timeline.h"
+#include "runtime/plan/query.h"
 
 typedef struct gaps {
   AP_VEC(ap_range) list; /* ascending, and never adjacent */
   int64_t top;
 } gaps;
-
-/* Even an empty buffer has room, since a kernel may read one element that it then ignores. */
-static int64_t room_for(const ap_span *span) {
-  return ap_round_up(ap_max(span->bytes, 1), AP_BUFFER_ALIGNMENT);
-}
 
 static void remove_gap(gaps *g, int64_t index) {
   ap_range *items = g->list.items;
@@ -23,7 +19,7 @@ static void remove_gap(gaps *g, int64_t index) {
 static bool take(gaps *g, ap_span *span) {
   if (span->bytes > INT64_MAX / 2)
     return false;
-  int64_t bytes = room_for(span), best = AP_NONE;
+  int64_t bytes = ap_room_for(span->bytes), best = AP_NONE;
   ap_range *items = g->list.items;
   for (int64_t i = 0; i < g->list.count; i++)
     if (items[i].extent >= bytes && (best == AP_NONE || items[i].extent < items[best].extent))
@@ -43,7 +39,7 @@ static bool take(gaps *g, ap_span *span) {
 }
 
 static ap_status give_back(ap_schedule *s, ap_timeline *t, gaps *g, const ap_span *span) {
-  ap_range freed = {span->offset, room_for(span)};
+  ap_range freed = {span->offset, ap_room_for(span->bytes)};
   AP_TRY_PUSH(&t->arena, &g->list, s->err, freed);
   ap_range *items = g->list.items;
   int64_t at = g->list.count - 1;
@@ -76,7 +72,7 @@ ap_status ap_place_buffers(ap_schedule *s, ap_timeline *t) {
   AP_TRY_NEW(&t->arena, changes, 2 * t->used.count, s->err);
   for (int64_t id = 0; id < t->used.count; id++) {
     const ap_span *span = t->used.items[id];
-    if (span->owner != span)
+    if (span->owner != span || span->ring || (span->storage && span->storage->is_argument))
       continue;
     changes[count++] = (change){2 * span->first, id};
     if (span->last < t->moments.count)
@@ -84,7 +80,7 @@ ap_status ap_place_buffers(ap_schedule *s, ap_timeline *t) {
   }
   qsort(changes, count, sizeof *changes, by_time);
 
-  gaps g = {.top = AP_CONTROL_BYTES};
+  gaps g = {0};
   for (size_t i = 0; i < count; i++) {
     ap_span *span = t->used.items[changes[i].span];
     if (changes[i].time % 2)
@@ -92,7 +88,8 @@ ap_status ap_place_buffers(ap_schedule *s, ap_timeline *t) {
     else if (!take(&g, span))
       return ap_fail(s->err, AP_INVALID, "a rank's memory is over the limit of 2^63 bytes");
   }
-
-  t->arena_bytes = g.top;
+  for (int64_t i = 0; i < t->rings.count; i++)
+    t->rings.items[i]->place.offset += t->all_rings.offset;
+  t->arena_bytes = ap_max(g.top, AP_BUFFER_ALIGNMENT);
   return AP_OK;
 }

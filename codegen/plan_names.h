@@ -12,6 +12,7 @@ static const char *const ap_stream_names[] = {[AP_STREAM_COMPUTE] = "compute",
 static const char *const ap_binding_role_names[] = {
     [AP_BINDING_INPUT] = "input",       [AP_BINDING_PARAM] = "param",
     [AP_BINDING_STATE] = "state",       [AP_BINDING_RESULT] = "result",
-    [AP_BINDING_GRADIENT] = "gradient", [AP_BINDING_SKIPPED] = "skipped"};
+    [AP_BINDING_GRADIENT] = "gradient", [AP_BINDING_SKIPPED] = "skipped",
+    [AP_BINDING_BUFFER] = "buffer"};
 
 #endif

@@ -5,6 +5,8 @@
 #include "codegen/spelling/spelling.h"
 #include "ir/diagnostics.h"
 #include "ir/program.h"
+#include "runtime/plan/instructions.h"
+#include "runtime/plan/job_loops.h"
 
 typedef struct writer {
   ap_program program;
@@ -17,6 +19,10 @@ typedef struct writer {
   AP_VEC(ap_binding) bindings;
   AP_VEC(ap_kernel) kernels;
   AP_VEC(ap_plan_program) programs;
+  int64_t total_jobs;
+  /* Of the program in hand. */
+  AP_VEC(ap_job) jobs; /* one for each op */
+  ap_job_loops loops;
 } writer;
 
 /* An embedder's pass may have changed the module since it was lowered. */
@@ -68,16 +74,7 @@ static ap_status write_meshes(writer *w) {
   AP_TRY_NEW(w->arena, plan->meshes, plan->num_meshes, w->err);
   for (int64_t i = 0; i < plan->num_meshes; i++) {
     const ap_mesh *source = w->program.meshes.items[i];
-    ap_mesh *mesh = &plan->meshes[i];
-    *mesh = *source;
-    AP_TRY(copy_text(w, ap_ref(source->name), &mesh->name));
-    for (int axis = 0; axis < mesh->num_axes; axis++)
-      AP_TRY(copy_text(w, ap_ref(source->axis_names[axis]), &mesh->axis_names[axis]));
-    mesh->ranks =
-        source->ranks ? ap_arena_copy(w->arena, source->ranks, mesh->size, sizeof(int64_t)) : NULL;
-    if (source->ranks && !mesh->ranks)
-      return ap_out_of_memory(w->err);
-    AP_TRY(ap_mesh_finish(mesh, mesh->size, w->arena, w->err));
+    AP_TRY(ap_mesh_copy(source, w->arena, w->err, &plan->meshes[i]));
     AP_TRY(remember(w, source, i));
   }
   return AP_OK;
@@ -111,6 +108,7 @@ static ap_status write_header(writer *w, MlirOperation op) {
   plan->trains = ap_get(op, "learning_rate").ptr;
   plan->learning_rate = real_of(op, "learning_rate");
   plan->allow_tf32 = ap_is_set(ap_get(op, "tf32"));
+  plan->deterministic = ap_is_set(ap_get(op, "deterministic"));
   plan->prelude = ap_spelling_of(plan->target)->prelude(w->arena);
   return plan->prelude ? AP_OK : ap_out_of_memory(w->err);
 }
@@ -148,12 +146,10 @@ static bool is_cut(MlirAttribute pair) {
          mlirAttributeIsAArray(mlirArrayAttrGetElement(pair, 1));
 }
 
-static ap_status write_launch(writer *w, MlirOperation op, ap_instruction *instruction) {
-  MlirAttribute list = ap_get(op, "cuts");
+static ap_status write_cuts(writer *w, MlirOperation op, MlirAttribute list,
+                            ap_instruction *instruction) {
   ap_cut *cuts;
-  instruction->kernel = recall(w, ap_get(op, "kernel").ptr);
-  instruction->num_cuts = list.ptr ? (int)mlirArrayAttrGetNumElements(list) : 0;
-  AP_TRY(mesh_index(w, ap_get(op, "mesh"), &instruction->mesh));
+  instruction->num_cuts = (int)mlirArrayAttrGetNumElements(list);
   AP_TRY_NEW(w->arena, cuts, instruction->num_cuts, w->err);
   for (int i = 0; i < instruction->num_cuts; i++) {
     MlirAttribute pair = mlirArrayAttrGetElement(list, i);
@@ -179,44 +175,76 @@ static ap_status write_place(writer *w, MlirLocation location, const char **out_
   return *out_text ? AP_OK : ap_out_of_memory(w->err);
 }
 
-static ap_status write_instruction(writer *w, MlirOperation op, ap_instruction *instruction) {
-  MlirStringRef name = ap_name_of(op);
-  if (!ap_ref_is(mlirStringRefCreate(name.data, name.length < 5 ? 0 : 5), "plan.") ||
-      !ap_get(op, "stream").ptr)
-    return malformed(w, op, "cannot be in a job");
-  const char *dot = memrchr(name.data, '.', name.length);
-  MlirStringRef verb = mlirStringRefCreate(dot + 1, (size_t)(name.data + name.length - dot - 1));
-  *instruction = (ap_instruction){
-      .stream = (ap_stream)choice_of(op, "stream", ap_stream_names, AP_COUNT(ap_stream_names)),
-      .num_buffers = (int)mlirOperationGetNumOperands(op),
-      .spec = "",
-      .cause = "",
-      .location = ""};
-  if (ap_ref_is(verb, "record") || ap_ref_is(verb, "wait")) {
-    instruction->opcode = ap_ref_is(verb, "wait") ? AP_OP_WAIT : AP_OP_RECORD;
-    instruction->event = number_of(op, "event");
+static ap_status write_list(writer *w, const ap_field *f, MlirAttribute attribute,
+                            ap_numbers *list) {
+  int64_t *items;
+  list->count = f->kind == AP_FIELD_KERNEL    ? 1
+                : f->kind == AP_FIELD_KERNELS ? mlirArrayAttrGetNumElements(attribute)
+                                              : mlirDenseArrayGetNumElements(attribute);
+  AP_TRY_NEW(w->arena, items, list->count, w->err);
+  for (int64_t i = 0; i < list->count; i++)
+    items[i] = f->kind == AP_FIELD_KERNEL    ? recall(w, attribute.ptr)
+               : f->kind == AP_FIELD_KERNELS ? recall(w, mlirArrayAttrGetElement(attribute, i).ptr)
+                                             : mlirDenseI64ArrayGetElement(attribute, i);
+  list->items = items;
+  return AP_OK;
+}
+
+static ap_status write_field(writer *w, MlirOperation op, const ap_field *f,
+                             ap_instruction *instruction) {
+  void *value = (char *)instruction + f->offset;
+  if (f->kind == AP_FIELD_CAUSE)
+    return copy_text(w, ap_location_cause(mlirOperationGetLocation(op)), (const char **)value);
+  MlirAttribute attribute = ap_get(op, f->name);
+  if (!attribute.ptr)
     return AP_OK;
+  switch (f->kind) {
+  case AP_FIELD_NUMBER:
+    *(int64_t *)value = mlirIntegerAttrGetValueInt(attribute);
+    return AP_OK;
+  case AP_FIELD_FLAG:
+    *(bool *)value = ap_is_set(attribute);
+    return AP_OK;
+  case AP_FIELD_TEXT:
+    return copy_text(w, ap_string_of(attribute), (const char **)value);
+  case AP_FIELD_MESH:
+    return mesh_index(w, attribute, value);
+  case AP_FIELD_CUTS:
+    return write_cuts(w, op, attribute, instruction);
+  default:
+    return write_list(w, f, attribute, value);
   }
+}
+
+static const ap_instruction_def *row_of(MlirOperation op) {
+  for (int row = 0; row < AP_NUM_INSTRUCTION_DEFS; row++)
+    for (int target = 0; target < AP_NUM_TARGETS; target++)
+      if (ap_is(op, ap_instruction_defs[row].ops[target]))
+        return &ap_instruction_defs[row];
+  return NULL;
+}
+
+static ap_status write_instruction(writer *w, MlirOperation op, ap_instruction *instruction) {
+  const ap_instruction_def *def = row_of(op);
+  if (!def)
+    return malformed(w, op, "cannot be in a job");
+  *instruction = ap_blank_instruction(def);
+  instruction->stream =
+      (ap_stream)choice_of(op, "stream", ap_stream_names, AP_COUNT(ap_stream_names));
+  for (const ap_field *f = def->fields; f->name; f++)
+    AP_TRY(write_field(w, op, f, instruction));
+  MlirAttribute sizes = ap_get(op, "operandSegmentSizes");
+  if (!sizes.ptr)
+    return AP_OK;
 
   int64_t *buffers;
+  instruction->num_buffers = (int)mlirOperationGetNumOperands(op);
+  instruction->num_read = mlirDenseI32ArrayGetElement(sizes, 0);
   AP_TRY_NEW(w->arena, buffers, instruction->num_buffers, w->err);
   for (int i = 0; i < instruction->num_buffers; i++)
     buffers[i] = recall(w, mlirOperationGetOperand(op, i).ptr);
   instruction->buffers = buffers;
-  instruction->num_read = mlirDenseI32ArrayGetElement(ap_get(op, "operandSegmentSizes"), 0);
-  AP_TRY(write_place(w, mlirOperationGetLocation(op), &instruction->location));
-  if (ap_ref_is(verb, "launch"))
-    return write_launch(w, op, instruction);
-  if (ap_ref_is(verb, "gemm")) {
-    instruction->opcode = AP_OP_MATMUL;
-    return copy_text(w, ap_string_of(ap_get(op, "spec")), &instruction->spec);
-  }
-  instruction->opcode = AP_OP_COLLECTIVE;
-  instruction->joins_next = ap_is_set(ap_get(op, "joins_next"));
-  while (instruction->collective < AP_STEP_EXCHANGE &&
-         !ap_ref_is(verb, ap_step_name(instruction->collective)))
-    instruction->collective++;
-  return copy_text(w, ap_location_cause(mlirOperationGetLocation(op)), &instruction->cause);
+  return write_place(w, mlirOperationGetLocation(op), &instruction->location);
 }
 
 static ap_status write_buffer(writer *w, MlirOperation op, ap_plan_program *program) {
@@ -226,6 +254,10 @@ static ap_status write_buffer(writer *w, MlirOperation op, ap_plan_program *prog
       (number_of(op, "binding") < 0 || number_of(op, "binding") >= w->bindings.count))
     return malformed(w, op, "binds a tensor that the plan lacks");
   ap_buffer *buffer = &program->buffers[program->num_buffers];
+  buffer->space = ap_get(op, "tensor").ptr ? AP_SPACE_HELD
+                  : ap_get(op, "ring").ptr ? AP_SPACE_RING
+                                           : AP_SPACE_ARENA;
+  buffer->index = number_of(op, buffer->space == AP_SPACE_HELD ? "tensor" : "ring");
   buffer->offset = number_of(op, "offset");
   buffer->bytes = number_of(op, "bytes");
   AP_TRY(type_index(w, ap_get(op, "holds"), &buffer->type));
@@ -235,43 +267,76 @@ static ap_status write_buffer(writer *w, MlirOperation op, ap_plan_program *prog
 }
 
 static ap_status write_job(writer *w, MlirOperation op, ap_plan_program *program) {
+  if (!ap_is(op, "plan.job"))
+    return malformed(w, op, "cannot be in a loop");
   if (ap_string_of(ap_get(op, "kind")).length != 1)
     return malformed(w, op, "needs a kind of one letter");
   if (ap_get(op, "repeats").ptr &&
-      (number_of(op, "repeats") < 0 || number_of(op, "repeats") >= program->num_jobs))
+      (number_of(op, "repeats") < 0 || number_of(op, "repeats") >= w->jobs.count))
     return malformed(w, op, "repeats a job that does not come before it");
-  ap_job *job = &program->jobs[program->num_jobs++];
+  ap_job *job = &w->jobs.items[w->jobs.count++];
   *job = (ap_job){.kind = ap_string_of(ap_get(op, "kind")).data[0],
                   .micro_batch = number_of(op, "micro_batch"),
                   .chunk = number_of(op, "chunk"),
                   .first = program->num_instructions};
   if (ap_get(op, "repeats").ptr) {
-    job->first = program->jobs[number_of(op, "repeats")].first;
-    job->count = program->jobs[number_of(op, "repeats")].count;
+    job->first = w->jobs.items[number_of(op, "repeats")].first;
+    job->count = w->jobs.items[number_of(op, "repeats")].count;
   }
   AP_FOR_EACH_OP (call, ap_body_of(op)) {
     ap_instruction *instruction = &program->instructions[program->num_instructions++];
     AP_TRY(write_instruction(w, call, instruction));
-    if (instruction->opcode == AP_OP_RECORD)
-      program->num_events = ap_max(program->num_events, instruction->event + 1);
+    int64_t end;
+    if (ap_checked_add(instruction->event, ap_max(instruction->slots, 1), &end) &&
+        instruction->opcode == AP_OP_RECORD)
+      program->num_events = ap_max(program->num_events, end);
     job->count++;
   }
   return AP_OK;
 }
 
-static ap_status make_room(writer *w, MlirOperation op, ap_plan_program *program) {
-  int64_t num_buffers = 0, num_jobs = 0, num_instructions = 0;
-  AP_FOR_EACH_OP (inner, ap_body_of(op)) {
-    num_buffers += ap_is(inner, "plan.buffer");
-    AP_FOR_EACH_BLOCK (body, inner) {
-      num_jobs++;
-      AP_FOR_EACH_OP (call, body)
-        num_instructions++;
-    }
+/* A job by itself is a loop of one turn. */
+static ap_status write_loop(writer *w, MlirOperation op, ap_plan_program *program) {
+  ap_job_loop loop = {.turns = 1, .jobs = &w->jobs.items[w->jobs.count]};
+  if (ap_is(op, "plan.job")) {
+    AP_TRY(write_job(w, op, program));
+  } else {
+    loop.turns = number_of(op, "turns");
+    loop.step = number_of(op, "step");
+    AP_FOR_EACH_OP (job, ap_body_of(op))
+      AP_TRY(write_job(w, job, program));
   }
-  AP_TRY_NEW(w->arena, program->buffers, num_buffers, w->err);
-  AP_TRY_NEW(w->arena, program->jobs, num_jobs, w->err);
-  AP_TRY_NEW(w->arena, program->instructions, num_instructions, w->err);
+  loop.num_jobs = &w->jobs.items[w->jobs.count] - loop.jobs;
+  AP_TRY_PUSH(&w->program.arena, &w->loops, w->err, loop);
+  return AP_OK;
+}
+
+typedef struct census {
+  int64_t rings, buffers, jobs, instructions;
+} census;
+
+static void count_ops(MlirOperation parent, census *counts) {
+  bool is_job = ap_is(parent, "plan.job");
+  counts->jobs += is_job;
+  AP_FOR_EACH_BLOCK (body, parent)
+    AP_FOR_EACH_OP (op, body) {
+      counts->instructions += is_job;
+      if (is_job)
+        continue;
+      counts->rings += ap_is(op, "plan.ring");
+      counts->buffers += ap_is(op, "plan.buffer");
+      count_ops(op, counts);
+    }
+}
+
+static ap_status make_room(writer *w, MlirOperation op, ap_plan_program *program) {
+  census counts = {0};
+  count_ops(op, &counts);
+  w->jobs.count = w->loops.count = 0;
+  AP_TRY_NEW(&w->program.arena, w->jobs.items, counts.jobs, w->err);
+  AP_TRY_NEW(w->arena, program->rings, counts.rings, w->err);
+  AP_TRY_NEW(w->arena, program->buffers, counts.buffers, w->err);
+  AP_TRY_NEW(w->arena, program->instructions, counts.instructions, w->err);
   AP_TRY_NEW(w->arena, program->bound_buffers, w->bindings.count, w->err);
   memset(program->bound_buffers, -1, (size_t)w->bindings.count * sizeof(int64_t));
   return AP_OK;
@@ -287,9 +352,19 @@ static ap_status write_program(writer *w, MlirOperation op) {
     AP_TRY(mesh_index(w, mlirArrayAttrGetElement(symbols, i), &meshes[i]));
   program.meshes = meshes;
   AP_TRY(make_room(w, op, &program));
-  AP_FOR_EACH_OP (inner, ap_body_of(op))
-    AP_TRY(ap_is(inner, "plan.job") ? write_job(w, inner, &program)
-                                    : write_buffer(w, inner, &program));
+  AP_FOR_EACH_OP (inner, ap_body_of(op)) {
+    if (ap_is(inner, "plan.pool"))
+      program.pool = (ap_range){number_of(inner, "offset"), number_of(inner, "bytes")};
+    else if (ap_is(inner, "plan.ring"))
+      program.rings[program.num_rings++] =
+          (ap_ring){number_of(inner, "offset"), number_of(inner, "slot_bytes"),
+                    number_of(inner, "slots"), .is_leased = !ap_get(inner, "offset").ptr};
+    else if (ap_is(inner, "plan.job") || ap_is(inner, "plan.loop"))
+      AP_TRY(write_loop(w, inner, &program));
+    else
+      AP_TRY(write_buffer(w, inner, &program));
+  }
+  AP_TRY(ap_unroll_jobs(&w->loops, &w->total_jobs, w->arena, w->err, &program));
   AP_TRY_PUSH(w->arena, &w->programs, w->err, program);
   return AP_OK;
 }

@@ -1,16 +1,19 @@
 /* A function on its way to a plan. Each stage of the lowering fills in more of it:
  *
  *   values.c     which values get memory, and which are computed where they are used
+ *   epilogues.c  which of them products write by themselves
+ *   aliases.c    which share their bytes, under other strides or as parts
  *   bindings.c   the tensors that the outside sees
  *   fusion.c     which of the stored values share a kernel
- *   actions.c    one list of kernels, products and collectives; loops.c builds the fused kernels
- *   job_order.c  the order in which all stages run their jobs
- *   timeline.c   for each kind of rank: its actions, their streams and their events
- *   placement.c  its buffers' offsets
+ *   actions.c    one list of kernels, library calls and collectives; loops.c builds the fused
+ * kernels job_order.c  the order in which all stages run their jobs timeline.c   for each kind of
+ * rank: its actions, and how long its storages live rings.c      the storages of which several
+ * micro-batches hold one each streams.c    its streams and events placement.c  its buffers' offsets
  *   emit.c       the plan dialect */
 #ifndef AP_CODEGEN_SCHEDULE_H
 #define AP_CODEGEN_SCHEDULE_H
 
+#include "codegen/lower.h"
 #include "codegen/spelling/spelling.h"
 #include "ir/builder.h"
 #include "ir/function.h"
@@ -21,6 +24,7 @@ typedef struct ap_storage {
   int64_t bytes;
   const ap_mesh *mesh; /* NULL for scratch space */
   bool is_argument, is_output;
+  int64_t argument;        /* its number, which is that of its binding too */
   bool is_per_micro_batch; /* each micro-batch has its own */
   bool is_updated;         /* by an ap.update somewhere */
   bool is_overwritten;     /* by one that fusion has passed */
@@ -39,6 +43,15 @@ typedef struct ap_value {
   struct ap_stage *stage; /* NULL unless one stage alone makes it */
   struct ap_value *total; /* that it is a term of, over the micro-batches */
   bool is_returned;
+
+  int64_t offset;              /* in the storage; until it has one, in `part_of` */
+  struct ap_value *part_of;    /* whose bytes it has, or some of them */
+  bool needs_no_stage;         /* it is in memory without a kernel of its own */
+  bool is_read_dense;          /* by an op that takes no strides */
+  bool is_read_through;        /* a transpose whose strided readers take its operand */
+  struct ap_value *transposed; /* of a strided result: the transpose that it is written as */
+  struct ap_value *written_as; /* of a product's result: what the product writes instead */
+  struct ap_value *bias;       /* of a product's result: what the product adds to it */
 
   int64_t num_users;
   const ap_op *last_user;
@@ -84,34 +97,32 @@ enum { AP_MAX_DONORS = 4 };
 
 typedef struct ap_use {
   ap_storage *storage;
+  ap_range bytes;                    /* of the storage */
   const ap_type *type;               /* NULL for scratch space */
   ap_storage *donors[AP_MAX_DONORS]; /* inputs whose bytes it may take, if they are dead after */
 } ap_use;
 
 /* The actions of one job, which runs them once for each of its micro-batches. */
 typedef struct ap_routine {
+  int64_t id;
   int64_t first, count;
   bool is_run;
 } ap_routine;
 
 typedef struct ap_timed_job {
-  ap_routine *routine; /* NULL if the job has nothing to do */
+  ap_routine *routine;
   ap_job_key key;
   const ap_mesh *mesh; /* of its chunk; NULL where every rank has the job */
   int64_t micro_batch, time, sequence;
 } ap_timed_job;
 
 typedef struct ap_action {
-  ap_opcode opcode;
+  ap_instruction instruction; /* but for its stream, buffers, mesh and location */
   MlirOperation origin;
   const ap_routine *routine;
   const ap_mesh *meshes[2]; /* a rank in either takes part */
-  int num_uses, num_read;
+  int num_uses;
   ap_use *uses;
-  int64_t kernel;
-  int num_cuts;
-  const ap_cut *cuts;
-  const char *spec;
   ap_step step;
   int rest_of_bucket; /* how many of the next actions go in the same call */
 } ap_action;
@@ -127,7 +138,7 @@ typedef struct ap_schedule {
   ap_arena *arena;
   ap_error *err;
   MlirOperation function;
-  ap_target target;
+  ap_lowering options;
   ap_map values;
   int64_t num_ops, num_storages;
   ap_op *ops;
@@ -160,12 +171,41 @@ static inline bool ap_in_one_bucket(MlirOperation a, MlirOperation b) {
   return ap_get(a, "ap.bucket").ptr && ap_get(a, "ap.bucket").ptr == ap_get(b, "ap.bucket").ptr;
 }
 
+static inline bool ap_takes_strided(const ap_op *op, int tensor) {
+  return op->def->strided && op->def->strided(op) >> tensor & 1;
+}
+
+static inline ap_use ap_use_of(const ap_value *value) {
+  return (ap_use){
+      value->storage, {value->offset, ap_type_block_bytes(value->type)}, .type = value->type};
+}
+
+static inline bool ap_is_whole(const ap_use *use) {
+  return use->bytes.extent == use->storage->bytes;
+}
+
+/* A value as it lies in memory: dim i of `stored` is its dim order[i]. */
+typedef struct ap_strided_value {
+  const ap_value *stored;
+  int order[AP_MAX_DIMS];
+} ap_strided_value;
+
+ap_strided_value ap_strided_value_of(const ap_schedule *schedule, const ap_value *value);
+
+/* Dense, in its own order. */
+void ap_put_in_memory(const ap_schedule *schedule, ap_value *value);
+
 /* Whether a reshape only adds or drops dims of size 1, so that kernels can see through it. */
 bool ap_is_unit_reshape(const ap_op *op);
 AP_NODISCARD ap_status ap_add_storage(ap_schedule *schedule, int64_t bytes, const ap_mesh *mesh,
                                       ap_storage **out_storage);
 
+/* Rewrites the function, so it comes before all else. */
+AP_NODISCARD ap_status ap_narrow_biases(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_choose_stored_values(ap_schedule *schedule);
+/* Parts of that, once it is known what the ops need in memory. */
+void ap_choose_epilogue(ap_schedule *schedule, const ap_op *product);
+void ap_choose_aliases(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_list_bindings(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_fuse(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_list_actions(ap_schedule *schedule);

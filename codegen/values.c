@@ -79,11 +79,11 @@ static bool fuses(const ap_op *op) {
 }
 
 /* A reshape has no bytes of its own. One that is in memory has its operand there already. */
-static void put_in_memory(const ap_schedule *s, ap_value *value) {
+void ap_put_in_memory(const ap_schedule *s, ap_value *value) {
   for (; !value->in_memory && value->op && value->op->def->form == AP_FORM_RESHAPE;
        value = ap_operand_value(s, value->op, 0))
     value->is_stored = value->in_memory = true;
-  value->is_stored = value->in_memory = true;
+  value->is_stored = value->in_memory = value->is_read_dense = true;
 }
 
 static void store(const ap_schedule *s, ap_value *value) {
@@ -110,8 +110,8 @@ static ap_status mark_needs(ap_schedule *s, const ap_op *op) {
       AP_TRY(add_term(s, operand, ap_result_value(s, op, 0)));
     else if (form == AP_FORM_UPDATE || op->def->stored_operands >> i % 32 & 1)
       store(s, operand);
-    else if (!fuses(op) && form != AP_FORM_REDUCE)
-      put_in_memory(s, operand);
+    else if (!fuses(op) && form != AP_FORM_REDUCE && !ap_takes_strided(op, i))
+      ap_put_in_memory(s, operand);
   }
   for (int i = 0; i < op->num_results && !fuses(op); i++) {
     ap_value *result = ap_result_value(s, op, i);
@@ -185,10 +185,14 @@ static void decide(const ap_schedule *s, const ap_op *op) {
 
 /* A parameter that is gathered after its update arrives in its own bytes. */
 static ap_status give_storage(ap_schedule *s, ap_value *value) {
-  if (!value->is_stored)
+  if (!value->is_stored || value->storage)
     return AP_OK;
-  if (value->op && value->op->def->form == AP_FORM_RESHAPE) {
-    value->storage = ap_operand_value(s, value->op, 0)->storage;
+  bool reshapes = value->op && value->op->def->form == AP_FORM_RESHAPE;
+  ap_value *whole = reshapes ? ap_operand_value(s, value->op, 0) : value->part_of;
+  if (whole) {
+    AP_TRY(give_storage(s, whole));
+    value->storage = whole->storage;
+    value->offset += whole->offset;
     return AP_OK;
   }
   const ap_op *user = value->num_users == 1 && !value->is_returned ? value->last_user : NULL;
@@ -201,6 +205,7 @@ static ap_status give_storage(ap_schedule *s, ap_value *value) {
   AP_TRY(ap_add_storage(s, ap_type_block_bytes(value->type), value->type->layout.mesh,
                         &value->storage));
   value->storage->is_argument = !value->op;
+  value->storage->argument = value->op ? -1 : mlirBlockArgumentGetArgNumber(value->handle);
   value->storage->is_per_micro_batch = value->op && ap_origin_of(value->op->handle).micro.ptr;
   return AP_OK;
 }
@@ -211,12 +216,16 @@ ap_status ap_choose_stored_values(ap_schedule *s) {
   for (intptr_t i = 0; i < mlirOperationGetNumOperands(exit); i++) {
     ap_value *result = ap_value_of(s, mlirOperationGetOperand(exit, i));
     result->is_returned = true;
-    put_in_memory(s, result);
+    ap_put_in_memory(s, result);
   }
   for (int64_t i = 0; i < s->num_ops; i++)
     AP_TRY(mark_needs(s, &s->ops[i]));
   for (int64_t i = 0; i < s->num_ops; i++)
-    if (fuses(&s->ops[i]))
+    if (s->ops[i].def->form == AP_FORM_CONTRACT)
+      ap_choose_epilogue(s, &s->ops[i]);
+  ap_choose_aliases(s);
+  for (int64_t i = 0; i < s->num_ops; i++)
+    if (fuses(&s->ops[i]) && !ap_result_value(s, &s->ops[i], 0)->needs_no_stage)
       decide(s, &s->ops[i]);
 
   MlirBlock body = ap_body_of(s->function);

@@ -63,16 +63,39 @@ AP_NODISCARD ap_status ap_session_open(const ap_plan *plan, const ap_session_con
 /* Accepts NULL. */
 void ap_session_close(ap_session *session);
 
-/* Sets an input, a parameter or optimizer state, which keeps its value until it is set again or a
- * step updates it. Each rank copies its block of `data` before the call returns. */
+/* Makes `plan` the one that the session's other calls mean: the one that steps run and whose
+ * tensors the numbers count. A plan that is new to the session is built and loaded first; it must
+ * have the session's target and number of ranks, and outlive its time in the session.
+ *
+ * The state is the session's: plans share each parameter, optimizer state and written buffer by
+ * name, and must give it one shape and layout. They share inputs that are alike too. Their other
+ * memory is one arena, as large as the largest of them needs, so a plan's results and gradients
+ * last only until another plan is run, added or dropped. If any plan trains, the steps of those
+ * that do not are left out of ap_session_steps_done() and the report's steps.
+ *
+ * A refusal leaves the state, and the plan in use, as they were. */
+AP_NODISCARD ap_status ap_session_use_plan(ap_session *session, const ap_plan *plan, ap_error *err);
+
+/* Frees the kernels, inputs and memory that only this plan needs. The state stays. The plan must
+ * not be the one in use. */
+AP_NODISCARD ap_status ap_session_drop_plan(ap_session *session, const ap_plan *plan,
+                                            ap_error *err);
+
+/* What the session has to say about its speed, such as that cuDNN is missing. Warnings are numbered
+ * from 0, and each comes once; NULL past the last. Owned by the session. */
+const char *ap_session_warning(const ap_session *session, int64_t index);
+
+/* Sets an input, a parameter, a buffer or optimizer state, which keeps its value until it is set
+ * again or a step updates it. Each rank copies its block of `data` before the call returns. */
 AP_NODISCARD ap_status ap_session_feed(ap_session *session, int64_t tensor, const void *data,
                                        int64_t bytes, ap_error *err);
 
 /* As ap_session_feed(), with values that depend only on the seed, the name and the index. */
 AP_NODISCARD ap_status ap_session_feed_seeded(ap_session *session, int64_t tensor, ap_error *err);
 
-/* Runs one step, once every input and parameter has been fed. `*out_loss` is the first result if
- * that is a float scalar, and NaN otherwise. After a failed step the session can only be closed. */
+/* Runs one step, once every input, parameter and buffer has been fed. `*out_loss` is the first
+ * result if that is a float scalar, and NaN otherwise. After a failed step the session can only be
+ * closed. */
 AP_NODISCARD ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *err,
                                        double *out_loss);
 

@@ -15,6 +15,7 @@ typedef enum ap_binding_role {
   AP_BINDING_RESULT = 3,   /* when the plan trains, the first is the loss */
   AP_BINDING_GRADIENT = 4, /* named after its parameter; as it is before clipping */
   AP_BINDING_SKIPPED = 5, /* a scalar, not 0 if the step left out its update; not a listed tensor */
+  AP_BINDING_BUFFER = 6, /* fed once, and written by the model itself, as batch norm's statistics */
 } ap_binding_role;
 
 #endif

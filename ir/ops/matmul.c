@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <math.h>
 
+#include "ir/call.h"
 #include "ir/ops/rows.h"
 
 /* The letters of a, b and the result. */
@@ -151,6 +152,12 @@ static void product_spec(const ap_op *op, ap_text *out_spec) {
   print_letters(out_spec, spec.of[0], spec.of[1], spec.of[2]);
 }
 
+static void product_call(const ap_op *op, ap_call_request *request) {
+  letters spec = letters_of(op);
+  request->name = AP_MATMUL;
+  memcpy(request->letters, spec.of, sizeof spec.of);
+}
+
 static void product_gradient(ap_backward *g) {
   ap_builder *b = g->builder;
   letters spec = letters_of(g->op);
@@ -195,6 +202,7 @@ const ap_op_def ap_matmul_rows[] = {
      .rule = product_rule,
      .gradient = product_gradient,
      .spec = product_spec,
+     .call = product_call,
      .hint = matmul_hint,
      .flops = matmul_flops,
      .amp = AP_AMP_OPERANDS},
@@ -205,6 +213,7 @@ const ap_op_def ap_matmul_rows[] = {
      .shape = contract_shape,
      .rule = product_rule,
      .gradient = product_gradient,
-     .spec = product_spec},
+     .spec = product_spec,
+     .call = product_call},
     {0},
 };

@@ -21,11 +21,21 @@ static int by_job(const void *left, const void *right) {
   return order ? order : (a->place > b->place) - (a->place < b->place);
 }
 
+/* A sum, as for a norm's weight, fills no bubble, and to put it off would keep its operand. */
+static bool is_worth_putting_off(ap_program *program, MlirOperation op) {
+  bool worth = ap_is_heavy_op(program, op) && !ap_has_form(program, op, AP_FORM_REDUCE);
+  for (intptr_t i = 0; !worth && i < mlirOperationGetNumOperands(op); i++) {
+    MlirOperation producer = ap_producer_of(mlirOperationGetOperand(op, i));
+    worth = producer.ptr && ap_role_of(producer) == AP_ROLE_WEIGHT_GRAD;
+  }
+  return worth;
+}
+
 static ap_status put_off_weight_gradients(ap_program *program, const ap_operations *ops) {
   ap_map set;
   AP_TRY(ap_find_weight_gradients(program, ops, &set));
   for (int64_t i = 0; i < ops->count; i++)
-    if (ap_is_in(&set, ops->items[i]))
+    if (ap_is_in(&set, ops->items[i]) && is_worth_putting_off(program, ops->items[i]))
       ap_set_role(ops->items[i], AP_ROLE_WEIGHT_GRAD);
   return AP_OK;
 }

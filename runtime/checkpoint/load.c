@@ -254,7 +254,9 @@ static ap_status restore(ap_checkpoint *c, ap_session *session, ap_error *err) {
   AP_TRY(ap_session_attempt(session, look_for_blocks, c, err));
   AP_TRY(ap_session_each_rank(session, fill_blocks, c, err));
   for (int64_t i = 0; i < session->plan->num_tensors; i++)
-    session->fed[i] |= c->saved[i] != NULL;
+    if (c->saved[i])
+      ap_session_mark_fed(session, i);
+  session->has_results = NULL;
   session->config.seed = c->index.seed;
   session->steps_before = c->index.steps_done;
   session->steps.count = 0;
@@ -326,7 +328,10 @@ ap_status ap_checkpoint_load(ap_session *session, const char *folder, bool stays
   if (!c)
     return ap_out_of_memory(err);
   *c = (ap_checkpoint){.folder = folder, .stays_open = stays_open, .lock = -1};
+  ap_hosted_plan *in_use = session->hosted;
+  AP_TRY(ap_session_use_whole_state(session, err));
   ap_status status = load_in(c, session, err);
+  ap_session_switch(session, in_use);
   if (c->lock >= 0)
     close(c->lock);
   return status;

@@ -94,7 +94,7 @@ static ap_status assign(save *s, const ap_session *session, ap_error *err) {
   for (int64_t width = 8; width > 0; width /= 2)
     for (int64_t i = 0; i < plan->num_tensors; i++) {
       const ap_binding *binding = ap_tensor_binding(plan, i);
-      if (binding->role == AP_BINDING_PARAM && !session->fed[i] && !s->is_rehearsal)
+      if (binding->role == AP_BINDING_PARAM && !ap_session_is_fed(session, i) && !s->is_rehearsal)
         return ap_fail(err, AP_INVALID, "'%s' has not been fed", binding->name);
       if ((binding->role == AP_BINDING_PARAM || binding->role == AP_BINDING_STATE) &&
           ap_dtype_bytes(ap_tensor_type(plan, i)->dtype) == width)
@@ -295,7 +295,10 @@ static ap_status save_in(save *s, ap_session *session, ap_error *err) {
 
 static ap_status run_save(save s, ap_session *session, ap_error *err) {
   s.lock = -1;
+  ap_hosted_plan *in_use = session->hosted;
+  AP_TRY(ap_session_use_whole_state(session, err));
   ap_status status = save_in(&s, session, err);
+  ap_session_switch(session, in_use);
   if (s.lock >= 0) {
     ap_folder_sweep(s.folder);
     close(s.lock);

@@ -7,9 +7,7 @@ static ap_status refuse(ap_error *err) {
                  "NCCL, and configure it again with -Dcuda=enabled");
 }
 
-ap_status ap_cuda_backend_open(const ap_plan *plan, int64_t local_ranks, ap_error *err,
-                               ap_backend **out_backend) {
-  (void)plan;
+ap_status ap_cuda_backend_open(int64_t local_ranks, ap_error *err, ap_backend **out_backend) {
   (void)local_ranks;
   *out_backend = NULL;
   return refuse(err);

@@ -21,7 +21,6 @@ enum {
 
 #define DRIVER_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_driver, name)},
 #define NVRTC_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_nvrtc, name)},
-#define CUBLAS_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_cublas, name)},
 #define NCCL_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_nccl, name)},
 
 static void *open_file(const char *path) {
@@ -126,14 +125,6 @@ ap_status ap_nvrtc_load(ap_error *err, ap_nvrtc *out_nvrtc) {
     return ap_fail(err, AP_UNAVAILABLE, "%s does not tell its version", out_nvrtc->path);
   preload_builtins(out_nvrtc);
   return AP_OK;
-}
-
-ap_status ap_cublas_load(ap_error *err, ap_cublas *out_cublas) {
-  static const ap_symbol symbols[] = {AP_CUBLAS_FUNCTIONS(CUBLAS_SYMBOL)};
-  void *library;
-  AP_TRY(ap_open_library("cuBLAS", "libcublas", CUBLAS_VER_MAJOR,
-                         "set CUDA_HOME to the CUDA toolkit", err, &library));
-  return ap_bind_symbols(library, "cuBLAS", symbols, AP_COUNT(symbols), err, out_cublas);
 }
 
 ap_status ap_nccl_load(ap_error *err, ap_nccl *out_nccl) {

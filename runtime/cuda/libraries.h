@@ -1,4 +1,4 @@
-/* The driver, NVRTC, cuBLAS and NCCL, each loaded at run time from one list of its functions.
+/* The driver, NVRTC and NCCL, each loaded at run time from one list of its functions.
  *
  * The real headers type every pointer. Their macros turn a name such as cuMemAlloc into the
  * versioned cuMemAlloc_v2 in the struct, at the call and in the look-up alike. A loaded library
@@ -6,7 +6,6 @@
 #ifndef AP_RUNTIME_CUDA_LIBRARIES_H
 #define AP_RUNTIME_CUDA_LIBRARIES_H
 
-#include <cublas_v2.h>
 #include <cuda.h>
 #include <nccl.h>
 #include <nvrtc.h>
@@ -14,6 +13,7 @@
 #include "base/error.h"
 
 #define AP_DRIVER_FUNCTIONS(X)                                                                     \
+  X(cuCtxGetCurrent)                                                                               \
   X(cuCtxSetCurrent)                                                                               \
   X(cuDeviceGet)                                                                                   \
   X(cuDeviceGetAttribute)                                                                          \
@@ -28,19 +28,30 @@
   X(cuEventRecord)                                                                                 \
   X(cuFuncSetAttribute)                                                                            \
   X(cuGetErrorString)                                                                              \
+  X(cuGraphDestroy)                                                                                \
+  X(cuGraphExecDestroy)                                                                            \
+  X(cuGraphInstantiateWithFlags)                                                                   \
+  X(cuGraphLaunch)                                                                                 \
   X(cuInit)                                                                                        \
   X(cuLaunchKernel)                                                                                \
   X(cuMemAlloc)                                                                                    \
+  X(cuMemAllocHost)                                                                                \
   X(cuMemFree)                                                                                     \
+  X(cuMemFreeHost)                                                                                 \
   X(cuMemGetInfo)                                                                                  \
+  X(cuMemcpy3DPeerAsync)                                                                           \
   X(cuMemcpyDtoHAsync)                                                                             \
   X(cuMemcpyHtoDAsync)                                                                             \
+  X(cuMemcpyPeerAsync)                                                                             \
   X(cuMemsetD8Async)                                                                               \
   X(cuModuleGetFunction)                                                                           \
   X(cuModuleLoadData)                                                                              \
   X(cuModuleUnload)                                                                                \
+  X(cuPointerGetAttributes)                                                                        \
+  X(cuStreamBeginCapture)                                                                          \
   X(cuStreamCreateWithPriority)                                                                    \
   X(cuStreamDestroy)                                                                               \
+  X(cuStreamEndCapture)                                                                            \
   X(cuStreamQuery)                                                                                 \
   X(cuStreamSynchronize)                                                                           \
   X(cuStreamWaitEvent)
@@ -57,15 +68,6 @@
   X(nvrtcGetProgramLogSize)                                                                        \
   X(nvrtcGetSupportedArchs)                                                                        \
   X(nvrtcVersion)
-
-#define AP_CUBLAS_FUNCTIONS(X)                                                                     \
-  X(cublasCreate)                                                                                  \
-  X(cublasDestroy)                                                                                 \
-  X(cublasGemmStridedBatchedEx)                                                                    \
-  X(cublasGetStatusString)                                                                         \
-  X(cublasSetMathMode)                                                                             \
-  X(cublasSetStream)                                                                               \
-  X(cublasSetWorkspace)
 
 #define AP_NCCL_FUNCTIONS(X)                                                                       \
   X(ncclAllGather)                                                                                 \
@@ -98,10 +100,6 @@ typedef struct ap_nvrtc {
   int major, minor;
 } ap_nvrtc;
 
-typedef struct ap_cublas {
-  AP_CUBLAS_FUNCTIONS(AP_FUNCTION_POINTER)
-} ap_cublas;
-
 typedef struct ap_nccl {
   AP_NCCL_FUNCTIONS(AP_FUNCTION_POINTER)
   /* NULL before NCCL 2.28, whose headers do not declare it either. */
@@ -129,7 +127,6 @@ const char *ap_file_of(void *function);
 /* Each fails with AP_UNAVAILABLE if the library is missing or too old. */
 AP_NODISCARD ap_status ap_driver_load(ap_error *err, ap_driver *out_driver);
 AP_NODISCARD ap_status ap_nvrtc_load(ap_error *err, ap_nvrtc *out_nvrtc);
-AP_NODISCARD ap_status ap_cublas_load(ap_error *err, ap_cublas *out_cublas);
 AP_NODISCARD ap_status ap_nccl_load(ap_error *err, ap_nccl *out_nccl);
 
 /* Turns the result of a driver call into a status. */

@@ -18,8 +18,11 @@ if has_cuda
     'backend.c',
     'copy_kernel.c',
     'device.c',
+    'graph.c',
     'image.c',
+    'kernels.c',
     'libraries.c',
+    'memory.c',
     'nccl_endpoint.c',
     'nccl_fabric.c',
   )

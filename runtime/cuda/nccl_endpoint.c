@@ -6,8 +6,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/checked.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/nccl_fabric.h"
+
+enum { LEAST_STAGING_BYTES = 4 << 20 };
 
 typedef struct nccl_endpoint {
   ap_endpoint base;
@@ -19,8 +22,11 @@ typedef struct nccl_endpoint {
   /* The latest call, for messages. */
   const char *call;
   const ap_grouping *group;
+  ap_arena arena;
   int64_t num_communicators;
-  ncclComm_t communicators[]; /* NULL where the rank has none */
+  ncclComm_t *communicators; /* NULL where the rank has none */
+  char *staging;             /* where the addends of a max or a min arrive */
+  int64_t staging_bytes;
 } nccl_endpoint;
 
 /* Together, because aborting one waits for the whole GPU, and so for any other that is stuck. */
@@ -28,6 +34,7 @@ static void abort_communicators(nccl_endpoint *endpoint) {
   endpoint->failed = true;
   if (endpoint->fabric->world_size == 1)
     return;
+  ap_cuda_destroy_graphs(endpoint->device);
   endpoint->nccl->ncclGroupStart();
   for (int64_t i = 0; i < endpoint->num_communicators; i++)
     if (endpoint->communicators[i])
@@ -118,16 +125,16 @@ static ncclResult_t end_group(const ap_nccl *nccl, ncclResult_t result_so_far) {
   return went_well(result_so_far) ? result : result_so_far;
 }
 
-static ncclResult_t all_to_all_by_messages(const ap_nccl *nccl, const ap_collective *call,
-                                           int64_t size, ncclComm_t communicator, CUstream stream) {
-  size_t bytes = (size_t)(call->count * ap_dtype_bytes(call->dtype));
+/* An all-to-all of messages, whose pieces lie `stride` bytes apart in the source. */
+static ncclResult_t swap_pieces(const ap_nccl *nccl, const char *source, int64_t stride,
+                                char *target, int64_t bytes, int64_t size, ncclComm_t communicator,
+                                CUstream stream) {
   ncclResult_t result = nccl->ncclGroupStart();
   for (int peer = 0; peer < size && went_well(result); peer++) {
-    size_t offset = (size_t)peer * bytes;
-    result = nccl->ncclSend((const char *)call->source + offset, bytes, ncclUint8, peer,
-                            communicator, stream);
+    result = nccl->ncclSend(source + peer * stride, (size_t)bytes, ncclUint8, peer, communicator,
+                            stream);
     if (went_well(result))
-      result = nccl->ncclRecv((char *)call->target + offset, bytes, ncclUint8, peer, communicator,
+      result = nccl->ncclRecv(target + peer * bytes, (size_t)bytes, ncclUint8, peer, communicator,
                               stream);
   }
   return end_group(nccl, result);
@@ -143,6 +150,7 @@ static ncclResult_t issue(const ap_nccl *nccl, const ap_collective *call, int64_
                           : call->reduction == AP_MAX || call->dtype == AP_I1 ? ncclMax
                                                                               : ncclSum;
   size_t count = (size_t)call->count;
+  int64_t bytes = call->count * ap_dtype_bytes(call->dtype);
   const void *source = call->source;
   switch (call->kind) {
   case AP_STEP_ALL_REDUCE:
@@ -155,7 +163,7 @@ static ncclResult_t issue(const ap_nccl *nccl, const ap_collective *call, int64_
   case AP_STEP_ALL_TO_ALL:
     return nccl->ncclAlltoAll
                ? nccl->ncclAlltoAll(source, call->target, count, type, communicator, stream)
-               : all_to_all_by_messages(nccl, call, size, communicator, stream);
+               : swap_pieces(nccl, source, bytes, call->target, bytes, size, communicator, stream);
   case AP_STEP_BROADCAST:
     return nccl->ncclBroadcast(source ? source : call->target, call->target, count, type,
                                (int)call->root, communicator, stream);
@@ -164,17 +172,68 @@ static ncclResult_t issue(const ap_nccl *nccl, const ap_collective *call, int64_
   }
 }
 
+static ap_copy copy_of_run(ap_dtype dtype, int64_t count, const void *source, void *target) {
+  return (ap_copy){.dtype = dtype,
+                   .rank = 1,
+                   .extents = {count},
+                   .source_strides = {1},
+                   .target_strides = {1},
+                   .source = source,
+                   .target = target};
+}
+
 /* In a group of one, every collective is a copy. */
 static ap_status copy_alone(ap_device *device, ap_stream stream, const ap_collective *call,
                             ap_error *err) {
-  ap_copy copy = {.dtype = call->dtype,
-                  .rank = 1,
-                  .extents = {call->count},
-                  .source_strides = {1},
-                  .target_strides = {1},
-                  .source = call->source,
-                  .target = call->target};
+  ap_copy copy = copy_of_run(call->dtype, call->count, call->source, call->target);
   return call->source == call->target ? AP_OK : device->table->copy(device, stream, &copy, err);
+}
+
+/* The staging space has `count` addends of each member. Folding it in half leaves their reduction.
+ */
+static ap_status reduce_staged(const nccl_endpoint *endpoint, ap_stream stream,
+                               const ap_collective *call, int64_t size, int64_t count, char *target,
+                               ap_error *err) {
+  ap_device *device = &endpoint->device->base;
+  int64_t bytes = count * ap_dtype_bytes(call->dtype);
+  for (; size > 1; size -= size / 2) {
+    ap_copy fold = copy_of_run(call->dtype, size / 2 * count,
+                               endpoint->staging + (size - size / 2) * bytes, endpoint->staging);
+    fold.reduces = true;
+    fold.reduction = call->reduction;
+    AP_TRY(device->table->copy(device, stream, &fold, err));
+  }
+  ap_copy result = copy_of_run(call->dtype, count, endpoint->staging, target);
+  return device->table->copy(device, stream, &result, err);
+}
+
+/* NCCL's max and min of floats drop a NaN, so it only moves the addends, and we reduce them. */
+static ap_status reduce_keeping_nan(nccl_endpoint *endpoint, ap_stream stream,
+                                    const ap_collective *call, int64_t size,
+                                    ncclComm_t communicator, ap_error *err) {
+  const ap_nccl *nccl = endpoint->nccl;
+  CUstream handle = endpoint->device->streams[stream].handle;
+  int64_t item = ap_dtype_bytes(call->dtype), most = endpoint->staging_bytes / size / item;
+  for (int64_t at = 0; at < call->count; at += most) {
+    int64_t count = ap_min(most, call->count - at);
+    const char *source = (const char *)call->source + at * item;
+    AP_TRY(ap_cuda_admit(endpoint->device, stream, err));
+    ncclResult_t result =
+        call->kind == AP_STEP_ALL_REDUCE
+            ? nccl->ncclAllGather(source, endpoint->staging, (size_t)(count * item), ncclUint8,
+                                  communicator, handle)
+            : swap_pieces(nccl, source, call->count * item, endpoint->staging, count * item, size,
+                          communicator, handle);
+    AP_TRY(settle(endpoint, communicator, result, err));
+    AP_TRY(
+        reduce_staged(endpoint, stream, call, size, count, (char *)call->target + at * item, err));
+  }
+  return AP_OK;
+}
+
+static bool could_drop_nan(const ap_collective *call) {
+  return (call->kind == AP_STEP_ALL_REDUCE || call->kind == AP_STEP_REDUCE_SCATTER) &&
+         call->reduction != AP_SUM && ap_dtype_is_float(call->dtype);
 }
 
 static ap_status run_collective(nccl_endpoint *endpoint, ap_stream stream, int64_t num_segments,
@@ -191,6 +250,11 @@ static ap_status run_collective(nccl_endpoint *endpoint, ap_stream stream, int64
   }
   const ap_nccl *nccl = endpoint->nccl;
   ncclComm_t communicator = endpoint->communicators[grouping->communicator[position]];
+  if (could_drop_nan(segments)) {
+    for (int64_t i = 0; i < num_segments; i++)
+      AP_TRY(reduce_keeping_nan(endpoint, stream, &segments[i], grouping->size, communicator, err));
+    return AP_OK;
+  }
   CUstream handle = endpoint->device->streams[stream].handle;
   ncclResult_t result = nccl->ncclGroupStart();
   for (int64_t i = 0; i < num_segments && went_well(result); i++)
@@ -253,6 +317,7 @@ static ap_status finish_communicators(nccl_endpoint *endpoint, ap_error *err) {
   AP_TRY(ap_cuda_activate(endpoint->device, err));
   AP_TRY(check_not_aborted(endpoint, err));
   AP_TRY(run_drain(endpoint, err));
+  ap_cuda_destroy_graphs(endpoint->device);
   for (int64_t i = 0; i < endpoint->num_communicators; i++) {
     ncclComm_t communicator = endpoint->communicators[i];
     if (!communicator)
@@ -270,6 +335,8 @@ static bool close_endpoint(ap_endpoint *base) {
   if (finish_communicators(endpoint, &ignored) != AP_OK)
     abort_communicators(endpoint);
   endpoint->device->watch = (ap_cuda_watch){0};
+  ap_cuda_deallocate(&endpoint->device->base, endpoint->staging, endpoint->staging_bytes);
+  ap_arena_release(&endpoint->arena);
   free(endpoint);
   return true;
 }
@@ -297,12 +364,11 @@ static ap_status split(nccl_endpoint *endpoint, int64_t index, ap_error *err) {
   return settle(endpoint, child, ncclSuccess, err);
 }
 
-static ap_status make_communicators(nccl_endpoint *endpoint, ap_error *err) {
+static ap_status join_world(nccl_endpoint *endpoint, ap_error *err) {
   const ap_nccl_fabric *fabric = endpoint->fabric;
-  if (fabric->world_size == 1)
-    return AP_OK;
-  endpoint->call = "connecting the ranks";
-  AP_TRY(ap_cuda_activate(endpoint->device, err));
+  endpoint->staging_bytes = ap_max(LEAST_STAGING_BYTES, fabric->world_size * AP_BUFFER_ALIGNMENT);
+  AP_TRY(
+      ap_cuda_allocate(&endpoint->device->base, endpoint->staging_bytes, err, &endpoint->staging));
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t *world = &endpoint->communicators[AP_WORLD_COMMUNICATOR];
@@ -311,7 +377,27 @@ static ap_status make_communicators(nccl_endpoint *endpoint, ap_error *err) {
   AP_TRY(settle(endpoint, *world, result, err));
   if (fabric->launcher)
     ap_launcher_end_share(fabric->launcher);
-  for (int64_t i = 0; i < fabric->num_groupings; i++)
+  return AP_OK;
+}
+
+/* Those that the rank lacks: at first the world's too. */
+static ap_status make_communicators(nccl_endpoint *endpoint, ap_error *err) {
+  const ap_nccl_fabric *fabric = endpoint->fabric;
+  int64_t known = endpoint->num_communicators;
+  ncclComm_t *all;
+  AP_TRY_NEW(&endpoint->arena, all, fabric->num_groupings + 1, err);
+  for (int64_t i = 0; i < known; i++)
+    all[i] = endpoint->communicators[i];
+  endpoint->communicators = all;
+  endpoint->num_communicators = fabric->num_groupings + 1;
+  if (fabric->world_size == 1)
+    return AP_OK;
+  endpoint->call = "connecting the ranks";
+  endpoint->group = NULL;
+  AP_TRY(ap_cuda_activate(endpoint->device, err));
+  if (known == 0)
+    AP_TRY(join_world(endpoint, err));
+  for (int64_t i = ap_max(known - 1, 0); i < fabric->num_groupings; i++)
     if (fabric->groupings[i].splits)
       AP_TRY(split(endpoint, i, err));
   endpoint->call = NULL;
@@ -319,26 +405,32 @@ static ap_status make_communicators(nccl_endpoint *endpoint, ap_error *err) {
   return AP_OK;
 }
 
+static ap_status join_groups(ap_endpoint *base, ap_error *err) {
+  nccl_endpoint *endpoint = (nccl_endpoint *)base;
+  return conclude(endpoint, make_communicators(endpoint, err), err);
+}
+
 ap_status ap_nccl_connect(ap_fabric *base, int64_t rank, ap_device *device, ap_error *err,
                           ap_endpoint **out_endpoint) {
-  static const ap_endpoint_table table = {
-      .close = close_endpoint, .collective = collective, .exchange = exchange, .drain = drain};
+  static const ap_endpoint_table table = {.close = close_endpoint,
+                                          .collective = collective,
+                                          .exchange = exchange,
+                                          .join_groups = join_groups,
+                                          .drain = drain};
   const ap_nccl_fabric *fabric = (ap_nccl_fabric *)base;
   *out_endpoint = NULL;
   if (!device || device->table != &ap_cuda_device_table)
     return ap_fail(err, AP_INVALID, "rank %" PRId64 " needs a GPU to join NCCL", rank);
-  int64_t count = fabric->num_groupings + 1;
-  nccl_endpoint *endpoint = calloc(1, sizeof *endpoint + (size_t)count * sizeof(ncclComm_t));
+  nccl_endpoint *endpoint = malloc(sizeof *endpoint);
   if (!endpoint)
     return ap_out_of_memory(err);
   *endpoint = (nccl_endpoint){.base = {&table},
                               .fabric = fabric,
                               .nccl = &fabric->nccl,
                               .device = (ap_cuda_device *)device,
-                              .rank = rank,
-                              .num_communicators = count};
+                              .rank = rank};
   endpoint->device->watch = (ap_cuda_watch){.check = watch, .context = endpoint};
-  ap_status status = conclude(endpoint, make_communicators(endpoint, err), err);
+  ap_status status = join_groups(&endpoint->base, err);
   if (status != AP_OK) {
     close_endpoint(&endpoint->base);
     return status;

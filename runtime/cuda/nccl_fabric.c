@@ -66,6 +66,17 @@ static ap_status assign_communicators(ap_nccl_fabric *fabric, const ap_grouping 
   return AP_OK;
 }
 
+/* The earlier groupings get the communicators that they had. */
+static ap_status extend(ap_fabric *base, int64_t num_groupings, const ap_grouping *groupings,
+                        ap_error *err) {
+  ap_nccl_fabric *fabric = (ap_nccl_fabric *)base;
+  known_groups known = {0};
+  fabric->num_groupings = num_groupings;
+  ap_status status = assign_communicators(fabric, groupings, &known, err);
+  ap_arena_release(&known.scratch);
+  return status;
+}
+
 static ap_status share_id(ap_nccl_fabric *fabric, const ap_fabric_config *config, ap_error *err) {
   struct {
     ap_terms terms;
@@ -107,18 +118,15 @@ static void abort_fabric(ap_fabric *base, const ap_error *reason) {
 ap_status ap_nccl_fabric_open(const ap_fabric_config *config, ap_error *err,
                               ap_fabric **out_fabric) {
   static const ap_fabric_table table = {
-      .close = close_fabric, .connect = ap_nccl_connect, .abort = abort_fabric};
+      .close = close_fabric, .connect = ap_nccl_connect, .extend = extend, .abort = abort_fabric};
   *out_fabric = NULL;
   ap_nccl_fabric *fabric = malloc(sizeof *fabric);
   if (!fabric)
     return ap_out_of_memory(err);
   *fabric = (ap_nccl_fabric){.base = {&table},
                              .world_size = config->world_size,
-                             .timeout_seconds = config->timeout_seconds,
-                             .num_groupings = config->num_groupings};
-  known_groups known = {0};
-  ap_status status = assign_communicators(fabric, config->groupings, &known, err);
-  ap_arena_release(&known.scratch);
+                             .timeout_seconds = config->timeout_seconds};
+  ap_status status = extend(&fabric->base, config->num_groupings, config->groupings, err);
   if (status == AP_OK && config->world_size > 1)
     status = start_nccl(fabric, config, err);
   if (status != AP_OK) {

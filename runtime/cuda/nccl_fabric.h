@@ -18,7 +18,7 @@ typedef struct ap_nccl_grouping {
   int32_t *communicator; /* by position in the mesh; NULL for groups of one, which need none */
 } ap_nccl_grouping;
 
-/* Only `aborted` changes once it is open. */
+/* Only `aborted` changes while ranks use it. */
 typedef struct ap_nccl_fabric {
   ap_fabric base;
   ap_arena arena;

@@ -16,29 +16,100 @@
 
 /* Less work than this is not worth waking a worker for. */
 enum { ELEMENTS_A_WORKER = 1 << 15, PRODUCTS_A_WORKER = 1 << 20 };
-enum { PAGE_BYTES = 4 << 10, HUGE_PAGE_BYTES = 2 << 20, LARGE_ARENA_BYTES = 32 << 20 };
+enum { PAGE_BYTES = 4 << 10, HUGE_PAGE_BYTES = 2 << 20, LARGE_RANK_BYTES = 32 << 20 };
 
 typedef struct cpu_backend {
   ap_backend base;
-  const ap_plan *plan;
-  int64_t cores, workers, worker_bytes;
+  int64_t cores, workers;
   ap_blas blas;
-  ap_cpu_kernels kernels;
 } cpu_backend;
+
+/* Every device's module is this too. */
+typedef struct cpu_binary {
+  const ap_plan *plan;
+  ap_cpu_kernels kernels;
+} cpu_binary;
 
 typedef struct cpu_device {
   ap_device base;
   cpu_backend *backend;
   ap_team *team;
-  char *mapping, *workspaces;
-  size_t mapped_bytes;
+  char *workspaces;
+  int64_t worker_bytes;
+  ap_control control;
 } cpu_device;
+
+static ap_status check_room(ap_device *device, int64_t bytes, ap_error *err) {
+  (void)device;
+  double available = (double)ap_machine_memory_bytes();
+  if ((double)bytes <= available)
+    return AP_OK;
+  return ap_fail(err, AP_NO_MEMORY,
+                 "the rank needs %.2f GB more memory, but only %.2f GB is available",
+                 (double)bytes / 1e9, available / 1e9);
+}
+
+static void deallocate(ap_device *device, char *memory, int64_t bytes) {
+  (void)device;
+  if (memory)
+    munmap(memory, (size_t)bytes);
+}
+
+/* Starts on a huge page. Pages that are never touched cost nothing. */
+static ap_status map_memory(int64_t bytes, ap_error *err, char **out_memory) {
+  bytes = ap_round_up(bytes, PAGE_BYTES);
+  char *mapping = mmap(NULL, (size_t)(bytes + HUGE_PAGE_BYTES), PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  *out_memory = NULL;
+  if (mapping == MAP_FAILED)
+    return ap_fail(err, AP_NO_MEMORY, "cannot get %" PRId64 " bytes of memory for a rank: %s",
+                   bytes, strerror(errno));
+  size_t skipped = -(uintptr_t)mapping & (HUGE_PAGE_BYTES - 1);
+  if (skipped > 0)
+    munmap(mapping, skipped);
+  munmap(mapping + skipped + bytes, HUGE_PAGE_BYTES - skipped);
+  *out_memory = mapping + skipped;
+  return AP_OK;
+}
+
+/* Touching the memory here puts it near the rank's thread, and leaves no step to wait for the
+ * system's pages. */
+static ap_status allocate(ap_device *device, int64_t bytes, ap_error *err, char **out_memory) {
+  (void)device;
+  AP_TRY(map_memory(bytes, err, out_memory));
+  if (bytes >= HUGE_PAGE_BYTES)
+    madvise(*out_memory, (size_t)bytes, MADV_HUGEPAGE);
+  for (int64_t at = 0; at < bytes; at += PAGE_BYTES)
+    (*out_memory)[at] = 0;
+  return AP_OK;
+}
+
+static ap_status load(ap_device *base, const ap_binary *binary, int64_t num_events, ap_error *err,
+                      ap_module **out_module) {
+  (void)num_events;
+  cpu_device *device = (cpu_device *)base;
+  const ap_plan *plan = ((const cpu_binary *)binary)->plan;
+  int64_t workers = device->backend->workers, worker_bytes = AP_BLAS_WORKSPACE_BYTES;
+  *out_module = NULL;
+  for (int64_t i = 0; i < plan->num_kernels; i++)
+    worker_bytes = ap_max(worker_bytes, ap_round_up(plan->kernels[i].worker_bytes, PAGE_BYTES));
+  if (worker_bytes > device->worker_bytes) {
+    char *larger;
+    AP_TRY(map_memory(workers * worker_bytes, err, &larger));
+    deallocate(base, device->workspaces, workers * device->worker_bytes);
+    device->workspaces = larger;
+    device->worker_bytes = worker_bytes;
+  }
+  *out_module = (ap_module *)binary;
+  return AP_OK;
+}
+
+static void unload(ap_device *device, ap_module *module) { (void)device, (void)module; }
 
 static void close_device(ap_device *base) {
   cpu_device *device = (cpu_device *)base;
   ap_team_stop(device->team);
-  if (device->mapping)
-    munmap(device->mapping, device->mapped_bytes);
+  deallocate(base, device->workspaces, device->backend->workers * device->worker_bytes);
   free(device);
 }
 
@@ -64,7 +135,7 @@ static void share_work(cpu_device *device, double shares, ap_team_task *task, vo
 }
 
 static void *workspace_of(const cpu_device *device, int64_t worker) {
-  return device->workspaces + worker * device->backend->worker_bytes;
+  return device->workspaces + worker * device->worker_bytes;
 }
 
 static void copy_share(void *context, int64_t worker, int64_t workers) {
@@ -101,17 +172,37 @@ static void gemm_share(void *context, int64_t worker, int64_t workers) {
                    workspace_of(work->device, worker));
 }
 
-static ap_status gemm(ap_device *base, ap_stream stream, const ap_gemm *call, ap_error *err) {
-  (void)stream;
+static ap_status gemm(ap_device *base, ap_stream stream, void *context, const ap_gemm *call,
+                      ap_error *err) {
+  (void)stream, (void)context, (void)err;
   cpu_device *device = (cpu_device *)base;
-  if (!device->backend->blas.sgemm)
-    return ap_fail(err, AP_INVALID, "the device was opened for a plan that has no matmul");
-  if (!ap_blas_accepts(call))
-    return ap_fail(err, AP_INVALID, "a side of a matrix is over BLAS's limit of 2^31 - 1");
   double products = (double)call->m * (double)call->n * (double)call->k * (double)call->batch;
   share_work(device, products / PRODUCTS_A_WORKER, gemm_share, &(gemm_work){device, call});
   return AP_OK;
 }
+
+static ap_status prepare_matmul(ap_device *base, const ap_library_call *call, ap_arena *arena,
+                                ap_error *err, void **out_prepared) {
+  ap_product *product;
+  AP_TRY_NEW(arena, product, 1, err);
+  AP_TRY(ap_product_of(call, err, product));
+  if (!((cpu_device *)base)->backend->blas.sgemm)
+    return ap_fail(err, AP_INVALID, "no plan with a matmul was built for the device");
+  if (product->has_bias)
+    return ap_fail(err, AP_UNAVAILABLE, "BLAS adds no bias to a product");
+  if (!ap_blas_accepts(&product->gemm))
+    return ap_fail(err, AP_INVALID, "a side of a matrix is over BLAS's limit of 2^31 - 1");
+  *out_prepared = product;
+  return AP_OK;
+}
+
+static ap_status run_matmul(ap_device *device, ap_stream stream, void *prepared, void *const *data,
+                            int64_t micro_batch, ap_error *err) {
+  return ap_run_product(device, stream, prepared, data, micro_batch, gemm, NULL, err);
+}
+
+static const ap_library matmul = {.name = AP_MATMUL, .prepare = prepare_matmul, .run = run_matmul};
+static const ap_library *const libraries[] = {&matmul, NULL};
 
 typedef struct kernel_work {
   cpu_device *device;
@@ -122,17 +213,18 @@ typedef struct kernel_work {
 
 static void kernel_share(void *context, int64_t worker, int64_t workers) {
   const kernel_work *work = context;
-  work->function(work->buffers, work->cuts, (ap_control *)work->device->base.arena,
+  work->function(work->buffers, work->cuts, &work->device->control,
                  workspace_of(work->device, worker), worker, workers);
 }
 
-static ap_status launch(ap_device *base, ap_stream stream, int64_t kernel, int num_buffers,
-                        void *const *buffers, int num_cuts, const int64_t *cuts, ap_error *err) {
+static ap_status launch(ap_device *base, ap_stream stream, const ap_module *module, int64_t kernel,
+                        int num_buffers, void *const *buffers, int num_cuts, const int64_t *cuts,
+                        ap_error *err) {
   (void)stream, (void)num_buffers, (void)num_cuts, (void)err;
   cpu_device *device = (cpu_device *)base;
-  const cpu_backend *backend = device->backend;
-  kernel_work work = {device, backend->kernels.functions[kernel], buffers, cuts};
-  share_work(device, (double)backend->plan->kernels[kernel].work / ELEMENTS_A_WORKER, kernel_share,
+  const cpu_binary *binary = (const cpu_binary *)module;
+  kernel_work work = {device, binary->kernels.functions[kernel], buffers, cuts};
+  share_work(device, (double)binary->plan->kernels[kernel].work / ELEMENTS_A_WORKER, kernel_share,
              &work);
   return AP_OK;
 }
@@ -149,50 +241,31 @@ static ap_status poll_streams(ap_device *device, ap_error *err, bool *out_draine
 }
 
 static const ap_device_table device_table = {.close = close_device,
+                                             .check_room = check_room,
+                                             .allocate = allocate,
+                                             .deallocate = deallocate,
+                                             .load = load,
+                                             .unload = unload,
                                              .write = move_bytes,
                                              .read = move_bytes,
                                              .zero = zero,
                                              .copy = copy,
-                                             .gemm = gemm,
                                              .launch = launch,
                                              .record = skip_event,
                                              .wait = skip_event,
-                                             .poll = poll_streams};
+                                             .poll = poll_streams,
+                                             .libraries = libraries};
 
-/* The arena starts on a huge page, and the workers' workspaces follow it. Touching the arena here
- * puts it near the rank's thread, and leaves no step to wait for the system's pages. */
-static ap_status map_memory(cpu_device *device, int64_t arena_bytes, ap_error *err) {
-  const cpu_backend *backend = device->backend;
-  arena_bytes = ap_round_up(arena_bytes, PAGE_BYTES);
-  device->mapped_bytes =
-      (size_t)(HUGE_PAGE_BYTES + arena_bytes + backend->workers * backend->worker_bytes);
-  char *mapping =
-      mmap(NULL, device->mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED)
-    return ap_fail(err, AP_NO_MEMORY, "cannot get %" PRId64 " bytes of memory for a rank: %s",
-                   arena_bytes, strerror(errno));
-  device->mapping = mapping;
-  device->base.arena = mapping + (-(uintptr_t)mapping & (HUGE_PAGE_BYTES - 1));
-  device->workspaces = device->base.arena + arena_bytes;
-  if (arena_bytes >= HUGE_PAGE_BYTES)
-    madvise(device->base.arena, (size_t)arena_bytes, MADV_HUGEPAGE);
-  for (int64_t at = 0; at < arena_bytes; at += PAGE_BYTES)
-    device->base.arena[at] = 0;
-  return AP_OK;
-}
-
-static ap_status open_device(ap_backend *base, int64_t local_index, const ap_plan_program *program,
-                             ap_error *err, ap_device **out_device) {
+static ap_status open_device(ap_backend *base, int64_t local_index, ap_error *err,
+                             ap_device **out_device) {
   (void)local_index;
   *out_device = NULL;
   cpu_device *device = calloc(1, sizeof *device);
   if (!device)
     return ap_out_of_memory(err);
-  device->base.table = &device_table;
+  device->base = (ap_device){.table = &device_table, .control = &device->control};
   device->backend = (cpu_backend *)base;
-  ap_status status = map_memory(device, program->arena_bytes, err);
-  if (status == AP_OK)
-    status = ap_team_start(device->backend->workers, true, err, &device->team);
+  ap_status status = ap_team_start(device->backend->workers, true, err, &device->team);
   if (status == AP_OK)
     *out_device = &device->base;
   else
@@ -200,21 +273,16 @@ static ap_status open_device(ap_backend *base, int64_t local_index, const ap_pla
   return status;
 }
 
-static void close_backend(ap_backend *base) {
-  cpu_backend *backend = (cpu_backend *)base;
-  ap_cpu_kernels_release(&backend->kernels);
-  ap_blas_close(&backend->blas);
-  free(backend);
-}
-
-static const ap_backend_table backend_table = {.close = close_backend, .open_device = open_device};
-
 /* Where this machine has only some of the ranks, they may be the largest. */
-static ap_status check_memory(const ap_plan *plan, int64_t local_ranks, ap_error *err) {
+ap_status ap_cpu_check_memory(const ap_plan *plan, int64_t local_ranks, ap_error *err) {
   double total = 0, largest = 0, available = (double)ap_machine_memory_bytes();
+  const ap_plan_program *known = NULL;
+  double bytes = 0;
   for (int64_t rank = 0; rank < plan->world_size; rank++) {
     const ap_plan_program *program = ap_plan_program_of(plan, rank);
-    double bytes = program ? (double)program->arena_bytes : 0;
+    if (program != known)
+      bytes = program ? (double)ap_peak_bytes(plan, program) : 0;
+    known = program;
     total += bytes;
     largest = bytes > largest ? bytes : largest;
   }
@@ -227,12 +295,49 @@ static ap_status check_memory(const ap_plan *plan, int64_t local_ranks, ap_error
   return AP_OK;
 }
 
-static bool has_matmul(const ap_plan *plan) {
-  for (int64_t i = 0; i < plan->num_programs; i++)
-    for (int64_t j = 0; j < plan->programs[i].num_instructions; j++)
-      if (plan->programs[i].instructions[j].opcode == AP_OP_MATMUL)
-        return true;
-  return false;
+static ap_status open_blas_for(cpu_backend *backend, const ap_plan *plan, ap_error *err) {
+  bool has_calls = false, is_large = false;
+  for (const ap_plan_program *p = plan->programs; p < plan->programs + plan->num_programs; p++) {
+    is_large |= ap_peak_bytes(plan, p) >= LARGE_RANK_BYTES;
+    for (int64_t i = 0; i < p->num_instructions; i++)
+      has_calls |= p->instructions[i].opcode == AP_OP_CALL;
+  }
+  return has_calls && !backend->blas.sgemm
+             ? ap_blas_open(&backend->blas, backend->cores, is_large, err)
+             : AP_OK;
+}
+
+static void discard(ap_backend *backend, ap_binary *binary) {
+  (void)backend;
+  ap_cpu_kernels_release(&((cpu_binary *)binary)->kernels);
+  free(binary);
+}
+
+static ap_status build(ap_backend *base, const ap_plan *plan, ap_error *err,
+                       ap_binary **out_binary) {
+  cpu_backend *backend = (cpu_backend *)base;
+  *out_binary = NULL;
+  AP_TRY(open_blas_for(backend, plan, err));
+  cpu_binary *binary = calloc(1, sizeof *binary);
+  if (!binary)
+    return ap_out_of_memory(err);
+  binary->plan = plan;
+  ap_status status = ap_cpu_kernels_load(&binary->kernels, plan, backend->cores, err);
+  if (status == AP_OK)
+    *out_binary = (ap_binary *)binary;
+  else
+    discard(base, (ap_binary *)binary);
+  return status;
+}
+
+static void keep_context(ap_backend *backend, void (*function)(void *argument), void *argument) {
+  (void)backend;
+  function(argument);
+}
+
+static void close_backend(ap_backend *base) {
+  ap_blas_close(&((cpu_backend *)base)->blas);
+  free(base);
 }
 
 void ap_cpu_backend_share_cores(ap_backend *base, int64_t ranks) {
@@ -240,32 +345,18 @@ void ap_cpu_backend_share_cores(ap_backend *base, int64_t ranks) {
   backend->workers = ap_max(backend->cores / ranks, 1);
 }
 
-ap_status ap_cpu_backend_open(const ap_plan *plan, int64_t local_ranks, ap_error *err,
-                              ap_backend **out_backend) {
-  *out_backend = NULL;
-  AP_TRY(check_memory(plan, local_ranks, err));
+ap_status ap_cpu_backend_open(int64_t local_ranks, ap_error *err, ap_backend **out_backend) {
+  static const ap_backend_table table = {.close = close_backend,
+                                         .build = build,
+                                         .discard = discard,
+                                         .open_device = open_device,
+                                         .keep_context = keep_context};
   cpu_backend *backend = calloc(1, sizeof *backend);
+  *out_backend = (ap_backend *)backend;
   if (!backend)
     return ap_out_of_memory(err);
-  backend->base.table = &backend_table;
-  backend->plan = plan;
+  backend->base.table = &table;
   backend->cores = ap_machine_cores();
   ap_cpu_backend_share_cores(&backend->base, local_ranks);
-  backend->worker_bytes = AP_BLAS_WORKSPACE_BYTES;
-  for (int64_t i = 0; i < plan->num_kernels; i++)
-    backend->worker_bytes =
-        ap_max(backend->worker_bytes, ap_round_up(plan->kernels[i].worker_bytes, PAGE_BYTES));
-
-  bool is_large = false;
-  for (int64_t i = 0; i < plan->num_programs; i++)
-    is_large |= plan->programs[i].arena_bytes >= LARGE_ARENA_BYTES;
-  ap_status status =
-      has_matmul(plan) ? ap_blas_open(&backend->blas, backend->cores, is_large, err) : AP_OK;
-  if (status == AP_OK)
-    status = ap_cpu_kernels_load(&backend->kernels, plan, backend->cores, err);
-  if (status == AP_OK)
-    *out_backend = &backend->base;
-  else
-    close_backend(&backend->base);
-  return status;
+  return AP_OK;
 }

@@ -136,7 +136,8 @@ static ap_gemm part_of(const ap_gemm *g, int64_t member, ap_range m, ap_range n,
   part.batch = 1;
   part.a = (const char *)g->a + (a + member * g->a_batch_stride) * item;
   part.b = (const char *)g->b + (b + member * g->b_batch_stride) * item;
-  part.result = (char *)g->result + (result + member * g->result_batch_stride) * item;
+  part.result = (char *)g->result +
+                (result + member * g->result_batch_stride) * ap_dtype_bytes(g->result_dtype);
   return part;
 }
 
@@ -163,7 +164,8 @@ static ap_range tile_at(int64_t offset, int64_t size) {
 static void multiply_bf16_tile(const ap_blas *blas, const ap_gemm *g, float *workspace) {
   const int64_t area = (int64_t)AP_BLAS_TILE * AP_BLAS_TILE;
   float *a = workspace, *b = a + area, *sums = b + area;
-  if (g->accumulate)
+  bool rounds = g->result_dtype == AP_BF16;
+  if (rounds && g->accumulate)
     widen(g->result, g->result_row_stride, false, g->m, g->n, sums);
   for (int64_t k = 0; k < g->k; k += AP_BLAS_TILE) {
     ap_gemm part = part_of(g, 0, (ap_range){0, g->m}, (ap_range){0, g->n}, tile_at(k, g->k));
@@ -171,12 +173,15 @@ static void multiply_bf16_tile(const ap_blas *blas, const ap_gemm *g, float *wor
     widen(part.b, part.b_row_stride, part.transpose_b, part.k, part.n, b);
     part.a = a;
     part.b = b;
-    part.result = sums;
-    part.a_row_stride = part.b_row_stride = part.result_row_stride = AP_BLAS_TILE;
+    part.a_row_stride = part.b_row_stride = AP_BLAS_TILE;
+    if (rounds) {
+      part.result = sums;
+      part.result_row_stride = AP_BLAS_TILE;
+    }
     part.accumulate |= k > 0;
     multiply_f32(blas, &part);
   }
-  for (int64_t row = 0; row < g->m; row++)
+  for (int64_t row = 0; rounds && row < g->m; row++)
     ap_floats_store(AP_BF16, sums + row * AP_BLAS_TILE,
                     (uint16_t *)g->result + row * g->result_row_stride, g->n);
 }

@@ -5,7 +5,7 @@
 
 #include <semaphore.h>
 
-#include "runtime/device/device.h"
+#include "runtime/device/product.h"
 
 /* bf16 operands are widened tile by tile, in this much of each worker's workspace. */
 enum { AP_BLAS_TILE = 512, AP_BLAS_WORKSPACE_BYTES = 3 * AP_BLAS_TILE * AP_BLAS_TILE * 4 };

@@ -5,7 +5,7 @@
 #ifndef AP_RUNTIME_DEVICE_CPU_SMALL_GEMM_H
 #define AP_RUNTIME_DEVICE_CPU_SMALL_GEMM_H
 
-#include "runtime/device/device.h"
+#include "runtime/device/product.h"
 
 /* Makes the first product of the batch, or returns false and leaves it to OpenBLAS. */
 bool ap_small_gemm(const ap_gemm *gemm);

@@ -2,12 +2,22 @@
 
 #include "runtime/plan/query.h"
 
+char *ap_address_of(const ap_memory *memory, const ap_plan_program *program,
+                    const ap_buffer *buffer, int64_t micro_batch) {
+  if (buffer->space == AP_SPACE_HELD)
+    return memory->held[buffer->index] + buffer->offset;
+  return memory->arena + buffer->offset +
+         (buffer->space == AP_SPACE_RING
+              ? ap_slot_offset(&program->rings[buffer->index], micro_batch)
+              : 0);
+}
+
 ap_region ap_prepared_region(const ap_preparation *p, int operand) {
   ap_region region = {0};
   if (operand >= p->instruction->num_buffers)
     return region;
   const ap_buffer *buffer = ap_operand(p->program, p->instruction, operand);
-  region.data = p->memory + buffer->offset;
+  region.data = ap_address_of(p->memory, p->program, buffer, p->micro_batch);
   if (buffer->type >= 0)
     ap_type_block(&p->plan->types[buffer->type], p->rank, &region.box);
   return region;
@@ -23,25 +33,31 @@ ap_status ap_add_copy(const ap_preparation *p, ap_copy copy) {
   return call.copy ? ap_add_call(p, call) : ap_out_of_memory(p->err);
 }
 
-static ap_status prepare_launch(const ap_preparation *p) {
+static ap_status prepare_compute(const ap_preparation *p) {
   const ap_instruction *launch = p->instruction;
-  ap_call call = {.kind = AP_CALL_LAUNCH};
-  AP_TRY_NEW(p->arena, call.launch.buffers, launch->num_buffers, p->err);
-  AP_TRY_NEW(p->arena, call.launch.cuts, INT64_C(2) * launch->num_cuts, p->err);
+  const ap_prepared_call *library = p->libraries->by_instruction[launch - p->program->instructions];
+  if (library && library->is_empty)
+    return AP_OK;
+  ap_call call = {.kind = library && library->library ? AP_CALL_LIBRARY : AP_CALL_LAUNCH,
+                  .compute.library = library};
+  /* A library call with no workspace finds NULL in its place. */
+  AP_TRY_NEW(p->arena, call.compute.buffers, launch->num_buffers + 1, p->err);
+  AP_TRY_NEW(p->arena, call.compute.cuts, INT64_C(2) * launch->num_cuts, p->err);
   for (int i = 0; i < launch->num_buffers; i++)
-    call.launch.buffers[i] = p->memory + ap_operand(p->program, launch, i)->offset;
+    call.compute.buffers[i] =
+        ap_address_of(p->memory, p->program, ap_operand(p->program, launch, i), p->micro_batch);
   for (int64_t i = 0; i < launch->num_cuts; i++) {
     const ap_mesh *mesh = &p->plan->meshes[launch->mesh];
     const ap_cut *cut = &launch->cuts[i];
     if (cut->size == AP_MICRO_BATCH_CUT) {
-      call.launch.micro_batch_cuts |= 1U << i;
-      call.launch.cuts[2 * i + 1] = 1;
+      call.compute.micro_batch_cuts |= 1U << i;
+      call.compute.cuts[2 * i + 1] = 1;
       continue;
     }
     ap_range range = ap_cut_range(cut->size, ap_mesh_parts(mesh, cut->axes),
                                   ap_mesh_index(mesh, ap_mesh_position(mesh, p->rank), cut->axes));
-    call.launch.cuts[2 * i] = range.offset;
-    call.launch.cuts[2 * i + 1] = range.extent;
+    call.compute.cuts[2 * i] = range.offset;
+    call.compute.cuts[2 * i + 1] = range.extent;
   }
   return ap_add_call(p, call);
 }
@@ -49,9 +65,8 @@ static ap_status prepare_launch(const ap_preparation *p) {
 ap_status ap_prepare_instruction(const ap_preparation *p) {
   switch (p->instruction->opcode) {
   case AP_OP_LAUNCH:
-    return prepare_launch(p);
-  case AP_OP_MATMUL:
-    return ap_prepare_matmul(p);
+  case AP_OP_CALL:
+    return prepare_compute(p);
   case AP_OP_COLLECTIVE:
     return p->instruction->collective == AP_STEP_EXCHANGE ? ap_prepare_exchange(p)
                                                           : ap_prepare_named_collective(p);

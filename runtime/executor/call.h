@@ -5,19 +5,19 @@
 
 #include "runtime/device/strided.h"
 #include "runtime/executor/groupings.h"
+#include "runtime/executor/library_calls.h"
 
 typedef enum ap_call_kind {
   AP_CALL_LAUNCH,
-  AP_CALL_GEMM,
+  AP_CALL_LIBRARY,
   AP_CALL_COPY,
-  AP_CALL_ZERO,
   AP_CALL_COLLECTIVE,
   AP_CALL_EXCHANGE,
   AP_CALL_RECORD,
   AP_CALL_WAIT,
 } ap_call_kind;
 
-/* The stream, the kernel and the event are those of the call's instruction. */
+/* The stream, the kernels and the event are those of the call's instruction. */
 typedef struct ap_call {
   ap_call_kind kind;
   union {
@@ -25,13 +25,9 @@ typedef struct ap_call {
       void **buffers;
       int64_t *cuts;
       uint32_t micro_batch_cuts; /* bit i: the offset of cut i is set for each job */
-    } launch;
-    ap_gemm gemm;
+      const ap_prepared_call *library;
+    } compute; /* a launch or a library call */
     const ap_copy *copy;
-    struct {
-      void *target;
-      int64_t bytes;
-    } zero;
     struct {
       int64_t count;
       const ap_collective *segments;
@@ -45,14 +41,26 @@ typedef struct ap_call {
 
 typedef AP_VEC(ap_call) ap_calls;
 
+/* Where a rank's buffers lie on its device. */
+typedef struct ap_memory {
+  char *arena;
+  char **held; /* by binding */
+} ap_memory;
+
+char *ap_address_of(const ap_memory *memory, const ap_plan_program *program,
+                    const ap_buffer *buffer, int64_t micro_batch);
+
 /* One instruction of one rank, on its way to becoming calls. */
 typedef struct ap_preparation {
   const ap_plan *plan;
   const ap_plan_program *program;
   const ap_groupings *groupings;
+  const ap_map *grouped_steps;
+  const ap_library_calls *libraries;
   const ap_instruction *instruction;
   int64_t rank;
-  char *memory;    /* the device's arena */
+  int64_t micro_batch; /* of some job that runs the instruction */
+  const ap_memory *memory;
   ap_arena *arena; /* owns the calls */
   ap_calls *calls; /* appended to */
   ap_error *err;
@@ -67,7 +75,6 @@ AP_NODISCARD ap_status ap_add_copy(const ap_preparation *p, ap_copy copy);
 AP_NODISCARD ap_status ap_prepare_instruction(const ap_preparation *p);
 /* For the bucket that starts at the instruction: all packing, one transport call, all unpacking. */
 AP_NODISCARD ap_status ap_prepare_bucket(const ap_preparation *p);
-AP_NODISCARD ap_status ap_prepare_matmul(const ap_preparation *p);
 AP_NODISCARD ap_status ap_prepare_named_collective(const ap_preparation *p);
 AP_NODISCARD ap_status ap_prepare_exchange(const ap_preparation *p);
 

@@ -1,5 +1,7 @@
 #include "runtime/executor/executor.h"
 
+#include <string.h>
+
 #include "base/checked.h"
 #include "runtime/host/machine.h"
 #include "runtime/plan/query.h"
@@ -10,30 +12,69 @@ static ap_status blame(const ap_executor *e, const ap_instruction *instruction, 
   return status;
 }
 
+ap_status ap_executor_load(ap_executor *e, const ap_binary *binary, ap_error *err) {
+  AP_TRY_NEW(&e->arena, e->is_recorded, e->program->num_events, err);
+  AP_TRY(e->device->table->load(e->device, binary, e->program->num_events, err, &e->module));
+  return ap_library_calls_prepare(&e->libraries, e->device, e->plan, e->program, e->rank, err);
+}
+
+void ap_executor_drop_graph(ap_executor *e) {
+  if (e->graph)
+    e->device->table->gpu->drop_graph(e->device, e->graph);
+  e->graph = NULL;
+}
+
+static void forget_calls(ap_executor *e) {
+  ap_executor_drop_graph(e);
+  ap_arena_release(&e->call_arena);
+  e->calls = (ap_calls){0};
+  e->addresses = (ap_slotted_addresses){0};
+}
+
+void ap_executor_release(ap_executor *e) {
+  forget_calls(e);
+  if (e->module)
+    e->device->table->unload(e->device, e->module);
+  ap_library_calls_release(&e->libraries, e->device);
+  ap_arena_release(&e->arena);
+}
+
+/* All the calls of a bucket belong to its first member. */
+static ap_status prepare_bucket(ap_executor *e, const ap_preparation *p) {
+  int64_t first = e->calls.count;
+  AP_TRY(p->instruction->joins_next ? ap_prepare_bucket(p) : ap_prepare_instruction(p));
+  return ap_find_slotted_addresses(p, first, &e->addresses);
+}
+
 ap_status ap_executor_prepare(ap_executor *e, ap_error *err) {
   ap_preparation p = {.plan = e->plan,
                       .program = e->program,
                       .groupings = e->groupings,
+                      .grouped_steps = e->grouped_steps,
+                      .libraries = &e->libraries,
                       .rank = e->rank,
-                      .memory = e->device->arena,
-                      .arena = &e->arena,
+                      .memory = &e->memory,
+                      .arena = &e->call_arena,
                       .calls = &e->calls,
                       .err = err};
-  AP_TRY_NEW(&e->arena, e->first_call, e->program->num_instructions + 1, err);
+  forget_calls(e);
+  const ap_job **jobs; /* by instruction: one that runs it, if any does */
+  AP_TRY_NEW(p.arena, jobs, e->program->num_instructions, err);
+  for (const ap_job *job = e->program->jobs; job < e->program->jobs + e->program->num_jobs; job++)
+    for (int64_t i = job->first; i < job->first + job->count; i++)
+      jobs[i] = job;
+  AP_TRY_NEW(p.arena, e->starts, e->program->num_instructions + 1, err);
   for (int64_t i = 0; i < e->program->num_instructions; i++) {
     p.instruction = &e->program->instructions[i];
-    ap_status status = AP_OK;
-    /* All the calls of a bucket belong to its first member. */
-    if (i == 0 || !p.instruction[-1].joins_next)
-      status = p.instruction->joins_next ? ap_prepare_bucket(&p) : ap_prepare_instruction(&p);
+    p.micro_batch = jobs[i] ? jobs[i]->micro_batch : 0;
+    ap_status status =
+        !jobs[i] || (i > 0 && p.instruction[-1].joins_next) ? AP_OK : prepare_bucket(e, &p);
     if (status != AP_OK)
       return blame(e, p.instruction, status, err);
-    e->first_call[i + 1] = e->calls.count;
+    e->starts[i + 1] = (ap_call_index){e->calls.count, e->addresses.count};
   }
   return AP_OK;
 }
-
-void ap_executor_release(ap_executor *executor) { ap_arena_release(&executor->arena); }
 
 ap_status ap_executor_start_timing(ap_executor *e, ap_error *err) {
   if (!e->times)
@@ -65,24 +106,43 @@ static void count_exchange(ap_executor *e, int64_t num_messages, const ap_messag
     e->counted.received_bytes += messages[i].is_send ? 0 : messages[i].bytes;
 }
 
+static ap_status launch(ap_executor *e, const ap_job *job, const ap_instruction *instruction,
+                        const ap_call *call, ap_error *err) {
+  e->counted.launches += instruction->kernels.count;
+  e->counted.kernel_bytes += instruction->kernel_bytes;
+  for (uint32_t cuts = call->compute.micro_batch_cuts; cuts; cuts &= cuts - 1)
+    call->compute.cuts[INT64_C(2) * __builtin_ctz(cuts)] = job->micro_batch;
+  for (int64_t i = 0; i < instruction->kernels.count; i++)
+    AP_TRY(e->device->table->launch(e->device, instruction->stream, e->module,
+                                    instruction->kernels.items[i], instruction->num_buffers,
+                                    call->compute.buffers, instruction->num_cuts,
+                                    call->compute.cuts, err));
+  return AP_OK;
+}
+
+static ap_status call_library(ap_executor *e, const ap_job *job, ap_stream stream,
+                              const ap_call *call, ap_error *err) {
+  const ap_prepared_call *p = call->compute.library;
+  e->counted.matmul_flops += p->matmul_flops;
+  if (p->family >= 0)
+    e->counted.library_calls[p->family]++;
+  return p->library->run(e->device, stream, p->prepared, call->compute.buffers, job->micro_batch,
+                         err);
+}
+
 static ap_status make_call(ap_executor *e, const ap_job *job, const ap_instruction *instruction,
                            const ap_call *call, ap_error *err) {
   const ap_device_table *device = e->device->table;
   const ap_endpoint_table *transport = e->endpoint->table;
   ap_stream stream = instruction->stream;
+  int64_t event = ap_event_of(instruction, job->micro_batch);
   switch (call->kind) {
   case AP_CALL_LAUNCH:
-    for (uint32_t cuts = call->launch.micro_batch_cuts; cuts; cuts &= cuts - 1)
-      call->launch.cuts[INT64_C(2) * __builtin_ctz(cuts)] = job->micro_batch;
-    return device->launch(e->device, stream, instruction->kernel, instruction->num_buffers,
-                          call->launch.buffers, instruction->num_cuts, call->launch.cuts, err);
-  case AP_CALL_GEMM:
-    e->counted.matmul_flops += 2 * call->gemm.m * call->gemm.n * call->gemm.k * call->gemm.batch;
-    return device->gemm(e->device, stream, &call->gemm, err);
+    return launch(e, job, instruction, call, err);
+  case AP_CALL_LIBRARY:
+    return call_library(e, job, stream, call, err);
   case AP_CALL_COPY:
     return device->copy(e->device, stream, call->copy, err);
-  case AP_CALL_ZERO:
-    return device->zero(e->device, stream, call->zero.target, call->zero.bytes, err);
   case AP_CALL_COLLECTIVE:
     count_collective(e, call->collective.count, call->collective.segments);
     return transport->collective(e->endpoint, stream, call->collective.count,
@@ -92,14 +152,18 @@ static ap_status make_call(ap_executor *e, const ap_job *job, const ap_instructi
     return transport->exchange(e->endpoint, stream, call->exchange.count, call->exchange.messages,
                                err);
   case AP_CALL_RECORD:
-    return device->record(e->device, stream, instruction->event, err);
+    e->is_recorded[event] = true;
+    return device->record(e->device, stream, event, err);
   default:
-    return device->wait(e->device, stream, instruction->event, err);
+    /* A capture refuses to wait for a record from before it. */
+    return e->is_recorded[event] ? device->wait(e->device, stream, event, err) : AP_OK;
   }
 }
 
 static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t index, ap_error *err) {
-  for (int64_t i = e->first_call[index]; i < e->first_call[index + 1]; i++)
+  for (int64_t i = e->starts[index].address; i < e->starts[index + 1].address; i++)
+    ap_move_to_slot(&e->addresses.items[i], job->micro_batch);
+  for (int64_t i = e->starts[index].call; i < e->starts[index + 1].call; i++)
     AP_TRY(make_call(e, job, &e->program->instructions[index], &e->calls.items[i], err));
   /* Waiting cannot deadlock: the plan was checked as if each collective blocked. */
   return e->times ? e->endpoint->table->drain(e->endpoint, err) : AP_OK;
@@ -108,6 +172,8 @@ static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t inde
 static ap_status run_jobs(ap_executor *e, ap_error *err) {
   const ap_plan_program *program = e->program;
   double *time = e->times;
+  e->counted = (ap_figures){0};
+  memset(e->is_recorded, 0, (size_t)program->num_events);
   if (time)
     *time = ap_seconds_now();
   for (int64_t i = 0; i < program->num_jobs; i++) {
@@ -123,11 +189,42 @@ static ap_status run_jobs(ap_executor *e, ap_error *err) {
   return AP_OK;
 }
 
+/* A call that accumulates may run another kernel from the second micro-batch on. */
+ap_status ap_executor_warm_up(ap_executor *e, ap_error *err) {
+  if (!e->device->table->gpu)
+    return AP_OK;
+  for (int64_t i = 0; i < e->libraries.distinct.count; i++) {
+    const ap_prepared_call *p = e->libraries.distinct.items[i];
+    const ap_instruction *instruction = &e->program->instructions[p->instruction];
+    bool accumulates = strcmp(instruction->name, AP_MATMUL) == 0 && instruction->numbers.count > 0;
+    bool is_made =
+        p->library && e->starts[p->instruction].call < e->starts[p->instruction + 1].call;
+    for (int64_t micro_batch = 0; is_made && micro_batch <= accumulates; micro_batch++) {
+      ap_status status = call_library(e, &(ap_job){.micro_batch = micro_batch}, AP_STREAM_COMPUTE,
+                                      &e->calls.items[e->starts[p->instruction].call], err);
+      if (status != AP_OK)
+        return blame(e, instruction, status, err);
+    }
+  }
+  ap_control drained;
+  return e->device->table->read(e->device, &drained, e->device->control, sizeof drained, err);
+}
+
+ap_status ap_executor_capture(ap_executor *e, ap_error *err) {
+  const ap_gpu_table *gpu = e->device->table->gpu;
+  ap_error later;
+  ap_status status = gpu->begin_capture(e->device, err);
+  if (status == AP_OK)
+    status = run_jobs(e, err);
+  ap_status ended = gpu->end_capture(e->device, status == AP_OK ? err : &later, &e->graph);
+  return status == AP_OK ? ended : status;
+}
+
 ap_status ap_executor_step(ap_executor *e, ap_control *control, ap_error *err) {
   ap_device *device = e->device;
-  e->counted = (ap_figures){0};
-  AP_TRY(device->table->write(device, device->arena, control, sizeof *control, err));
-  AP_TRY(run_jobs(e, err));
+  AP_TRY(device->table->write(device, device->control, control, sizeof *control, err));
+  AP_TRY(e->graph && !e->times ? device->table->gpu->replay(device, e->graph, err)
+                               : run_jobs(e, err));
   AP_TRY(e->endpoint->table->drain(e->endpoint, err));
-  return device->table->read(device, control, device->arena, sizeof *control, err);
+  return device->table->read(device, control, device->control, sizeof *control, err);
 }

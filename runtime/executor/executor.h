@@ -1,33 +1,60 @@
-/* Runs one rank's program. All is derived once, so a step only walks a list of calls. */
+/* Runs one rank's program. All is derived once, so a step only walks a list of calls, or on a GPU
+ * replays their graph. */
 #ifndef AP_RUNTIME_EXECUTOR_EXECUTOR_H
 #define AP_RUNTIME_EXECUTOR_EXECUTOR_H
 
-#include "runtime/executor/call.h"
+#include "runtime/executor/slots.h"
 #include "runtime/plan/forecast.h"
+
+/* Where an instruction's calls and slotted addresses start. */
+typedef struct ap_call_index {
+  int64_t call, address;
+} ap_call_index;
 
 /* The caller sets the fields above the gap and zeroes the rest; all of those are borrowed. */
 typedef struct ap_executor {
   const ap_plan *plan;
   const ap_plan_program *program;
   const ap_groupings *groupings;
+  const ap_map *grouped_steps;
   int64_t rank;
   ap_device *device;
   ap_endpoint *endpoint;
+  ap_memory memory;
 
   ap_arena arena;
+  ap_module *module;
+  ap_library_calls libraries;
+  ap_arena call_arena; /* of the next three, which hold addresses */
   ap_calls calls;
-  int64_t *first_call; /* by instruction, and one past the last */
-  ap_figures counted;  /* the traffic and the products of the last step's calls */
+  ap_slotted_addresses addresses;
+  ap_call_index *starts; /* by instruction, and one past the last */
+  bool *is_recorded;     /* by event, in this step */
+  ap_step_graph *graph;  /* NULL unless steps are replayed */
+  ap_figures counted;    /* of the last step's calls */
   /* NULL unless steps are timed: when each instruction of the last step began, then when the last
    * ended. */
   double *times;
 } ap_executor;
 
-/* Whether or not it fails, the caller ends with ap_executor_release(). */
-AP_NODISCARD ap_status ap_executor_prepare(ap_executor *executor, ap_error *err);
+/* Loads the kernels and prepares the library calls. Whether or not it fails, the caller ends with
+ * ap_executor_release(). */
+AP_NODISCARD ap_status ap_executor_load(ap_executor *executor, const ap_binary *binary,
+                                        ap_error *err);
 void ap_executor_release(ap_executor *executor);
 
-/* Makes room for `times`. */
+/* Works out the calls for the executor's `memory`; again whenever that has moved. */
+AP_NODISCARD ap_status ap_executor_prepare(ap_executor *executor, ap_error *err);
+
+/* On a GPU, makes each distinct library call once, which overwrites the arena. A library loads a
+ * kernel at its first use, and that would hang behind a collective in flight. */
+AP_NODISCARD ap_status ap_executor_warm_up(ap_executor *executor, ap_error *err);
+
+/* On a GPU, captures a step without running it. All ranks do so together, or none. */
+AP_NODISCARD ap_status ap_executor_capture(ap_executor *executor, ap_error *err);
+void ap_executor_drop_graph(ap_executor *executor);
+
+/* Makes room for `times`. Timed steps are not replayed. */
 AP_NODISCARD ap_status ap_executor_start_timing(ap_executor *executor, ap_error *err);
 
 /* Writes `control`, runs the jobs, drains the streams and reads `control` back. */

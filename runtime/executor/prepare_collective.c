@@ -115,7 +115,7 @@ ap_status ap_prepare_named_collective(const ap_preparation *p) {
   const ap_type *to = ap_operand_type(p->plan, p->program, p->instruction, 1);
   ap_region source = ap_prepared_region(p, 0), target = ap_prepared_region(p, 1);
   char *scratch = ap_prepared_region(p, 2).data;
-  const ap_grouped_step *found = ap_groupings_find(p->groupings, p->program, p->instruction);
+  const ap_grouped_step *found = ap_groupings_find(p->grouped_steps, p->program, p->instruction);
   ap_step_kind kind = found->step.kind;
   ap_collective call = {.kind = kind,
                         .grouping = found->grouping,

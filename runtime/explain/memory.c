@@ -15,12 +15,12 @@ enum { MOST_SAMPLES = 1 << 21 };
 typedef struct life {
   int64_t first, last, bytes;
   int64_t buffer, job; /* of the last use */
-  bool was_read, is_resident;
+  bool was_read;
 } life;
 
 typedef struct tracker {
   const ap_plan_program *program;
-  life **lives;                      /* by buffer */
+  life **lives;                      /* by buffer, and in a ring then by slot */
   const ap_instruction **first_uses; /* by buffer */
   int64_t stride;                    /* instructions a sample */
   int64_t *changes;                  /* by sample */
@@ -32,12 +32,19 @@ static void end_life(const tracker *t, life *l) {
   l->bytes = 0;
 }
 
+static int64_t slots_of(const ap_plan_program *program, const ap_buffer *buffer) {
+  return buffer->space == AP_SPACE_RING
+             ? ap_min(program->rings[buffer->index].slots, program->num_jobs + 1)
+             : 1;
+}
+
 static void use(const tracker *t, int64_t job, const ap_instruction *instruction, int operand,
                 int64_t number) {
   int64_t buffer = instruction->buffers[operand], bytes = t->program->buffers[buffer].bytes;
-  life *l = t->lives[buffer];
-  if (bytes == 0 || l->is_resident)
+  const ap_buffer *place = &t->program->buffers[buffer];
+  if (bytes == 0 || place->space == AP_SPACE_HELD)
     return;
+  life *l = &t->lives[buffer][t->program->jobs[job].micro_batch % slots_of(t->program, place)];
   if (!t->first_uses[buffer])
     t->first_uses[buffer] = instruction;
   bool reads = operand < instruction->num_read;
@@ -59,21 +66,18 @@ static ap_status start(const ap_plan *plan, tracker *t, ap_arena *arena, ap_erro
   const ap_plan_program *program = t->program;
   AP_TRY_NEW(arena, t->lives, program->num_buffers, err);
   AP_TRY_NEW(arena, t->first_uses, program->num_buffers, err);
-  ap_map by_offset = {0};
+  ap_map by_place = {0};
   for (int64_t i = 0; i < program->num_buffers; i++) {
-    t->lives[i] = ap_map_insert(&by_offset, arena, &program->buffers[i].offset, sizeof(int64_t),
-                                sizeof(life), NULL);
+    const ap_buffer *buffer = &program->buffers[i];
+    int64_t key[] = {buffer->space, buffer->index, buffer->offset};
+    t->lives[i] = ap_map_insert(&by_place, arena, key, sizeof key,
+                                (size_t)slots_of(program, buffer) * sizeof(life), NULL);
     if (!t->lives[i])
       return ap_out_of_memory(err);
   }
-  for (int64_t i = 0; i < plan->num_bindings; i++) {
-    int64_t buffer = program->bound_buffers[i];
-    if (buffer < 0 || plan->bindings[i].role > AP_BINDING_STATE ||
-        program->buffers[buffer].bytes == 0 || t->lives[buffer]->is_resident)
-      continue;
-    t->lives[buffer]->is_resident = true;
-    *out_resident += program->buffers[buffer].bytes;
-  }
+  for (int64_t i = 0; i < plan->num_bindings; i++)
+    if (program->bound_buffers[i] >= 0 && ap_role_is_held(plan->bindings[i].role))
+      *out_resident += program->buffers[program->bound_buffers[i]].bytes;
   return AP_OK;
 }
 
@@ -87,10 +91,11 @@ static ap_status find_changes(const ap_plan *plan, tracker *t, ap_arena *arena, 
     for (int i = 0; i < instruction->num_buffers; i++)
       use(t, cursor.job, instruction, i, number);
   for (int64_t i = 0; i < plan->num_bindings; i++)
-    if (program->bound_buffers[i] >= 0)
+    if (program->bound_buffers[i] >= 0 && t->lives[program->bound_buffers[i]]->bytes > 0)
       t->lives[program->bound_buffers[i]]->last = ap_round_up(total, t->stride);
   for (int64_t i = 0; i < program->num_buffers; i++)
-    end_life(t, t->lives[i]);
+    for (int64_t slot = 0; slot < slots_of(program, &program->buffers[i]); slot++)
+      end_life(t, &t->lives[i][slot]);
   return AP_OK;
 }
 

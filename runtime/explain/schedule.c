@@ -1,11 +1,12 @@
 #include "runtime/explain/schedule.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/map.h"
+#include "runtime/plan/calls.h"
 #include "runtime/plan/check.h"
 #include "runtime/plan/query.h"
-#include "runtime/plan/spec.h"
 
 typedef struct runner {
   lane *lane;
@@ -26,12 +27,11 @@ static ap_status add_up_work(const ap_plan *plan, lane *l, ap_arena *arena, ap_e
   for (int64_t i = 0; i < program->num_instructions; i++) {
     const ap_instruction *instruction = &program->instructions[i];
     int64_t flops = 0;
-    if (instruction->opcode == AP_OP_MATMUL) {
-      const ap_type *types[AP_MATMUL_TENSORS];
-      for (int j = 0; j < AP_MATMUL_TENSORS; j++)
-        types[j] = ap_operand_type(plan, program, instruction, j);
-      AP_TRY(ap_spec_flops(instruction->spec, types, ap_mesh_rank(types[0]->layout.mesh, 0), err,
-                           &flops));
+    if (instruction->opcode == AP_OP_CALL && strcmp(instruction->name, AP_MATMUL) == 0) {
+      const ap_mesh *mesh = ap_operand_type(plan, program, instruction, 0)->layout.mesh;
+      ap_library_call call;
+      AP_TRY(ap_read_call(plan, program, instruction, ap_mesh_rank(mesh, 0), err, &call));
+      flops = ap_matmul_flops(&call);
     }
     l->work_before[i + 1] = l->work_before[i] + (double)flops;
   }

@@ -38,7 +38,7 @@ enum { NUM_ROLES = 5 };
 /* In the order of a step. */
 extern const role_info roles[NUM_ROLES];
 
-enum { RANK_TABLE, ROLE_TABLE, COLLECTIVE_TABLE, NUM_TABLES };
+enum { RANK_TABLE, ROLE_TABLE, COLLECTIVE_TABLE, KERNEL_TABLE, NUM_TABLES };
 
 typedef struct survey {
   ap_arena arena;
@@ -60,6 +60,9 @@ AP_NODISCARD ap_status survey_plan(const ap_plan *plan, const char *name, int64_
 
 /* The part of survey_plan() that fills the table of collectives. */
 AP_NODISCARD ap_status survey_collectives(survey *s, ap_error *err);
+
+/* And the table of the ops that no library takes. */
+AP_NODISCARD ap_status survey_fallbacks(survey *s, ap_error *err);
 
 /* In 100 columns. */
 void survey_print(const survey *s, FILE *stream);

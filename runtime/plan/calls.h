@@ -5,7 +5,7 @@
 #ifndef AP_RUNTIME_PLAN_CALLS_H
 #define AP_RUNTIME_PLAN_CALLS_H
 
-#include "base/layout.h"
+#include "runtime/plan/plan.h"
 
 enum { AP_MAX_CALL_TENSORS = 12, AP_MAX_CALL_NUMBERS = 8 };
 
@@ -45,11 +45,31 @@ typedef struct ap_library_call {
 } ap_library_call;
 
 /* A letter that the tensor lacks has the extent 1 and the stride 0, as if it were broadcast. */
-static inline ap_strided_dim ap_dim_named(const ap_strided *tensor, char letter) {
-  for (int dim = 0; dim < tensor->rank; dim++)
-    if (tensor->letters[dim] == letter)
-      return tensor->dims[dim];
+static inline ap_strided_dim ap_dim_named(const ap_strided *strided, char letter) {
+  for (int dim = 0; dim < strided->rank; dim++)
+    if (strided->letters[dim] == letter)
+      return strided->dims[dim];
   return (ap_strided_dim){.extent = 1, .size = 1};
 }
+
+/* The call of an instruction whose buffers are in range, on `rank`. Fails if the spec does not fit
+ * the rank's blocks. */
+AP_NODISCARD ap_status ap_read_call(const ap_plan *plan, const ap_plan_program *program,
+                                    const ap_instruction *instruction, int64_t rank, ap_error *err,
+                                    ap_library_call *out_call);
+
+int64_t ap_strided_elements(const ap_strided *tensor);
+/* How many of the tensors that the call writes are empty. With all of them, the call is left out;
+ * with some, its kernels run instead. */
+int ap_count_empty_results(const ap_library_call *call);
+
+/* Of a "matmul": twice the product of its letters' extents, or INT64_MAX if that overflows. */
+int64_t ap_matmul_flops(const ap_library_call *call);
+
+/* The report counts calls by family: "attention" has "attention_backward" too. */
+enum { AP_NUM_CALL_FAMILIES = 3 };
+extern const char *const ap_call_families[AP_NUM_CALL_FAMILIES];
+/* -1 for a call of no family. */
+int ap_call_family(const char *name);
 
 #endif

@@ -3,8 +3,10 @@
 static ap_status check_in(ap_plan *plan, ap_arena *scratch, ap_error *err) {
   AP_TRY(ap_check_structure(plan, err));
   AP_TRY(ap_link_copies(plan, scratch, err));
-  for (int64_t i = 0; i < plan->num_programs; i++)
+  for (int64_t i = 0; i < plan->num_programs; i++) {
+    AP_TRY(ap_check_rings(plan, &plan->programs[i], scratch, err));
     AP_TRY(ap_check_buckets(plan, &plan->programs[i], scratch, err));
+  }
   AP_TRY(ap_check_collectives(plan, NULL, NULL, scratch, err));
   for (int64_t i = 0; i < plan->num_programs; i++) {
     ap_arena_release(scratch);

@@ -49,17 +49,16 @@ static int compare_uses(const void *a, const void *b) {
 }
 
 /* `uses` has room for three a member. */
-static bool members_collide(const ap_plan_program *program, const ap_instruction *first,
-                            int64_t size, use *uses) {
+static bool members_collide(const ap_plan_program *program, const int64_t *offsets,
+                            const ap_instruction *first, int64_t size, use *uses) {
   int64_t count = 0, used_until = 0, written_until = 0;
   for (const ap_instruction *member = first; member < first + size; member++) {
-    bool in_place =
-        member->collective == AP_STEP_ALL_REDUCE &&
-        ap_operand(program, member, 0)->offset == ap_operand(program, member, 1)->offset;
+    bool in_place = member->collective == AP_STEP_ALL_REDUCE &&
+                    offsets[member->buffers[0]] == offsets[member->buffers[1]];
     for (int i = in_place; i < member->num_buffers; i++) {
-      const ap_buffer *buffer = ap_operand(program, member, i);
-      if (buffer->bytes > 0)
-        uses[count++] = (use){buffer->offset, buffer->offset + buffer->bytes, i > 0};
+      int64_t start = offsets[member->buffers[i]], bytes = ap_operand(program, member, i)->bytes;
+      if (bytes > 0)
+        uses[count++] = (use){start, start + bytes, i > 0};
     }
   }
   qsort(uses, (size_t)count, sizeof *uses, compare_uses);
@@ -79,6 +78,9 @@ static bool is_inside_bucket(const ap_plan_program *program, int64_t boundary) {
 ap_status ap_check_buckets(const ap_plan *plan, const ap_plan_program *program, ap_arena *scratch,
                            ap_error *err) {
   const ap_instruction *instructions = program->instructions;
+  ap_flat_memory flat;
+  if (!ap_flatten(plan, program, scratch, &flat))
+    return ap_out_of_memory(err);
   for (int64_t i = 0; i < program->num_instructions; i++)
     if (instructions[i].joins_next && !can_join(plan, program, &instructions[i]))
       return ap_fail(
@@ -92,7 +94,7 @@ ap_status ap_check_buckets(const ap_plan *plan, const ap_plan_program *program, 
       continue;
     use *uses;
     AP_TRY_NEW(scratch, uses, 3 * size, err);
-    if (members_collide(program, &instructions[i], size, uses))
+    if (members_collide(program, flat.offsets, &instructions[i], size, uses))
       return ap_fail(err, AP_INVALID,
                      "program %td: in the bucket of instructions %" PRId64 " to %" PRId64
                      ", one member writes bytes that another uses",

@@ -4,11 +4,14 @@
  * each program as issuing its collectives one at a time, whatever their streams. No transport waits
  * more than that, so a plan that gets to its end here cannot deadlock. Equal types imply equal
  * groups, counts and element types, and a receive for every send. A bucket of exchanges is played
- * as its members, since posting messages early only helps; other buckets must be the same for all.
+ * as its members, and the messages between two programs must be bucketed alike at both ends: NCCL
+ * may spread a group's messages over its channels by what else the group holds. Other buckets must
+ * be the same for all.
  *
  * Collectives within one program cannot disagree, so only those between programs are played. */
 #include <inttypes.h>
 
+#include "base/map.h"
 #include "runtime/plan/check.h"
 #include "runtime/plan/query.h"
 
@@ -31,6 +34,8 @@ typedef struct game {
   ap_meeting_visitor *visit;
   void *context;
   ap_attendee *attendees;
+  ap_arena *arena;
+  ap_map last_buckets; /* by two programs: the buckets of their latest exchange */
 } game;
 
 static const player_list *players_of(const game *g, const ap_type *type) {
@@ -94,6 +99,41 @@ static player *find_absent(const game *g, const player *p) {
   return NULL;
 }
 
+/* One run of a bucket. */
+typedef struct bucket_run {
+  int64_t job;
+  const ap_instruction *first;
+} bucket_run;
+
+static bucket_run bucket_of(const player *p) {
+  const ap_instruction *first = p->next;
+  while (first > p->cursor.program->instructions && first[-1].joins_next)
+    first--;
+  return (bucket_run){p->cursor.job, first};
+}
+
+static ap_status compare_buckets(game *g, int64_t one, int64_t other, ap_error *err) {
+  int64_t pair[] = {ap_min(one, other), ap_max(one, other)};
+  const player *a = &g->players[pair[0]], *b = &g->players[pair[1]];
+  bucket_run now[] = {bucket_of(a), bucket_of(b)};
+  if (!now[0].first->joins_next && !now[1].first->joins_next)
+    return AP_OK;
+  bucket_run *last = ap_map_insert(&g->last_buckets, g->arena, pair, sizeof pair, sizeof now, NULL);
+  if (!last)
+    return ap_out_of_memory(err);
+  bool goes_on[2];
+  for (int i = 0; i < 2; i++) {
+    goes_on[i] = last[i].job == now[i].job && last[i].first == now[i].first;
+    last[i] = now[i];
+  }
+  if (goes_on[0] == goes_on[1])
+    return AP_OK;
+  return ap_fail(err, AP_INVALID,
+                 "programs %" PRId64 " and %" PRId64 " bucket their messages differently: in only "
+                 "one of them does the %s share a bucket with their exchange before it",
+                 pair[0], pair[1], ap_instruction_phrase(g->plan, a->cursor.program, a->next).text);
+}
+
 static ap_status complete(game *g, const ap_type *from, const ap_type *to, ap_error *err) {
   int64_t count = 0;
   for (int side = 0; side < 2; side++) {
@@ -110,6 +150,10 @@ static ap_status complete(game *g, const ap_type *from, const ap_type *to, ap_er
             .receives = ap_program_has_mesh(g->plan, p->cursor.program, to->layout.mesh)};
     }
   }
+  for (int64_t i = 1; i < count; i++)
+    for (int64_t j = 0;
+         j < i && g->players[g->attendees[i].program].next->collective == AP_STEP_EXCHANGE; j++)
+      AP_TRY(compare_buckets(g, g->attendees[j].program, g->attendees[i].program, err));
   for (int64_t i = 0; i < count; i++)
     advance(g, &g->players[g->attendees[i].program]);
   return g->visit ? g->visit(g->context, count, g->attendees, err) : AP_OK;
@@ -144,7 +188,7 @@ static ap_status diagnose(const game *g, player *p, ap_error *err) {
 
 ap_status ap_check_collectives(const ap_plan *plan, ap_meeting_visitor *visit, void *context,
                                ap_arena *scratch, ap_error *err) {
-  game g = {.plan = plan, .visit = visit, .context = context};
+  game g = {.plan = plan, .visit = visit, .context = context, .arena = scratch};
   AP_TRY_NEW(scratch, g.attendees, plan->num_programs, err);
   AP_TRY_NEW(scratch, g.players, plan->num_programs, err);
   AP_TRY_NEW(scratch, g.queue, plan->num_programs, err);

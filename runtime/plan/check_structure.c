@@ -3,12 +3,12 @@
 #include <math.h>
 #include <string.h>
 
+#include "runtime/plan/calls.h"
 #include "runtime/plan/check.h"
 #include "runtime/plan/collective.h"
 #include "runtime/plan/query.h"
-#include "runtime/plan/spec.h"
 
-static const int64_t most_arena_bytes = INT64_C(1) << 60;
+static const int64_t most_rank_bytes = INT64_C(1) << 60;
 static const int64_t most_worker_bytes = INT64_C(1) << 40;
 static const int64_t most_step_instructions = INT64_C(1) << 30;
 
@@ -38,8 +38,7 @@ static ap_status check_type(const ap_plan *plan, const ap_type *type, ap_error *
 }
 
 static ap_status check_binding(const ap_plan *plan, const ap_binding *binding, ap_error *err) {
-  REQUIRE(binding->name && below(binding->role, AP_BINDING_SKIPPED + 1),
-          "it lacks a name or a role");
+  REQUIRE(binding->name && below(binding->role, AP_NUM_BINDING_ROLES), "it lacks a name or a role");
   REQUIRE(below(binding->type, plan->num_types), "there is no type %" PRId64, binding->type);
   REQUIRE(binding->role != AP_BINDING_SKIPPED || ap_type_elements(&plan->types[binding->type]) == 1,
           "the mark of a skipped step is not a scalar");
@@ -63,16 +62,51 @@ static bool is_here(const ap_plan *plan, const ap_plan_program *program, const a
          ap_program_has_mesh(plan, program, plan->types[buffer->type].layout.mesh);
 }
 
+/* `*end` is that of the pool and the fixed rings so far. */
+static ap_status check_ring(const ap_plan_program *program, const ap_ring *ring, int64_t *end,
+                            ap_error *err) {
+  int64_t bytes;
+  REQUIRE(ring->slots >= 1 && ring->slot_bytes >= 1 && ring->slot_bytes % AP_BUFFER_ALIGNMENT == 0,
+          "it is empty, or not aligned");
+  if (ring->is_leased) {
+    REQUIRE(ring->slot_bytes <= program->pool.extent &&
+                ring->slot_bytes <= most_rank_bytes / program->num_rings,
+            "its slots are larger than the pool");
+    return AP_OK;
+  }
+  REQUIRE(ring->offset == *end, "it does not start where the pool or the ring before it ends");
+  REQUIRE(ap_checked_mul(ring->slots, ring->slot_bytes, &bytes) &&
+              bytes <= program->arena_bytes - *end,
+          "it is outside the arena");
+  *end += bytes;
+  return AP_OK;
+}
+
+/* -1 if there is no such space. */
+static int64_t room_of_space(const ap_plan *plan, const ap_plan_program *program,
+                             const ap_buffer *buffer) {
+  int64_t index = buffer->index;
+  if (buffer->space == AP_SPACE_ARENA)
+    return index == 0 ? program->arena_bytes : -1;
+  if (buffer->space == AP_SPACE_RING)
+    return below(index, program->num_rings) ? program->rings[index].slot_bytes : -1;
+  return below(index, plan->num_bindings) && ap_role_is_held(plan->bindings[index].role) &&
+                 program->bound_buffers[index] >= 0
+             ? ap_type_block_bytes(&plan->types[plan->bindings[index].type])
+             : -1;
+}
+
 static ap_status check_buffer(const ap_plan *plan, const ap_plan_program *program,
                               const ap_buffer *buffer, ap_error *err) {
+  static const char *const spaces[] = {"the arena", "a slot", "a held tensor"};
   REQUIRE(buffer->type == -1 || below(buffer->type, plan->num_types), "there is no type %" PRId64,
           buffer->type);
-  REQUIRE(below(buffer->offset, program->arena_bytes + 1) &&
-              below(buffer->bytes, program->arena_bytes - buffer->offset + 1),
-          "its %" PRId64 " bytes at %" PRId64 " are outside the arena of %" PRId64, buffer->bytes,
-          buffer->offset, program->arena_bytes);
-  REQUIRE(buffer->bytes == 0 || buffer->offset >= AP_CONTROL_BYTES,
-          "it overlaps the control block");
+  int64_t room = below(buffer->space, AP_COUNT(spaces)) ? room_of_space(plan, program, buffer) : -1;
+  REQUIRE(room >= 0, "it lies in a ring or a tensor that these ranks lack");
+  REQUIRE(buffer->offset >= 0 && buffer->offset <= room && buffer->bytes >= 0 &&
+              buffer->bytes <= room - buffer->offset,
+          "its %" PRId64 " bytes at %" PRId64 " are outside %s of %" PRId64, buffer->bytes,
+          buffer->offset, spaces[buffer->space], room);
   REQUIRE(buffer->offset % AP_BUFFER_ALIGNMENT == 0, "its offset is not aligned");
   int64_t needed =
       is_here(plan, program, buffer) ? ap_type_block_bytes(&plan->types[buffer->type]) : 0;
@@ -81,8 +115,9 @@ static ap_status check_buffer(const ap_plan *plan, const ap_plan_program *progra
   return AP_OK;
 }
 
+/* Adds the room of a held tensor to `*total`. */
 static ap_status check_bound_buffer(const ap_plan *plan, const ap_plan_program *program,
-                                    int64_t binding, ap_error *err) {
+                                    int64_t binding, int64_t *total, ap_error *err) {
   int64_t index = program->bound_buffers[binding];
   const ap_type *type = &plan->types[plan->bindings[binding].type];
   if (!ap_program_has_mesh(plan, program, type->layout.mesh)) {
@@ -90,13 +125,24 @@ static ap_status check_bound_buffer(const ap_plan *plan, const ap_plan_program *
     return AP_OK;
   }
   REQUIRE(below(index, program->num_buffers), "it has no buffer");
-  REQUIRE(program->buffers[index].bytes >= ap_type_block_bytes(type), "its buffer is too small");
+  const ap_buffer *buffer = &program->buffers[index];
+  REQUIRE(buffer->bytes >= ap_type_block_bytes(type), "its buffer is too small");
+  REQUIRE(buffer->space != AP_SPACE_RING, "its buffer is in a ring");
+  if (!ap_role_is_held(plan->bindings[binding].role))
+    return AP_OK;
+  REQUIRE(buffer->space == AP_SPACE_HELD && buffer->index == binding,
+          "its buffer is not the session's memory for it");
+  REQUIRE(buffer->bytes <= most_rank_bytes - *total, "the rank is over the limit of 2^60 bytes");
+  *total += ap_room_for(buffer->bytes);
   return AP_OK;
 }
 
-static ap_status check_launch(const ap_plan *plan, const ap_plan_program *program,
-                              const ap_instruction *launch, ap_error *err) {
-  REQUIRE(below(launch->kernel, plan->num_kernels), "there is no kernel %" PRId64, launch->kernel);
+static ap_status check_kernels(const ap_plan *plan, const ap_plan_program *program,
+                               const ap_instruction *launch, ap_error *err) {
+  for (int64_t i = 0; i < launch->kernels.count; i++)
+    REQUIRE(below(launch->kernels.items[i], plan->num_kernels), "there is no kernel %" PRId64,
+            launch->kernels.items[i]);
+  REQUIRE(launch->kernel_bytes >= 0, "its kernels move a negative number of bytes");
   for (int i = 0; i < launch->num_buffers; i++) {
     const ap_buffer *buffer = ap_operand(program, launch, i);
     REQUIRE(buffer->type == -1 || is_here(plan, program, buffer), "operand %d is on another mesh",
@@ -122,24 +168,38 @@ static ap_status check_launch(const ap_plan *plan, const ap_plan_program *progra
   return AP_OK;
 }
 
+static ap_status check_matmul(const ap_library_call *call, ap_error *err) {
+  REQUIRE(call->num_tensors == call->num_read + 1 && (call->num_read == 2 || call->num_read == 3),
+          "a matmul reads two buffers and perhaps a bias, and writes one");
+  ap_dtype operands = call->tensors[AP_MATMUL_A].dtype,
+           result = call->tensors[call->num_read].dtype;
+  REQUIRE(ap_dtype_is_float(operands) && call->tensors[AP_MATMUL_B].dtype == operands &&
+              (result == operands || result == AP_F32),
+          "a matmul's operands are both f32 or both bf16, and its result is like them or f32");
+  const ap_strided *bias = &call->tensors[AP_MATMUL_BIAS], *sums = &call->tensors[call->num_read];
+  REQUIRE(call->num_read == 2 || (bias->dtype == result && bias->rank == 1 && sums->rank > 0 &&
+                                  bias->letters[0] == sums->letters[sums->rank - 1]),
+          "a matmul's bias is like one row of its result");
+  return AP_OK;
+}
+
 /* The first rank has the largest blocks. The loader holds each other rank to the spec again. */
-static ap_status check_matmul(const ap_plan *plan, const ap_plan_program *program,
-                              const ap_instruction *matmul, ap_error *err) {
-  REQUIRE(matmul->spec && matmul->num_buffers == AP_MATMUL_TENSORS && matmul->num_read == 2,
-          "a matmul has a spec, reads two buffers and writes one");
-  const ap_buffer *result = ap_operand(program, matmul, AP_MATMUL_RESULT);
-  const ap_type *types[AP_MATMUL_TENSORS];
-  for (int i = 0; i < AP_MATMUL_TENSORS; i++) {
-    const ap_buffer *buffer = ap_operand(program, matmul, i);
-    REQUIRE(is_here(plan, program, buffer), "operand %d is not a tensor of these ranks", i);
-    REQUIRE(i == AP_MATMUL_RESULT || !ap_buffers_overlap(buffer, result),
-            "the result overlaps an operand");
-    types[i] = &plan->types[buffer->type];
-    REQUIRE(ap_dtype_is_float(types[i]->dtype) && types[i]->dtype == types[0]->dtype,
-            "a matmul's tensors are all f32 or all bf16");
+static ap_status check_call(const ap_plan *plan, const ap_plan_program *program,
+                            const ap_instruction *instruction, ap_error *err) {
+  REQUIRE(instruction->name && instruction->spec && instruction->num_buffers > 0 &&
+              ap_operand(program, instruction, 0)->type >= 0,
+          "a library call has a name, a spec and tensors");
+  for (int i = instruction->num_read; i < instruction->num_buffers; i++) {
+    const ap_buffer *written = ap_operand(program, instruction, i);
+    REQUIRE(written->space != AP_SPACE_HELD, "a library call writes a tensor of the session's");
+    for (int j = 0; j < i; j++)
+      REQUIRE(!ap_buffers_overlap(written, ap_operand(program, instruction, j)),
+              "the result overlaps an operand");
   }
-  ap_letters letters;
-  return ap_spec_read(matmul->spec, types, ap_mesh_rank(types[0]->layout.mesh, 0), err, &letters);
+  ap_library_call call;
+  const ap_mesh *mesh = ap_operand_type(plan, program, instruction, 0)->layout.mesh;
+  AP_TRY(ap_read_call(plan, program, instruction, ap_mesh_rank(mesh, 0), err, &call));
+  return strcmp(instruction->name, AP_MATMUL) == 0 ? check_matmul(&call, err) : AP_OK;
 }
 
 static ap_status check_collective(const ap_plan *plan, const ap_plan_program *program,
@@ -163,7 +223,7 @@ static ap_status check_collective(const ap_plan *plan, const ap_plan_program *pr
   int64_t needed = ap_collective_scratch_bytes(call->collective, from, to);
   REQUIRE(scratch.bytes >= needed, "the %s has %" PRId64 " bytes of scratch, but needs %" PRId64,
           name, scratch.bytes, needed);
-  bool in_place = call->collective == AP_STEP_ALL_REDUCE && source->offset == target->offset;
+  bool in_place = call->collective == AP_STEP_ALL_REDUCE && ap_start_together(source, target);
   REQUIRE((in_place || !ap_buffers_overlap(source, target)) &&
               !ap_buffers_overlap(source, &scratch) && !ap_buffers_overlap(target, &scratch),
           "the buffers of the %s overlap", name);
@@ -181,15 +241,18 @@ static ap_status check_instruction(const ap_plan *plan, const ap_plan_program *p
             instruction->buffers[i]);
   switch (instruction->opcode) {
   case AP_OP_LAUNCH:
-    return check_launch(plan, program, instruction, err);
-  case AP_OP_MATMUL:
-    return check_matmul(plan, program, instruction, err);
+    REQUIRE(instruction->kernels.count == 1, "a launch has one kernel");
+    return check_kernels(plan, program, instruction, err);
+  case AP_OP_CALL:
+    AP_TRY(check_kernels(plan, program, instruction, err));
+    return check_call(plan, program, instruction, err);
   case AP_OP_COLLECTIVE:
     return check_collective(plan, program, instruction, err);
   case AP_OP_RECORD:
   case AP_OP_WAIT:
-    REQUIRE(below(instruction->event, program->num_events), "there is no event %" PRId64,
-            instruction->event);
+    REQUIRE(below(instruction->event, program->num_events) &&
+                below(instruction->slots, program->num_events - instruction->event + 1),
+            "there is no event %" PRId64 ", or not for all its slots", instruction->event);
     REQUIRE(instruction->num_buffers == 0, "a record or a wait has no buffers");
     return AP_OK;
   }
@@ -213,13 +276,20 @@ static ap_status check_program(const ap_plan *plan, const ap_plan_program *progr
     REQUIRE(below(program->meshes[i], plan->num_meshes) &&
                 (i == 0 || program->meshes[i - 1] < program->meshes[i]),
             "its meshes are not an ascending list of the plan's");
-  REQUIRE(program->arena_bytes >= AP_CONTROL_BYTES && program->arena_bytes <= most_arena_bytes,
+  REQUIRE(program->arena_bytes >= AP_BUFFER_ALIGNMENT && program->arena_bytes <= most_rank_bytes,
           "an arena of %" PRId64 " bytes is outside the limits", program->arena_bytes);
-  REQUIRE(below(program->num_events, program->num_instructions + 1024),
-          "it has far more events than instructions");
-  int64_t total = 0;
+  REQUIRE(below(program->num_events, program->num_instructions + 64 * program->num_jobs + 1024),
+          "it has far more events than instructions and jobs");
+  int64_t total = 0, bytes = program->arena_bytes;
+  ap_range pool = program->pool;
+  REQUIRE(below(pool.offset, program->arena_bytes + 1) &&
+              below(pool.extent, program->arena_bytes - pool.offset + 1) &&
+              (pool.offset | pool.extent) % AP_BUFFER_ALIGNMENT == 0,
+          "its pool is outside the arena, or not aligned");
+  int64_t end = pool.offset + pool.extent;
+  EACH(program->num_rings, "ring", check_ring(program, &program->rings[i], &end, err))
   EACH(program->num_buffers, "buffer", check_buffer(plan, program, &program->buffers[i], err))
-  EACH(plan->num_bindings, "binding", check_bound_buffer(plan, program, i, err))
+  EACH(plan->num_bindings, "binding", check_bound_buffer(plan, program, i, &bytes, err))
   EACH(program->num_instructions, "instruction",
        check_instruction(plan, program, &program->instructions[i], err))
   EACH(program->num_jobs, "job", check_job(program, &program->jobs[i], &total, err))

@@ -5,7 +5,7 @@
 #include "runtime/plan/check.h"
 
 ap_status ap_link_copies(ap_plan *plan, ap_arena *scratch, ap_error *err) {
-  ap_map latest_by_name[AP_BINDING_SKIPPED] = {0};
+  ap_map latest_by_name[AP_NUM_BINDING_ROLES] = {0};
   plan->num_tensors = 0;
   AP_TRY_NEW(&plan->arena, plan->first_copies, plan->num_bindings, err);
   AP_TRY_NEW(&plan->arena, plan->next_copies, plan->num_bindings, err);

@@ -1,20 +1,19 @@
-/* The fields of a plan file, in order. One walk over the plan both reads and writes them, so the
- * two cannot drift apart. */
+/* The fields of a plan file, in order. After reading, enums and lengths are in range, but only
+ * ap_plan_check() can tell whether the plan makes sense. */
 #ifndef AP_RUNTIME_PLAN_FIELDS_H
 #define AP_RUNTIME_PLAN_FIELDS_H
 
-#include "runtime/plan/plan.h"
+#include "runtime/plan/codec.h"
 
-enum { AP_WORD_BYTES = 8 };
+/* The present version. A plan that is read starts as zeros. */
+void ap_code_plan(ap_codec *c);
+/* Reads version 1, and makes it a plan of the present one. */
+void ap_read_version_1(ap_codec *c);
 
-void ap_word_store(void *bytes, uint64_t word);
-uint64_t ap_word_load(const void *bytes);
-
-/* A failure shows in `bytes->failed`. */
-void ap_fields_write(const ap_plan *plan, ap_text *bytes);
-
-/* Fills a zeroed plan. Enums and lengths are in range afterwards, but only ap_plan_check() can tell
- * whether the plan makes sense. */
-AP_NODISCARD ap_status ap_fields_read(const char *bytes, size_t size, ap_plan *plan, ap_error *err);
+/* The parts that both versions have. The first is all that comes before the programs. */
+void ap_code_shared_fields(ap_codec *c);
+void ap_code_cut(ap_codec *c, ap_cut *cut);
+void ap_code_bound_buffers(ap_codec *c, ap_plan_program *p);
+void ap_code_job(ap_codec *c, ap_job *job);
 
 #endif

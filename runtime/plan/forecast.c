@@ -4,15 +4,16 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/hash.h"
 #include "base/map.h"
 #include "runtime/plan/exchange.h"
+#include "runtime/plan/instructions.h"
 #include "runtime/plan/query.h"
-#include "runtime/plan/spec.h"
 
-/* Equal matmuls, equal collectives or, with no instruction, state tensors of one type. */
+/* Equal library calls, equal collectives or, with no instruction, state tensors of one type. */
 typedef struct group {
   const ap_instruction *instruction;
-  const ap_type *types[AP_MATMUL_TENSORS];
+  const ap_type *types[2];
   ap_step step;
   int64_t count;
   bool calls_transport; /* on the rank in hand */
@@ -26,14 +27,15 @@ typedef struct bucket {
 
 typedef struct ap_digested_program {
   bool ready;
+  ap_figures alike; /* the figures that do not depend on the rank */
   ap_map group_index, bucket_index;
   AP_VEC(group *) groups;
   AP_VEC(bucket *) buckets;
 } digested;
 
 typedef struct group_key {
-  const ap_type *types[AP_MATMUL_TENSORS];
-  char name[AP_MATMUL_TENSORS * (AP_MAX_DIMS + 4)];
+  const ap_type *types[AP_MAX_CALL_TENSORS];
+  uint64_t name, spec; /* hashed */
 } group_key;
 
 /* NULL if memory ran out. */
@@ -55,12 +57,13 @@ static group *count_group(ap_arena *arena, digested *d, const group_key *key,
 
 static group *count_instruction(ap_forecast *f, const ap_plan_program *program, digested *d,
                                 const ap_instruction *instruction, int64_t count) {
-  bool multiplies = instruction->opcode == AP_OP_MATMUL;
-  group_key key = {0};
-  for (int i = 0; i < (multiplies ? AP_MATMUL_TENSORS : 2); i++)
-    key.types[i] = ap_operand_type(f->plan, program, instruction, i);
-  strncpy(key.name, multiplies ? instruction->spec : ap_step_name(instruction->collective),
-          sizeof key.name - 1);
+  bool is_call = instruction->opcode == AP_OP_CALL;
+  const char *name = ap_instruction_name(instruction);
+  group_key key = {.name = ap_hash(name, strlen(name)),
+                   .spec = is_call ? ap_hash(instruction->spec, strlen(instruction->spec)) : 0};
+  for (int i = 0; i < (is_call ? instruction->num_buffers : 2); i++)
+    if (ap_operand(program, instruction, i)->type >= 0)
+      key.types[i] = ap_operand_type(f->plan, program, instruction, i);
   return count_group(&f->arena, d, &key, instruction, count);
 }
 
@@ -83,6 +86,19 @@ static ap_status count_bucket(ap_forecast *f, const ap_plan_program *program, di
   return AP_OK;
 }
 
+static ap_status add_times(int64_t *total, int64_t amount, int64_t times, ap_error *err) {
+  if (amount == INT64_MAX || !ap_checked_mul(amount, times, &amount) ||
+      !ap_checked_add(*total, amount, total))
+    return ap_fail(err, AP_INVALID, "a rank's bytes or operations are over the limit of 2^63");
+  return AP_OK;
+}
+
+static ap_status add_launches(const ap_instruction *instruction, int64_t count, ap_figures *figures,
+                              ap_error *err) {
+  AP_TRY(add_times(&figures->launches, instruction->kernels.count, count, err));
+  return add_times(&figures->kernel_bytes, instruction->kernel_bytes, count, err);
+}
+
 static ap_status digest(ap_forecast *f, const ap_plan_program *program, digested *d,
                         ap_error *err) {
   const ap_plan *plan = f->plan;
@@ -95,17 +111,20 @@ static ap_status digest(ap_forecast *f, const ap_plan_program *program, digested
     const ap_instruction *instruction = &program->instructions[i];
     if (instruction->opcode == AP_OP_COLLECTIVE)
       AP_TRY(count_bucket(f, program, d, instruction, runs[i], err));
-    if (instruction->opcode == AP_OP_MATMUL &&
+    if (instruction->opcode == AP_OP_LAUNCH)
+      AP_TRY(add_launches(instruction, runs[i], &d->alike, err));
+    if (instruction->opcode == AP_OP_CALL &&
         !count_instruction(f, program, d, instruction, runs[i]))
       return ap_out_of_memory(err);
   }
   for (int64_t i = 0; i < plan->num_bindings; i++) {
     const ap_binding *binding = &plan->bindings[i];
     group_key key = {.types = {&plan->types[binding->type]}};
-    if ((binding->role == AP_BINDING_PARAM || binding->role == AP_BINDING_STATE) &&
-        program->bound_buffers[i] >= 0 && !count_group(&f->arena, d, &key, NULL, 1))
+    if (ap_role_is_state(binding->role) && program->bound_buffers[i] >= 0 &&
+        !count_group(&f->arena, d, &key, NULL, 1))
       return ap_out_of_memory(err);
   }
+  d->alike.peak_bytes = ap_peak_bytes(plan, program);
   d->ready = true;
   return AP_OK;
 }
@@ -124,14 +143,25 @@ bool ap_step_calls_transport(const ap_step *step, const ap_type *from, const ap_
          !ap_exchange_sends(from, to, rank, stop, NULL);
 }
 
-static ap_status add_times(int64_t *total, int64_t amount, int64_t times, ap_error *err) {
-  if (amount == INT64_MAX || !ap_checked_mul(amount, times, &amount) ||
-      !ap_checked_add(*total, amount, total))
-    return ap_fail(err, AP_INVALID, "a rank's bytes or operations are over the limit of 2^63");
-  return AP_OK;
+static ap_status add_library_calls(const ap_plan *plan, const ap_plan_program *program,
+                                   const group *g, int64_t rank, ap_figures *figures,
+                                   ap_error *err) {
+  ap_library_call call;
+  AP_TRY(ap_read_call(plan, program, g->instruction, rank, err, &call));
+  int empty = ap_count_empty_results(&call), family = ap_call_family(g->instruction->name);
+  if (empty == call.num_tensors - call.num_read)
+    return AP_OK;
+  if (empty > 0)
+    return add_launches(g->instruction, g->count, figures, err);
+  if (family >= 0)
+    figures->library_calls[family] += g->count;
+  return strcmp(g->instruction->name, AP_MATMUL) == 0
+             ? add_times(&figures->matmul_flops, ap_matmul_flops(&call), g->count, err)
+             : AP_OK;
 }
 
-static ap_status add_group(group *g, int64_t rank, ap_figures *figures, ap_error *err) {
+static ap_status add_group(const ap_plan *plan, const ap_plan_program *program, group *g,
+                           int64_t rank, ap_figures *figures, ap_error *err) {
   if (!g->instruction) {
     ap_box block;
     ap_type_block(g->types[0], rank, &block);
@@ -144,9 +174,7 @@ static ap_status add_group(group *g, int64_t rank, ap_figures *figures, ap_error
                      ap_step_received_bytes(&g->step, g->types[0], g->types[1], rank), g->count,
                      err);
   }
-  int64_t flops;
-  AP_TRY(ap_spec_flops(g->instruction->spec, g->types, rank, err, &flops));
-  return add_times(&figures->matmul_flops, flops, g->count, err);
+  return add_library_calls(plan, program, g, rank, figures, err);
 }
 
 static void add_calls(const bucket *b, ap_figures *figures) {
@@ -173,9 +201,9 @@ ap_status ap_forecast_rank(ap_forecast *forecast, int64_t rank, ap_error *err,
   digested *d = &forecast->programs[program - plan->programs];
   if (!d->ready)
     AP_TRY(digest(forecast, program, d, err));
-  out_figures->peak_bytes = program->arena_bytes;
+  *out_figures = d->alike;
   for (int64_t i = 0; i < d->groups.count; i++)
-    AP_TRY(add_group(d->groups.items[i], rank, out_figures, err));
+    AP_TRY(add_group(plan, program, d->groups.items[i], rank, out_figures, err));
   for (int64_t i = 0; i < d->buckets.count; i++)
     add_calls(d->buckets.items[i], out_figures);
   return AP_OK;

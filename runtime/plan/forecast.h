@@ -2,12 +2,13 @@
 #ifndef AP_RUNTIME_PLAN_FORECAST_H
 #define AP_RUNTIME_PLAN_FORECAST_H
 
-#include "runtime/plan/plan.h"
+#include "runtime/plan/calls.h"
 
 /* As in the report. */
 typedef struct ap_figures {
   int64_t received_bytes;
   int64_t collectives[AP_NUM_COLLECTIVES];
+  int64_t library_calls[AP_NUM_CALL_FAMILIES], launches, kernel_bytes;
   int64_t matmul_flops, state_bytes, peak_bytes;
 } ap_figures;
 

@@ -2,7 +2,10 @@
  *
  * Nothing here is per rank. Ranks that belong to the same meshes share a program; buffers have
  * room for the largest block, and the loader derives each rank's own extents, offsets and peers
- * from the types. */
+ * from the types.
+ *
+ * Nothing here is per micro-batch either, but the list of jobs: they share their instructions, and
+ * differ by the slot of each ring that they use. */
 #ifndef AP_RUNTIME_PLAN_PLAN_H
 #define AP_RUNTIME_PLAN_PLAN_H
 
@@ -11,12 +14,14 @@
 
 /* Plans store the numbers of every enum in this file. */
 typedef enum ap_target { AP_TARGET_CPU = 0, AP_TARGET_CUDA = 1 } ap_target;
+enum { AP_NUM_TARGETS = 2 };
 
 enum {
   AP_BUFFER_ALIGNMENT = 256, /* of every offset */
-  AP_CONTROL_BYTES = 256,    /* the start of each arena, which holds an ap_control */
   AP_MAX_KERNEL_BUFFERS = 64,
   AP_MAX_KERNEL_CUTS = 32,
+  AP_MAX_JOBS = 1 << 24, /* of all programs together */
+  AP_NUM_BINDING_ROLES = AP_BINDING_BUFFER + 1,
 };
 
 /* The step's inputs, which the executor writes, and the place where a kernel reports an id or label
@@ -38,7 +43,8 @@ typedef struct ap_control {
  * ...);
  *
  * The numbers are the offset and then the extent of each of the launch's cuts. Kernels are built
- * without contracting a * b + c, so a value that two kernels compute has the same bits in both. */
+ * without contracting a * b + c: their source spells each fused multiply-add, so a value that two
+ * kernels compute has the same bits in both. */
 typedef struct ap_kernel {
   const char *source;
   int64_t work;         /* about how many elements it touches; small kernels get one worker */
@@ -61,20 +67,46 @@ typedef struct ap_cut {
   ap_axes axes;
 } ap_cut;
 
+/* Bytes of which each micro-batch in flight needs its own slot; at most `slots` are in flight.
+ *
+ * In a fixed ring, micro-batch i has slot i % slots, from `offset` on. A leased ring has no place
+ * of its own: leases.h finds each of its slots in the program's pool, where the chunks of an
+ * interleaved schedule take turns. Only the jobs of micro-batches use rings, and their other
+ * buffers lie clear of the pool and of all rings. */
+typedef struct ap_ring {
+  int64_t offset, slot_bytes, slots;
+  bool is_leased;
+  int64_t *leases; /* derived by ap_plan_check(), for a leased ring: by micro-batch, an offset */
+} ap_ring;
+
+typedef enum ap_space {
+  AP_SPACE_ARENA = 0, /* transient: the session's plans share it */
+  AP_SPACE_RING = 1,  /* the job's slot of ring `index` */
+  AP_SPACE_HELD = 2,  /* the session's memory for binding `index` */
+} ap_space;
+
 /* Buffers may overlap: a reshape shares its operand's bytes, and dead buffers are reused. */
 typedef struct ap_buffer {
   int64_t type; /* -1 for scratch space */
+  ap_space space;
+  int64_t index; /* 0 for the arena */
   int64_t offset;
   int64_t bytes; /* 0 for the far side of a collective between meshes */
 } ap_buffer;
 
+/* instructions.c says which fields each has. */
 typedef enum ap_opcode {
-  AP_OP_LAUNCH = 0,     /* buffers: as the kernel takes them */
-  AP_OP_MATMUL = 1,     /* buffers: a, b, result */
-  AP_OP_COLLECTIVE = 2, /* buffers: source, target and, if it needs any, scratch */
-  AP_OP_RECORD = 3,     /* the event follows all that its stream has been given */
-  AP_OP_WAIT = 4,       /* the stream waits for the event's latest record */
+  AP_OP_LAUNCH,     /* buffers: as the kernel takes them */
+  AP_OP_CALL,       /* to a library. Buffers: its tensors and, if it needs one, a workspace */
+  AP_OP_COLLECTIVE, /* buffers: source, target and, if it needs any, scratch */
+  AP_OP_RECORD,     /* the event follows all that its stream has been given */
+  AP_OP_WAIT,       /* the stream waits for the event's latest record in this step, if it has one */
 } ap_opcode;
+
+typedef struct ap_numbers {
+  int64_t count;
+  const int64_t *items;
+} ap_numbers;
 
 typedef enum ap_stream { AP_STREAM_COMPUTE = 0, AP_STREAM_COMMUNICATION = 1 } ap_stream;
 enum { AP_NUM_STREAMS = 2 };
@@ -86,14 +118,17 @@ typedef struct ap_instruction {
   int num_read; /* the first buffers are only read; the rest are written, and may be read too */
   const int64_t *buffers;
 
-  int64_t kernel; /* launch */
-  int64_t mesh;   /* launch: the mesh of the cuts */
+  /* launch: its one kernel. call: its fallback, if any, whose kernels run in turn. */
+  ap_numbers kernels;
+  int64_t mesh; /* of the cuts */
   int num_cuts;
   const ap_cut *cuts;
+  int64_t kernel_bytes; /* what they read and write, on the rank with the largest blocks */
+  const char *refusal;  /* launch: why no library does this, for people; may be empty */
 
-  /* matmul: one letter for each dim, as in "bsk,nk->bsn". A letter that the result lacks is summed
-   * over. A letter that only one tensor has names a dim of size 1. */
-  const char *spec;
+  /* call; calls.h says what they mean */
+  const char *name, *spec;
+  ap_numbers numbers;
 
   /* collective. An all-reduce's source and target may be the same bytes. */
   ap_step_kind collective;
@@ -102,7 +137,8 @@ typedef struct ap_instruction {
   bool joins_next;
   const char *cause; /* why it exists, for people; may be empty */
 
-  int64_t event; /* record, wait */
+  /* record, wait. With `slots`, micro-batch i has event `event` + i % slots. */
+  int64_t event, slots;
 
   const char *location; /* "file:line:column"; may be empty */
 } ap_instruction;
@@ -116,9 +152,9 @@ typedef struct ap_job {
   int64_t first, count;
 } ap_job;
 
-/* A tensor that the outside sees. Results and gradients stay valid until the next step. Bindings
- * with one name and role are copies of one tensor on several meshes: all are fed, the first is
- * fetched. */
+/* A tensor that the outside sees. The session holds those that can be fed. Results and gradients
+ * lie in the arena until the next step. Bindings with one name and role are copies of one tensor on
+ * several meshes: all are fed, the first is fetched. */
 typedef struct ap_binding {
   const char *name;
   ap_binding_role role;
@@ -135,6 +171,9 @@ typedef struct ap_plan_program {
   const int64_t *meshes; /* ascending */
   int64_t arena_bytes;
   int64_t num_events;
+  int64_t num_rings;
+  ap_ring *rings;
+  ap_range pool; /* in the arena. The fixed rings follow it, one after another. */
   int64_t num_buffers;
   ap_buffer *buffers;
   int64_t *bound_buffers; /* by binding; -1 for one that lives elsewhere */
@@ -148,7 +187,7 @@ typedef struct ap_plan {
   ap_arena arena; /* owns all that the plan points to; the struct itself is from calloc() */
   ap_target target;
   bool trains;
-  bool allow_tf32;
+  bool allow_tf32, deterministic;
   double learning_rate; /* the default for a run */
   int64_t world_size;
   int64_t num_settings;

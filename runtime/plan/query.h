@@ -31,8 +31,60 @@ static inline int64_t ap_bucket_size(const ap_instruction *first) {
   return size;
 }
 
+/* For two buffers of one job. */
 static inline bool ap_buffers_overlap(const ap_buffer *a, const ap_buffer *b) {
-  return ap_max(a->offset, b->offset) < ap_min(a->offset + a->bytes, b->offset + b->bytes);
+  return a->space == b->space && a->index == b->index &&
+         ap_max(a->offset, b->offset) < ap_min(a->offset + a->bytes, b->offset + b->bytes);
+}
+
+static inline bool ap_start_together(const ap_buffer *a, const ap_buffer *b) {
+  return a->space == b->space && a->index == b->index && a->offset == b->offset;
+}
+
+/* Even an empty buffer has room, since a kernel may read one element that it then ignores. */
+static inline int64_t ap_room_for(int64_t bytes) {
+  return ap_round_up(ap_max(bytes, 1), AP_BUFFER_ALIGNMENT);
+}
+
+/* Whether the session holds such a tensor, which can then be fed. */
+static inline bool ap_role_is_held(ap_binding_role role) {
+  return role <= AP_BINDING_STATE || role == AP_BINDING_BUFFER;
+}
+
+/* Whether it is state: steps may write it, and it outlives the plans that bind it. */
+static inline bool ap_role_is_state(ap_binding_role role) {
+  return role != AP_BINDING_INPUT && ap_role_is_held(role);
+}
+
+/* The arena, and the room of the tensors that the session holds for the program. */
+int64_t ap_peak_bytes(const ap_plan *plan, const ap_plan_program *program);
+
+/* The part of the arena that the pool and the fixed rings take. */
+ap_range ap_rings_range(const ap_plan_program *program);
+
+/* In the arena, for a micro-batch whose jobs use the ring. */
+static inline int64_t ap_slot_offset(const ap_ring *ring, int64_t micro_batch) {
+  return ring->is_leased ? ring->leases[micro_batch]
+                         : ring->offset + micro_batch % ring->slots * ring->slot_bytes;
+}
+
+/* One line of addresses for all that a job sees: the arena, a slot of each ring, the held tensors.
+ */
+typedef struct ap_flat_memory {
+  const int64_t *offsets; /* by buffer */
+  ap_range rings, leased_rings;
+} ap_flat_memory;
+
+/* False if memory ran out. */
+bool ap_flatten(const ap_plan *plan, const ap_plan_program *program, ap_arena *arena,
+                ap_flat_memory *out_flat);
+
+static inline bool ap_job_runs_once(const ap_job *job) {
+  return job->kind == 'P' || job->kind == 'O';
+}
+
+static inline int64_t ap_event_of(const ap_instruction *instruction, int64_t micro_batch) {
+  return instruction->event + (instruction->slots > 1 ? micro_batch % instruction->slots : 0);
 }
 
 static inline const ap_buffer *ap_operand(const ap_plan_program *program,

@@ -15,6 +15,7 @@ enum { DLPACK_BOOL = 6 };
 typedef struct ap_lent_tensor {
   bool is_bound, is_dense;
   char *data;
+  ap_gpu_tensor on_gpu; /* its device is NULL for a buffer in host memory */
   int64_t strides[AP_MAX_DIMS];
 } lent_tensor;
 
@@ -29,8 +30,9 @@ static ap_status check_description(const ap_type *type, const DLTensor *buffer, 
   static const char *const kinds[] = {"int",    "uint",    "float", "handle",
                                       "bfloat", "complex", "bool"};
   DLDeviceType device = buffer->device.device_type;
-  if (device != kDLCPU && device != kDLCUDAHost && device != kDLCUDAManaged)
-    return ap_fail(err, AP_INVALID, "it is on DLPack device type %d, not in host memory", device);
+  if (device != kDLCPU && device != kDLCUDAHost && device != kDLCUDAManaged && device != kDLCUDA)
+    return ap_fail(err, AP_INVALID, "it is on DLPack device type %d, not in host memory or CUDA's",
+                   device);
   if (!holds(buffer->dtype, type->dtype))
     return ap_fail(err, AP_INVALID, "it holds %s%d%s, but the tensor is %s",
                    buffer->dtype.code < AP_COUNT(kinds) ? kinds[buffer->dtype.code] : "other",
@@ -89,12 +91,35 @@ static ap_status describe(const ap_type *type, const DLTensor *buffer, bool is_w
   return check_strides(type, out_lent->strides, is_written, err);
 }
 
+static ap_status find_gpu(const ap_session *session, const ap_type *type, const DLTensor *buffer,
+                          ap_error *err, lent_tensor *lent) {
+  int ordinal = buffer->device.device_id;
+  int64_t first = session->members->device->ordinal;
+  if (!session->members->device->table->gpu)
+    return ap_fail(err, AP_INVALID,
+                   "it is on GPU %d, not in host memory, and the plan runs on the CPU", ordinal);
+  if (ordinal < first || ordinal >= first + session->num_ranks)
+    return ap_fail(err, AP_INVALID,
+                   "it is on GPU %d, but this process's ranks are on GPUs %" PRId64 " to %" PRId64,
+                   ordinal, first, first + session->num_ranks - 1);
+  if (!lent->is_dense)
+    return ap_fail(
+        err, AP_INVALID,
+        "its strides are not those of a dense, row-major tensor, which one on a GPU must be");
+  ap_device *device = session->members[ordinal - first].device;
+  lent->on_gpu = (ap_gpu_tensor){device, lent->data, buffer->dtype.code == kDLUInt};
+  return device->table->gpu->check_address(
+      device, lent->data, ap_type_elements(type) * ap_dtype_bytes(type->dtype), err);
+}
+
 static ap_status borrow(const ap_session *session, int64_t tensor, const DLTensor *buffer,
                         bool is_written, ap_error *err, lent_tensor *out_lent) {
   AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
-  ap_status status =
-      buffer ? describe(ap_tensor_type(session->plan, tensor), buffer, is_written, err, out_lent)
-             : ap_fail(err, AP_INVALID, "it is null");
+  const ap_type *type = ap_tensor_type(session->plan, tensor);
+  ap_status status = buffer ? describe(type, buffer, is_written, err, out_lent)
+                            : ap_fail(err, AP_INVALID, "it is null");
+  if (status == AP_OK && buffer->device.device_type == kDLCUDA)
+    status = find_gpu(session, type, buffer, err, out_lent);
   if (status != AP_OK)
     ap_error_prefix(err, "the buffer for '%.200s'", ap_tensor_binding(session->plan, tensor)->name);
   return status;
@@ -115,6 +140,8 @@ static void copy_strided(const ap_type *type, const lent_tensor *lent, char *den
 
 static ap_status transfer(ap_session *session, int64_t tensor, const lent_tensor *lent, bool feeds,
                           ap_error *err) {
+  if (lent->on_gpu.device)
+    return ap_session_move_gpu_tensor(session, tensor, &lent->on_gpu, feeds, err);
   const ap_type *type = ap_tensor_type(session->plan, tensor);
   int64_t bytes = ap_type_elements(type) * ap_dtype_bytes(type->dtype);
   char *dense = lent->is_dense ? lent->data : malloc((size_t)bytes);
@@ -147,41 +174,42 @@ ap_status ap_session_fetch_dlpack(ap_session *session, int64_t tensor, const DLT
 }
 
 static bool is_kept(const ap_plan *plan, int64_t tensor) {
-  ap_binding_role role = ap_tensor_binding(plan, tensor)->role;
-  return role == AP_BINDING_PARAM || role == AP_BINDING_STATE;
+  return ap_role_is_state(ap_tensor_binding(plan, tensor)->role);
 }
 
 static bool step_writes(const ap_plan *plan, int64_t tensor) {
-  return is_kept(plan, tensor) ? plan->trains
-                               : ap_tensor_binding(plan, tensor)->role != AP_BINDING_INPUT;
+  ap_binding_role role = ap_tensor_binding(plan, tensor)->role;
+  return role == AP_BINDING_PARAM || role == AP_BINDING_STATE ? plan->trains
+                                                              : role != AP_BINDING_INPUT;
 }
 
 ap_status ap_session_bind(ap_session *session, int64_t tensor, const DLTensor *buffer,
                           ap_error *err) {
   const ap_plan *plan = session->plan;
   AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
-  if (!session->lent)
-    AP_TRY_NEW(&session->arena, session->lent, plan->num_tensors, err);
+  if (!session->hosted->lent)
+    AP_TRY_NEW(&session->hosted->arena, session->hosted->lent, plan->num_tensors, err);
   lent_tensor lent = {0};
   if (buffer)
     AP_TRY(borrow(session, tensor, buffer, step_writes(plan, tensor), err, &lent));
   if (buffer && is_kept(plan, tensor))
     AP_TRY(transfer(session, tensor, &lent, true, err));
-  session->lent[tensor] = lent;
+  session->hosted->lent[tensor] = lent;
   return AP_OK;
 }
 
 ap_status ap_session_read_bound(ap_session *session, ap_error *err) {
-  for (int64_t i = 0; session->lent && i < session->plan->num_tensors; i++)
-    if (session->lent[i].is_bound && ap_tensor_binding(session->plan, i)->role == AP_BINDING_INPUT)
-      AP_TRY(transfer(session, i, &session->lent[i], true, err));
+  for (int64_t i = 0; session->hosted->lent && i < session->plan->num_tensors; i++)
+    if (session->hosted->lent[i].is_bound &&
+        ap_tensor_binding(session->plan, i)->role == AP_BINDING_INPUT)
+      AP_TRY(transfer(session, i, &session->hosted->lent[i], true, err));
   return AP_OK;
 }
 
 ap_status ap_session_write_bound(ap_session *session, ap_error *err) {
-  for (int64_t i = 0; session->lent && i < session->plan->num_tensors; i++)
-    if (session->lent[i].is_bound && step_writes(session->plan, i) &&
-        (session->steps.count > 0 || is_kept(session->plan, i)))
-      AP_TRY(transfer(session, i, &session->lent[i], false, err));
+  for (int64_t i = 0; session->hosted->lent && i < session->plan->num_tensors; i++)
+    if (session->hosted->lent[i].is_bound && step_writes(session->plan, i) &&
+        (session->has_results == session->hosted || is_kept(session->plan, i)))
+      AP_TRY(transfer(session, i, &session->hosted->lent[i], false, err));
   return AP_OK;
 }

@@ -164,29 +164,34 @@ static ap_status feed_copy(ap_executor *executor, const ap_element_source *sourc
   return status;
 }
 
-typedef struct meal {
+typedef struct feeding {
   int64_t tensor;
   const ap_element_source *source;
-} meal;
+} feeding;
 
 static ap_status feed_rank(ap_session *session, ap_executor *executor, void *context,
                            ap_error *err) {
-  const meal *m = context;
+  const feeding *m = context;
   const ap_plan *plan = session->plan;
   for (int64_t copy = plan->first_copies[m->tensor]; copy >= 0; copy = plan->next_copies[copy])
     AP_TRY(feed_copy(executor, m->source, copy, err));
   return AP_OK;
 }
 
+ap_status ap_session_check_feedable(const ap_session *session, int64_t tensor, ap_error *err) {
+  const ap_binding *binding = ap_tensor_binding(session->plan, tensor);
+  return ap_role_is_held(binding->role)
+             ? AP_OK
+             : ap_fail(err, AP_INVALID, "'%s' is computed by the plan, and cannot be fed",
+                       binding->name);
+}
+
 ap_status ap_session_feed_runs(ap_session *session, int64_t tensor, const ap_element_source *source,
                                ap_error *err) {
   AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
-  const ap_binding *binding = ap_tensor_binding(session->plan, tensor);
-  if (binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT)
-    return ap_fail(err, AP_INVALID, "'%s' is computed by the plan, and cannot be fed",
-                   binding->name);
-  AP_TRY(ap_session_each_rank(session, feed_rank, &(meal){tensor, source}, err));
-  session->fed[tensor] = true;
+  AP_TRY(ap_session_check_feedable(session, tensor, err));
+  AP_TRY(ap_session_each_rank(session, feed_rank, &(feeding){tensor, source}, err));
+  ap_session_mark_fed(session, tensor);
   return AP_OK;
 }
 

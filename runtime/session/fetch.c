@@ -39,8 +39,7 @@ void ap_session_assemble(ap_session *session, const ap_type *type, void *whole) 
   }
 }
 
-/* 0 for a rank whose block is empty, or is a copy of an earlier rank's. */
-static int64_t fetched_bytes(const ap_type *type, int64_t rank) {
+int64_t ap_fetched_bytes(const ap_type *type, int64_t rank) {
   const ap_mesh *mesh = type->layout.mesh;
   ap_box box;
   if (!ap_type_block(type, rank, &box) ||
@@ -71,10 +70,10 @@ static ap_status read_blocks(ap_session *session, ap_executor *executor, void *c
   const ap_type *type = ap_tensor_type(session->plan, tensor);
   char *block = ap_bound_region(executor, session->plan->first_copies[tensor]).data;
   if (session->first_rank > 0)
-    return ap_processes_send_block(executor, block, fetched_bytes(type, own), err);
+    return ap_processes_send_block(executor, block, ap_fetched_bytes(type, own), err);
   int64_t end = session->launcher ? session->plan->world_size : own + 1;
   for (int64_t holder = own; holder < end; holder++) {
-    int64_t bytes = fetched_bytes(type, holder);
+    int64_t bytes = ap_fetched_bytes(type, holder);
     if (bytes == 0)
       continue;
     char *place = final_place(type, holder, o->whole);
@@ -82,20 +81,29 @@ static ap_status read_blocks(ap_session *session, ap_executor *executor, void *c
     if (!host)
       return ap_out_of_memory(err);
     AP_TRY(holder == own ? executor->device->table->read(executor->device, host, block, bytes, err)
-                         : ap_processes_receive_block(executor, holder, host, bytes, err));
+                         : ap_processes_receive_block(session, executor, holder, host, bytes, err));
   }
   return AP_OK;
+}
+
+ap_status ap_session_check_fetchable(const ap_session *session, int64_t tensor, ap_error *err) {
+  const ap_binding *binding = ap_tensor_binding(session->plan, tensor);
+  if (ap_role_is_held(binding->role) || session->has_results == session->hosted)
+    return AP_OK;
+  return ap_fail(err, AP_INVALID,
+                 session->hosted->has_run
+                     ? "'%s' has no value: since its step, the session has run, added or dropped "
+                       "another plan, or loaded a checkpoint"
+                     : "'%s' has no value before the first step",
+                 binding->name);
 }
 
 ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int64_t bytes,
                            ap_error *err) {
   AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
   const ap_plan *plan = session->plan;
-  const ap_binding *binding = ap_tensor_binding(plan, tensor);
-  if ((binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT) &&
-      session->steps.count == 0)
-    return ap_fail(err, AP_INVALID, "'%s' has no value before the first step", binding->name);
-  const ap_type *type = &plan->types[binding->type];
+  AP_TRY(ap_session_check_fetchable(session, tensor, err));
+  const ap_type *type = ap_tensor_type(plan, tensor);
   memset(session->blocks, 0, (size_t)plan->world_size * sizeof *session->blocks);
   ap_status status = ap_session_each_rank(session, read_blocks, &(order){tensor, data}, err);
   if (status == AP_OK && session->first_rank == 0)

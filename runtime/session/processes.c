@@ -1,7 +1,8 @@
 /* A session under a launcher, where the process hosts one rank. What threads would read from each
- * other's memory goes through the transport instead, by way of some staging space after the arena.
+ * other's memory goes through the transport instead, by way of some staging space on the device.
  * None of it counts as the step's traffic. */
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "base/checked.h"
 #include "runtime/plan/format.h"
@@ -33,16 +34,18 @@ ap_status ap_processes_join(ap_session *session, ap_error *err) {
       .name = "world", .num_axes = 1, .axis_names = {"world"}, .shape = {plan->world_size}};
   AP_TRY(ap_mesh_finish(world, 0, &session->arena, err));
   session->world_grouping = session->groupings.list.count;
-  AP_TRY_PUSH(&session->arena, &session->groupings.list, err, (ap_grouping){world, ap_axes_one(0)});
+  AP_TRY_PUSH(&session->groupings.arena, &session->groupings.list, err,
+              (ap_grouping){world, ap_axes_one(0)});
   session->launcher = launcher;
   session->first_rank = launcher->rank;
   session->num_ranks = 1;
   return AP_OK;
 }
 
-static ap_status state_terms(const ap_session *session, ap_error *err, ap_terms *out_terms) {
+static ap_status state_terms(const ap_session *session, const ap_plan *plan, ap_error *err,
+                             ap_terms *out_terms) {
   ap_text bytes = {0};
-  ap_status status = ap_plan_encode(session->plan, &bytes, err);
+  ap_status status = ap_plan_encode(plan, &bytes, err);
   if (status == AP_OK)
     *out_terms = (ap_terms){ap_digest_of(bytes.data, bytes.length), session->config.seed};
   ap_text_release(&bytes);
@@ -52,8 +55,7 @@ static ap_status state_terms(const ap_session *session, ap_error *err, ap_terms 
 static ap_status open_cpu(ap_session *session, const ap_fabric_config *config, ap_error *err) {
   ap_neighbours neighbours;
   AP_TRY(ap_mpi_fabric_open(config, err, &neighbours, &session->fabric));
-  ap_status status =
-      ap_cpu_backend_open(session->plan, neighbours.on_machine, err, &session->backend);
+  ap_status status = ap_session_open_backend(session, neighbours.on_machine, err);
   if (status != AP_OK) {
     ap_session_abandon(session, err);
     return status;
@@ -67,10 +69,9 @@ ap_status ap_processes_open_target(ap_session *session, ap_fabric_config config,
   bool on_cpu = session->plan->target == AP_TARGET_CPU;
   config.launcher = session->launcher;
   config.board = &session->board;
-  ap_status status = state_terms(session, err, &config.terms);
+  ap_status status = state_terms(session, session->plan, err, &config.terms);
   if (status == AP_OK && !on_cpu)
-    status =
-        ap_cuda_backend_open(session->plan, session->launcher->local_size, err, &session->backend);
+    status = ap_session_open_backend(session, session->launcher->local_size, err);
   if (status != AP_OK) {
     ap_launcher_withdraw(session->launcher, err);
     return status;
@@ -79,23 +80,26 @@ ap_status ap_processes_open_target(ap_session *session, ap_fabric_config config,
                 : ap_nccl_fabric_open(&config, err, &session->fabric);
 }
 
-static int64_t staging_bytes(const ap_session *session) {
+static ap_status compare_terms(ap_session *session, const ap_plan *plan, ap_terms *all,
+                               ap_error *err) {
+  AP_TRY(state_terms(session, plan, err, &all[session->first_rank]));
+  AP_TRY(ap_session_share(session, all, sizeof *all, err));
+  for (int64_t rank = 1; rank < session->plan->world_size; rank++)
+    AP_TRY(ap_terms_check(&all[0], &all[rank], rank, err));
+  return AP_OK;
+}
+
+ap_status ap_processes_compare_plans(ap_session *session, const ap_plan *plan, ap_error *err) {
+  if (!session->launcher)
+    return AP_OK;
+  ap_terms *all = calloc((size_t)session->plan->world_size, sizeof *all);
+  ap_status status = all ? compare_terms(session, plan, all, err) : ap_out_of_memory(err);
+  free(all);
+  return status;
+}
+
+int64_t ap_processes_staging_bytes(const ap_session *session) {
   return ap_max(PIECE_BYTES, (session->plan->world_size + 1) * LEAST_GATHERED_BYTES);
-}
-
-static int64_t staging_offset(const ap_plan_program *program) {
-  return ap_round_up(program->arena_bytes, AP_BUFFER_ALIGNMENT);
-}
-
-static char *staging_of(const ap_executor *executor) {
-  return executor->device->arena + staging_offset(executor->program);
-}
-
-int64_t ap_processes_arena_bytes(const ap_session *session, const ap_plan_program *program) {
-  int64_t total;
-  return ap_checked_add(program->arena_bytes, AP_BUFFER_ALIGNMENT + staging_bytes(session), &total)
-             ? total
-             : INT64_MAX;
 }
 
 static ap_status call_on_world(const ap_session *session, ap_endpoint *endpoint, ap_collective call,
@@ -109,10 +113,11 @@ static ap_status call_on_world(const ap_session *session, ap_endpoint *endpoint,
 ap_status ap_processes_gather(ap_session *session, ap_executor *executor, const void *own,
                               int64_t bytes, void *all, ap_error *err) {
   ap_device *device = executor->device;
-  int64_t world = session->plan->world_size, most = staging_bytes(session) / (world + 1) / 8 * 8;
+  int64_t world = session->plan->world_size,
+          most = ap_processes_staging_bytes(session) / (world + 1) / 8 * 8;
   for (int64_t at = 0; at < bytes; at += most) {
     int64_t count = ap_min(most, bytes - at);
-    char *given = staging_of(executor), *gathered = given + count;
+    char *given = session->members->staging, *gathered = given + count;
     AP_TRY(device->table->write(device, given, (const char *)own + at, count, err));
     AP_TRY(call_on_world(
         session, executor->endpoint,
@@ -138,8 +143,8 @@ static ap_status broadcast(ap_session *session, ap_executor *executor, void *con
   enum { HALF = PIECE_BYTES / 2 };
   const host_run *run = context;
   ap_device *device = executor->device;
-  char *given = executor->rank == 0 ? staging_of(executor) : NULL;
-  char *received = staging_of(executor) + HALF;
+  char *given = executor->rank == 0 ? session->members->staging : NULL;
+  char *received = session->members->staging + HALF;
   for (int64_t at = 0; at < run->bytes; at += HALF) {
     int64_t count = ap_min(HALF, run->bytes - at);
     if (given)
@@ -174,11 +179,11 @@ ap_status ap_processes_send_block(ap_executor *executor, char *block, int64_t by
   return AP_OK;
 }
 
-ap_status ap_processes_receive_block(ap_executor *executor, int64_t sender, char *host,
-                                     int64_t bytes, ap_error *err) {
+ap_status ap_processes_receive_block(ap_session *session, ap_executor *executor, int64_t sender,
+                                     char *host, int64_t bytes, ap_error *err) {
   ap_device *device = executor->device;
   for (int64_t at = 0; at < bytes; at += PIECE_BYTES) {
-    ap_message piece = {sender, false, staging_of(executor), ap_min(PIECE_BYTES, bytes - at)};
+    ap_message piece = {sender, false, session->members->staging, ap_min(PIECE_BYTES, bytes - at)};
     AP_TRY(pass_piece(executor, piece, err));
     AP_TRY(device->table->read(device, host + at, piece.data, piece.bytes, err));
   }

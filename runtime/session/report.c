@@ -75,17 +75,22 @@ static ap_status check_size(report *r, ap_error *err) {
 static ap_status add_rank(report *r, int64_t rank, ap_error *err) {
   ap_figures figures;
   AP_TRY(ap_forecast_rank(&r->forecast, rank, err, &figures));
-  ap_figures calls = r->session ? r->session->outcomes[rank].counted : figures;
+  ap_figures calls = r->session ? r->session->hosted->outcomes[rank].counted : figures;
   json_t *collectives = json_object();
   for (int kind = 0; kind < AP_NUM_COLLECTIVES; kind++)
     if (calls.collectives[kind] > 0)
       r->failed |= json_object_set_new(collectives, ap_step_name((ap_step_kind)kind),
                                        json_integer(calls.collectives[kind]));
-  json_t *entry =
-      json_pack("{sIsIsosIsIsI}", "rank", (json_int_t)rank, "received_bytes",
-                (json_int_t)calls.received_bytes, "collectives", collectives, "matmul_flops",
-                (json_int_t)calls.matmul_flops, "state_bytes", (json_int_t)figures.state_bytes,
-                "peak_bytes", (json_int_t)figures.peak_bytes);
+  json_t *libraries = json_object();
+  for (int family = 0; family < AP_NUM_CALL_FAMILIES; family++)
+    r->failed |= json_object_set_new(libraries, ap_call_families[family],
+                                     json_integer(calls.library_calls[family]));
+  json_t *entry = json_pack(
+      "{sIsIsosIsosIsIsIsI}", "rank", (json_int_t)rank, "received_bytes",
+      (json_int_t)calls.received_bytes, "collectives", collectives, "matmul_flops",
+      (json_int_t)calls.matmul_flops, "library_calls", libraries, "launches",
+      (json_int_t)calls.launches, "kernel_bytes", (json_int_t)calls.kernel_bytes, "state_bytes",
+      (json_int_t)figures.state_bytes, "peak_bytes", (json_int_t)figures.peak_bytes);
   const ap_text *lists = lists_of(r, rank);
   ap_text_puts(&r->text, "{");
   append_members(r, &r->text, entry);
@@ -110,6 +115,8 @@ static json_t *describe_steps(report *r) {
       r->failed |= json_object_set_new(entry, "lr", number_or_null(step->learning_rate));
     if (step->skipped)
       r->failed |= json_object_set_new(entry, "skipped", json_true());
+    if (step->replayed)
+      r->failed |= json_object_set_new(entry, "replayed", json_true());
     r->failed |= json_array_append_new(steps, entry);
   }
   return steps;

@@ -3,26 +3,41 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "runtime/host/machine.h"
 #include "runtime/plan/query.h"
 
 static const double default_timeout_seconds = 600;
 
-/* An idle rank still takes part in making the groups. */
-static const ap_plan_program idle_program = {.arena_bytes = AP_CONTROL_BYTES};
+typedef struct team_run {
+  ap_session *session;
+  ap_team_task *task;
+  void *context;
+} team_run;
 
-typedef struct errand {
+static void run_team(void *argument) {
+  const team_run *r = argument;
+  ap_team_run(r->session->team, r->session->num_ranks, r->task, r->context);
+}
+
+/* The first hosted rank runs on the caller's thread. */
+void ap_session_run_team(ap_session *session, ap_team_task *task, void *context) {
+  session->backend->table->keep_context(session->backend, run_team,
+                                        &(team_run){session, task, context});
+}
+
+typedef struct rank_run {
   ap_session *session;
   ap_rank_task *task;
   void *context;
   ap_status status;
   ap_error *err;
-} errand;
+} rank_run;
 
-static void run_errand(void *context, int64_t member, int64_t members) {
+static void run_on_rank(void *context, int64_t member, int64_t members) {
   (void)members;
-  errand *e = context;
+  rank_run *e = context;
   ap_session *session = e->session;
   ap_error err;
   ap_status status = e->task(session, &session->ranks[member], e->context, &err);
@@ -46,12 +61,28 @@ void ap_session_abandon(ap_session *session, const ap_error *reason) {
 
 int64_t ap_session_first_rank(const ap_session *session) { return session->first_rank; }
 
+ap_status ap_session_check_alive(const ap_session *session, ap_error *err) {
+  return session->failed ? ap_fail(err, AP_FAILED, "the session has failed, and can only be closed")
+                         : AP_OK;
+}
+
+ap_status ap_session_warn(ap_session *session, const char *text, ap_error *err) {
+  for (int64_t i = 0; i < session->warnings.count; i++)
+    if (strcmp(session->warnings.items[i], text) == 0)
+      return AP_OK;
+  const char *copy = ap_arena_string(&session->arena, text, strlen(text));
+  return copy && AP_PUSH(&session->arena, &session->warnings, copy) ? AP_OK : ap_out_of_memory(err);
+}
+
+const char *ap_session_warning(const ap_session *session, int64_t index) {
+  return index >= 0 && index < session->warnings.count ? session->warnings.items[index] : NULL;
+}
+
 ap_status ap_session_each_rank(ap_session *session, ap_rank_task *task, void *context,
                                ap_error *err) {
-  if (session->failed)
-    return ap_fail(err, AP_FAILED, "the session has failed, and can only be closed");
-  errand e = {.session = session, .task = task, .context = context, .err = err};
-  ap_team_run(session->team, session->num_ranks, run_errand, &e);
+  AP_TRY(ap_session_check_alive(session, err));
+  rank_run e = {.session = session, .task = task, .context = context, .err = err};
+  ap_session_run_team(session, run_on_rank, &e);
   return e.status;
 }
 
@@ -61,8 +92,8 @@ ap_region ap_bound_region(const ap_executor *executor, int64_t binding) {
   ap_region region = {0};
   ap_type_block(&plan->types[plan->bindings[binding].type], executor->rank, &region.box);
   if (ap_box_elements(&region.box) > 0)
-    region.data =
-        executor->device->arena + program->buffers[program->bound_buffers[binding]].offset;
+    region.data = ap_address_of(&executor->memory, program,
+                                &program->buffers[program->bound_buffers[binding]], 0);
   return region;
 }
 
@@ -84,75 +115,67 @@ ap_status ap_session_check_tensor(const ap_session *session, int64_t tensor, con
   return AP_OK;
 }
 
-static ap_status open_device(ap_session *session, ap_executor *e, void *context, ap_error *err) {
-  (void)context;
-  ap_plan_program needs = *e->program;
-  if (session->launcher)
-    needs.arena_bytes = ap_processes_arena_bytes(session, e->program);
+static ap_status open_rank(ap_session *session, ap_executor *e, void *context, ap_error *err) {
+  ap_member *member = &session->members[e - session->ranks];
   int64_t index = session->launcher ? session->launcher->local_rank : e - session->ranks;
-  AP_TRY(session->backend->table->open_device(session->backend, index, &needs, err, &e->device));
-  return ap_executor_prepare(e, err);
+  AP_TRY(session->backend->table->open_device(session->backend, index, err, &member->device));
+  ap_device *device = e->device = member->device;
+  if (session->launcher)
+    AP_TRY(device->table->allocate(device, ap_processes_staging_bytes(session), err,
+                                   &member->staging));
+  return ap_plans_load_rank(session, e, context, err);
 }
 
 static ap_status connect_rank(ap_session *session, ap_executor *e, void *context, ap_error *err) {
   (void)context;
-  return session->fabric->table->connect(session->fabric, e->rank, e->device, err, &e->endpoint);
+  AP_TRY(session->fabric->table->connect(session->fabric, e->rank, e->device, err, &e->endpoint));
+  session->members[e - session->ranks].endpoint = e->endpoint;
+  return AP_OK;
 }
 
-static int64_t first_binding(const ap_plan *plan, ap_binding_role role) {
-  for (int64_t i = 0; i < plan->num_bindings; i++)
-    if (plan->bindings[i].role == role)
-      return i;
-  return -1;
-}
-
-static int64_t find_loss(const ap_plan *plan) {
-  int64_t first = first_binding(plan, AP_BINDING_RESULT);
-  const ap_type *type = first < 0 ? NULL : &plan->types[plan->bindings[first].type];
-  return type && ap_type_elements(type) == 1 && ap_dtype_is_float(type->dtype) ? first : -1;
+ap_status ap_session_open_backend(ap_session *session, int64_t local_ranks, ap_error *err) {
+  const ap_plan *plan = session->plan;
+  if (plan->target == AP_TARGET_CPU)
+    AP_TRY(ap_cpu_check_memory(plan, local_ranks, err));
+  AP_TRY((plan->target == AP_TARGET_CPU ? ap_cpu_backend_open : ap_cuda_backend_open)(
+      local_ranks, err, &session->backend));
+  return session->backend->table->build(session->backend, plan, err, &session->hosted->binary);
 }
 
 static ap_status open_target(ap_session *session, ap_error *err) {
-  const ap_plan *plan = session->plan;
-  AP_TRY(ap_groupings_collect(&session->groupings, plan, &session->arena, err));
-  session->num_ranks = plan->world_size;
-  if (!session->config.ignores_launcher)
-    AP_TRY(ap_processes_join(session, err));
-  ap_fabric_config config = {.world_size = plan->world_size,
+  ap_fabric_config config = {.world_size = session->plan->world_size,
                              .num_groupings = session->groupings.list.count,
                              .groupings = session->groupings.list.items,
                              .timeout_seconds = session->config.timeout_seconds};
   if (session->launcher)
     return ap_processes_open_target(session, config, err);
-  if (plan->target == AP_TARGET_CUDA) {
-    AP_TRY(ap_cuda_backend_open(plan, session->num_ranks, err, &session->backend));
+  if (session->plan->target == AP_TARGET_CUDA) {
+    AP_TRY(ap_session_open_backend(session, session->num_ranks, err));
     return ap_nccl_fabric_open(&config, err, &session->fabric);
   }
   AP_TRY(ap_thread_fabric_open(&config, err, &session->fabric));
-  return ap_cpu_backend_open(plan, session->num_ranks, err, &session->backend);
+  return ap_session_open_backend(session, session->num_ranks, err);
 }
 
 static ap_status start(ap_session *session, ap_error *err) {
   const ap_plan *plan = session->plan;
-  AP_TRY(open_target(session, err));
-  AP_TRY_NEW(&session->arena, session->fed, plan->num_tensors, err);
+  session->num_ranks = plan->world_size;
+  if (!session->config.ignores_launcher)
+    AP_TRY(ap_processes_join(session, err));
+  AP_TRY_NEW(&session->arena, session->arena_bytes, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->blocks, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->addends, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->votes, plan->world_size, err);
-  AP_TRY_NEW(&session->arena, session->outcomes, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->last_finished, session->num_ranks, err);
-  AP_TRY_NEW(&session->arena, session->ranks, session->num_ranks, err);
-  for (int64_t i = 0; i < session->num_ranks; i++) {
-    const ap_plan_program *program = ap_plan_program_of(plan, session->first_rank + i);
-    session->ranks[i] = (ap_executor){.plan = plan,
-                                      .program = program ? program : &idle_program,
-                                      .groupings = &session->groupings,
-                                      .rank = session->first_rank + i};
-  }
+  AP_TRY_NEW(&session->arena, session->members, session->num_ranks, err);
+  AP_TRY(ap_plans_add(session, plan, err));
+  AP_TRY(open_target(session, err));
   bool spin = plan->target == AP_TARGET_CPU && session->num_ranks <= ap_machine_cores();
   AP_TRY(ap_team_start(session->num_ranks, spin, err, &session->team));
-  AP_TRY(ap_session_each_rank(session, open_device, NULL, err));
-  return ap_session_each_rank(session, connect_rank, NULL, err);
+  ap_plans_size_arenas(session);
+  AP_TRY(ap_session_each_rank(session, open_rank, NULL, err));
+  AP_TRY(ap_session_each_rank(session, connect_rank, NULL, err));
+  return ap_plans_commit(session, err);
 }
 
 ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, ap_error *err,
@@ -165,8 +188,6 @@ ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, 
   session->board = (ap_wait_board)AP_WAIT_BOARD_INIT;
   if (!(session->config.timeout_seconds > 0))
     session->config.timeout_seconds = default_timeout_seconds;
-  session->scalar_bindings[AP_LOSS] = find_loss(plan);
-  session->scalar_bindings[AP_SKIPPED] = first_binding(plan, AP_BINDING_SKIPPED);
   ap_status status = start(session, err);
   if (status != AP_OK) {
     ap_session_close(session);
@@ -175,19 +196,26 @@ ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, 
   return status;
 }
 
-static void close_endpoint(void *context, int64_t member, int64_t members) {
+static void close_endpoint(void *context, int64_t index, int64_t members) {
   (void)members;
-  ap_executor *executor = &((ap_session *)context)->ranks[member];
-  if (executor->endpoint && !executor->endpoint->table->close(executor->endpoint))
-    executor->device = NULL;
+  ap_member *member = &((ap_session *)context)->members[index];
+  member->is_stranded = member->endpoint && !member->endpoint->table->close(member->endpoint);
 }
 
-static void close_device(void *context, int64_t member, int64_t members) {
+static void close_device(void *context, int64_t index, int64_t members) {
   (void)members;
-  ap_executor *executor = &((ap_session *)context)->ranks[member];
-  if (executor->device)
-    executor->device->table->close(executor->device);
-  ap_executor_release(executor);
+  ap_session *session = context;
+  const ap_member *member = &session->members[index];
+  ap_device *device = member->device;
+  for (ap_hosted_plan *hosted = session->plans; hosted; hosted = hosted->next)
+    if (hosted->ranks)
+      ap_executor_release(&hosted->ranks[index]);
+  if (!device || member->is_stranded)
+    return;
+  ap_held_free_pools(session, index, true);
+  device->table->deallocate(device, member->arena, member->arena_bytes);
+  device->table->deallocate(device, member->staging, ap_processes_staging_bytes(session));
+  device->table->close(device);
 }
 
 /* No rank's memory goes while another's transport may still reach it. */
@@ -195,15 +223,19 @@ void ap_session_close(ap_session *session) {
   if (!session)
     return;
   if (session->team) {
-    ap_team_run(session->team, session->num_ranks, close_endpoint, session);
-    ap_team_run(session->team, session->num_ranks, close_device, session);
+    ap_session_run_team(session, close_endpoint, session);
+    ap_session_run_team(session, close_device, session);
   }
   ap_team_stop(session->team);
+  for (ap_hosted_plan *hosted; (hosted = session->plans); ap_plans_free(session, hosted))
+    session->plans = hosted->next;
+  ap_held_forget_pools(session, true);
   if (session->fabric)
     session->fabric->table->close(session->fabric);
   if (session->backend)
     session->backend->table->close(session->backend);
   ap_session_clear_notes(session);
+  ap_arena_release(&session->groupings.arena);
   ap_arena_release(&session->arena);
   free(session);
 }

@@ -6,8 +6,8 @@
 #include <stdatomic.h>
 
 #include "autopar/runtime.h"
-#include "runtime/executor/executor.h"
 #include "runtime/host/team.h"
+#include "runtime/session/held.h"
 
 /* The scalars that the session reads after each step. */
 enum { AP_LOSS, AP_SKIPPED, AP_NUM_SCALARS };
@@ -21,11 +21,43 @@ typedef struct ap_rank_outcome {
 
 typedef struct ap_step_record {
   double loss, seconds, learning_rate;
-  bool skipped;
+  bool skipped, replayed;
 } ap_step_record;
 
-struct ap_session {
+/* One of the session's plans. */
+struct ap_hosted_plan {
+  ap_hosted_plan *next;
   const ap_plan *plan;
+  ap_arena arena;
+  ap_binary *binary;
+  ap_map grouped_steps;
+  ap_executor *ranks;          /* the hosted ones */
+  ap_held_tensor **held;       /* by tensor; NULL for one that lies in the arena */
+  struct ap_lent_tensor *lent; /* by tensor: the caller's buffer, if bound; NULL until one is */
+  ap_rank_outcome *outcomes;   /* by rank of the world */
+  int64_t scalar_bindings[AP_NUM_SCALARS]; /* -1 for one that the plan lacks */
+  bool is_prepared;                        /* for the arena where it now is */
+  bool has_run, has_tried_capture;
+};
+
+/* What a hosted rank has for all the plans. */
+typedef struct ap_member {
+  ap_device *device;
+  ap_endpoint *endpoint;
+  char *arena, *staging; /* the second only under a launcher */
+  int64_t arena_bytes;
+  bool is_stranded; /* a failed call may still use its memory */
+} ap_member;
+
+struct ap_session {
+  ap_hosted_plan *plans;
+  ap_hosted_plan *hosted; /* the one in use, whose `plan` and `ranks` these are */
+  const ap_plan *plan;
+  ap_executor *ranks;
+  const ap_hosted_plan *has_results; /* in the arena; NULL if none has */
+  ap_pool *pools;
+  bool trains; /* some plan does, or did: then only such plans' steps count */
+
   ap_session_config config;
   ap_arena arena;
   ap_groupings groupings;
@@ -33,15 +65,13 @@ struct ap_session {
   ap_fabric *fabric;
   ap_team *team;
   int64_t first_rank, num_ranks; /* those that this process hosts */
-  ap_executor *ranks;
+  ap_member *members;
   const ap_launcher *launcher; /* NULL unless other processes host the other ranks */
   int64_t world_grouping;      /* with a launcher: the grouping that has all ranks in one group */
-  ap_rank_outcome *outcomes;   /* by rank of the world */
+  int64_t *arena_bytes;        /* by rank of the world */
   void **blocks;               /* by rank of the world: its block of the tensor being fetched */
   const void **addends;        /* room for one pointer a rank */
-  bool *fed;                   /* by tensor */
-  struct ap_lent_tensor *lent; /* by tensor: the caller's buffer, if bound; NULL until one is */
-  int64_t scalar_bindings[AP_NUM_SCALARS]; /* -1 for one that the plan lacks */
+  AP_VEC(const char *) warnings;
   AP_VEC(ap_step_record) steps;
   int64_t steps_before;     /* those of the checkpoint that was loaded */
   AP_VEC(ap_setting) notes; /* the texts are from malloc() */
@@ -59,6 +89,10 @@ struct ap_session {
 typedef ap_status ap_rank_task(ap_session *session, ap_executor *executor, void *context,
                                ap_error *err);
 
+/* Runs a task that cannot fail on each hosted rank's thread. The caller's CUDA context stays. */
+void ap_session_run_team(ap_session *session, ap_team_task *task, void *context);
+AP_NODISCARD ap_status ap_session_check_alive(const ap_session *session, ap_error *err);
+
 /* Runs the task on each hosted rank's own thread. The first failure stops the others' waits, is the
  * one reported, and ends the session. */
 AP_NODISCARD ap_status ap_session_each_rank(ap_session *session, ap_rank_task *task, void *context,
@@ -66,6 +100,26 @@ AP_NODISCARD ap_status ap_session_each_rank(ap_session *session, ap_rank_task *t
 
 /* Ends the session for a failure outside it, and with it the other processes' waits. */
 void ap_session_abandon(ap_session *session, const ap_error *reason);
+
+/* A plan enters a session in these steps, between which its kernels are built and the ranks' groups
+ * made. The first puts it in use, unless it fails; the third is a task for each rank. */
+AP_NODISCARD ap_status ap_plans_add(ap_session *session, const ap_plan *plan, ap_error *err);
+void ap_plans_size_arenas(ap_session *session);
+AP_NODISCARD ap_rank_task ap_plans_load_rank;
+AP_NODISCARD ap_status ap_plans_commit(ap_session *session, ap_error *err);
+/* Before a step: prepares the plan in use again, if the arena has moved. */
+AP_NODISCARD ap_status ap_plans_prepare(ap_session *session, ap_error *err);
+/* Before a step: on GPUs, captures the plan in use, once it has had one eager step. */
+AP_NODISCARD ap_status ap_session_capture(ap_session *session, ap_error *err);
+/* After its executors are released. */
+void ap_plans_free(ap_session *session, ap_hosted_plan *hosted);
+
+void ap_session_switch(ap_session *session, ap_hosted_plan *hosted);
+/* Switches to a plan that has all the state, for a checkpoint. */
+AP_NODISCARD ap_status ap_session_use_whole_state(ap_session *session, ap_error *err);
+
+/* Copies the text, unless the session has that warning already. */
+AP_NODISCARD ap_status ap_session_warn(ap_session *session, const char *text, ap_error *err);
 
 /* A tensor's elements, numbered in row-major order. The ranks' threads call both functions. */
 typedef struct ap_element_source {
@@ -100,6 +154,27 @@ ap_region ap_bound_region(const ap_executor *executor, int64_t binding);
 AP_NODISCARD ap_status ap_session_check_tensor(const ap_session *session, int64_t tensor,
                                                const int64_t *bytes, ap_error *err);
 
+/* For a tensor whose number is in range. */
+AP_NODISCARD ap_status ap_session_check_feedable(const ap_session *session, int64_t tensor,
+                                                 ap_error *err);
+AP_NODISCARD ap_status ap_session_check_fetchable(const ap_session *session, int64_t tensor,
+                                                  ap_error *err);
+
+/* What a fetch takes from a rank: 0 if its block is empty, or is a copy of an earlier rank's. */
+int64_t ap_fetched_bytes(const ap_type *type, int64_t rank);
+
+/* A whole, dense tensor of the caller's, on the GPU of a hosted rank. */
+typedef struct ap_gpu_tensor {
+  ap_device *device;
+  char *data;
+  bool may_exceed_one; /* truth values as bytes, which are made 0 or 1 on the way in */
+} ap_gpu_tensor;
+
+/* As ap_session_feed() or ap_session_fetch(). */
+AP_NODISCARD ap_status ap_session_move_gpu_tensor(ap_session *session, int64_t tensor,
+                                                  const ap_gpu_tensor *caller, bool feeds,
+                                                  ap_error *err);
+
 /* Builds a whole tensor from `session->blocks`, which it may overwrite. Of the ranks that hold
  * copies of a block, it reads only the first. */
 void ap_session_assemble(ap_session *session, const ap_type *type, void *whole);
@@ -111,13 +186,20 @@ AP_NODISCARD ap_status ap_session_write_bound(ap_session *session, ap_error *err
 /* The box of a whole tensor. */
 ap_box ap_whole_box(const ap_type *type);
 
+/* Opens the back end, and builds the first plan's kernels. */
+AP_NODISCARD ap_status ap_session_open_backend(ap_session *session, int64_t local_ranks,
+                                               ap_error *err);
+
 /* Under a launcher, narrows the session to this process's rank, or refuses a wrong launch. */
 AP_NODISCARD ap_status ap_processes_join(ap_session *session, ap_error *err);
 /* Under a launcher, opens the back end and the fabric, and refuses processes that disagree. */
 AP_NODISCARD ap_status ap_processes_open_target(ap_session *session, ap_fabric_config config,
                                                 ap_error *err);
-/* The program's arena, and the staging space that the calls below need. */
-int64_t ap_processes_arena_bytes(const ap_session *session, const ap_plan_program *program);
+/* Refuses a further plan that is not the same in all processes. Does nothing without a launcher. */
+AP_NODISCARD ap_status ap_processes_compare_plans(ap_session *session, const ap_plan *plan,
+                                                  ap_error *err);
+/* The staging space that the calls below need. */
+int64_t ap_processes_staging_bytes(const ap_session *session);
 /* Gives every process the host's bytes of rank 0. Does nothing without a launcher. */
 AP_NODISCARD ap_status ap_session_broadcast(ap_session *session, void *data, int64_t bytes,
                                             ap_error *err);
@@ -129,7 +211,8 @@ AP_NODISCARD ap_status ap_processes_gather(ap_session *session, ap_executor *exe
 /* A block goes from a device to rank 0's host. */
 AP_NODISCARD ap_status ap_processes_send_block(ap_executor *executor, char *block, int64_t bytes,
                                                ap_error *err);
-AP_NODISCARD ap_status ap_processes_receive_block(ap_executor *executor, int64_t sender, char *host,
-                                                  int64_t bytes, ap_error *err);
+AP_NODISCARD ap_status ap_processes_receive_block(ap_session *session, ap_executor *executor,
+                                                  int64_t sender, char *host, int64_t bytes,
+                                                  ap_error *err);
 
 #endif

@@ -9,11 +9,12 @@
 #include "runtime/session/session.h"
 
 static const ap_type *scalar_type(const ap_session *session, int scalar) {
-  return &session->plan->types[session->plan->bindings[session->scalar_bindings[scalar]].type];
+  return &session->plan
+              ->types[session->plan->bindings[session->hosted->scalar_bindings[scalar]].type];
 }
 
 static ap_status share_outcomes(ap_session *session, ap_executor *executor, ap_error *err) {
-  ap_rank_outcome *all = session->outcomes;
+  ap_rank_outcome *all = session->hosted->outcomes;
   ap_status status =
       ap_processes_gather(session, executor, &all[executor->rank], sizeof *all, all, err);
   if (status != AP_OK)
@@ -23,9 +24,9 @@ static ap_status share_outcomes(ap_session *session, ap_executor *executor, ap_e
 
 /* Copies of a parameter would drift apart, and no result would show it. */
 static ap_status check_rates_agree(ap_session *session, ap_error *err) {
-  double first = session->outcomes[0].control.learning_rate;
+  double first = session->hosted->outcomes[0].control.learning_rate;
   for (int64_t rank = 1; session->plan->trains && rank < session->plan->world_size; rank++) {
-    double rate = session->outcomes[rank].control.learning_rate;
+    double rate = session->hosted->outcomes[rank].control.learning_rate;
     if (rate == first || (isnan(rate) && isnan(first)))
       continue;
     session->failed = true;
@@ -39,12 +40,12 @@ static ap_status check_rates_agree(ap_session *session, ap_error *err) {
 
 static ap_status step_rank(ap_session *session, ap_executor *executor, void *context,
                            ap_error *err) {
-  ap_rank_outcome *outcome = &session->outcomes[executor->rank];
+  ap_rank_outcome *outcome = &session->hosted->outcomes[executor->rank];
   outcome->control = *(const ap_control *)context;
   AP_TRY(ap_executor_step(executor, &outcome->control, err));
   outcome->counted = executor->counted;
   for (int scalar = 0; scalar < AP_NUM_SCALARS; scalar++) {
-    int64_t binding = session->scalar_bindings[scalar];
+    int64_t binding = session->hosted->scalar_bindings[scalar];
     const char *addend = binding < 0 ? NULL : ap_bound_region(executor, binding).data;
     if (addend)
       AP_TRY(executor->device->table->read(executor->device, &outcome->scalars[scalar], addend,
@@ -56,7 +57,7 @@ static ap_status step_rank(ap_session *session, ap_executor *executor, void *con
 }
 
 static double assemble_scalar(ap_session *session, int scalar, double if_absent) {
-  if (session->scalar_bindings[scalar] < 0)
+  if (session->hosted->scalar_bindings[scalar] < 0)
     return if_absent;
   const ap_type *type = scalar_type(session, scalar);
   union {
@@ -65,7 +66,7 @@ static double assemble_scalar(ap_session *session, int scalar, double if_absent)
     uint16_t bf16;
   } value = {0};
   for (int64_t rank = 0; rank < session->plan->world_size; rank++)
-    session->blocks[rank] = &session->outcomes[rank].scalars[scalar];
+    session->blocks[rank] = &session->hosted->outcomes[rank].scalars[scalar];
   ap_session_assemble(session, type, &value);
   return ap_element_get(type->dtype, &value, 0);
 }
@@ -119,24 +120,30 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
   AP_TRY(ap_session_read_bound(session, err));
   for (int64_t i = 0; i < plan->num_tensors; i++) {
     ap_binding_role role = ap_tensor_binding(plan, i)->role;
-    if ((role == AP_BINDING_INPUT || role == AP_BINDING_PARAM) && !session->fed[i])
+    if (ap_role_is_held(role) && role != AP_BINDING_STATE && !ap_session_is_fed(session, i))
       return ap_fail(err, AP_INVALID, "'%s' has not been fed", ap_tensor_binding(plan, i)->name);
   }
   double start = ap_seconds_now();
+  AP_TRY(ap_plans_prepare(session, err));
+  AP_TRY(ap_session_capture(session, err));
   ap_control control = {.step = ap_session_steps_done(session) + 1,
                         .seed = session->config.seed,
                         .learning_rate = learning_rate};
   AP_TRY(ap_session_each_rank(session, step_rank, &control, err));
+  session->hosted->has_run = true;
+  session->has_results = session->hosted;
   AP_TRY(check_rates_agree(session, err));
   for (int64_t rank = 0; rank < plan->world_size; rank++)
-    if (session->outcomes[rank].control.faulted)
-      return explain_fault(session, &session->outcomes[rank].control, err);
+    if (session->hosted->outcomes[rank].control.faulted)
+      return explain_fault(session, &session->hosted->outcomes[rank].control, err);
   ap_step_record record = {.loss = assemble_scalar(session, AP_LOSS, NAN),
                            .seconds = ap_seconds_now() - start,
                            .learning_rate = learning_rate,
-                           .skipped = assemble_scalar(session, AP_SKIPPED, 0) != 0};
+                           .skipped = assemble_scalar(session, AP_SKIPPED, 0) != 0,
+                           .replayed = session->ranks->graph && !session->ranks->times};
   *out_loss = record.loss;
-  AP_TRY_PUSH(&session->arena, &session->steps, err, record);
+  if (plan->trains == session->trains)
+    AP_TRY_PUSH(&session->arena, &session->steps, err, record);
   return ap_session_write_bound(session, err);
 }
 

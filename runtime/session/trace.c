@@ -65,11 +65,11 @@ static void write_instruction(trace *t, const ap_instruction *instruction, const
   }
   int64_t size = ap_bucket_size(instruction);
   if (instruction->opcode == AP_OP_LAUNCH) {
-    write_slice(t, "kernel", json_sprintf("kernel %" PRId64, instruction->kernel), times, 1,
-                details);
-  } else if (instruction->opcode == AP_OP_MATMUL) {
+    write_slice(t, "kernel", json_sprintf("kernel %" PRId64, instruction->kernels.items[0]), times,
+                1, details);
+  } else if (instruction->opcode == AP_OP_CALL) {
     add_detail(details, "spec", instruction->spec);
-    write_slice(t, "matmul", json_string("matmul"), times, 1, details);
+    write_slice(t, instruction->name, json_string(instruction->name), times, 1, details);
   } else {
     add_detail(details, "cause", instruction->cause);
     json_object_set_new(details, "tensors", json_integer(size));

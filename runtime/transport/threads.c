@@ -55,7 +55,7 @@ typedef struct thread_fabric {
   bool spin;
   atomic_bool aborted;
   thread_endpoint *endpoints;
-  group **groups; /* by grouping, then by the position of the group's first member */
+  AP_VEC(group *) groups; /* by grouping, then by the position of the group's first member */
 } thread_fabric;
 
 /* A rank's place in one of the groupings. */
@@ -212,13 +212,13 @@ static ap_status collective(ap_endpoint *base, ap_stream stream, int64_t num_seg
   const ap_grouping *grouping = &fabric->config.groupings[segments->grouping];
   const ap_mesh *mesh = grouping->mesh;
   int64_t position = ap_mesh_position(mesh, self->rank);
-  seat s = {
-      .self = self,
-      .grouping = grouping,
-      .group = &fabric->groups[segments->grouping][ap_mesh_move(mesh, position, grouping->axes, 0)],
-      .position = position,
-      .index = ap_mesh_index(mesh, position, grouping->axes),
-      .size = ap_mesh_parts(mesh, grouping->axes)};
+  seat s = {.self = self,
+            .grouping = grouping,
+            .group = &fabric->groups.items[segments->grouping]
+                                          [ap_mesh_move(mesh, position, grouping->axes, 0)],
+            .position = position,
+            .index = ap_mesh_index(mesh, position, grouping->axes),
+            .size = ap_mesh_parts(mesh, grouping->axes)};
   self->num_posted = num_segments;
   self->posted = segments;
   AP_TRY(meet(&s, err));
@@ -322,8 +322,11 @@ static bool close_endpoint(ap_endpoint *endpoint) {
   return true;
 }
 
-static const ap_endpoint_table endpoint_table = {
-    .close = close_endpoint, .collective = collective, .exchange = exchange, .drain = drain};
+static const ap_endpoint_table endpoint_table = {.close = close_endpoint,
+                                                 .collective = collective,
+                                                 .exchange = exchange,
+                                                 .join_groups = drain,
+                                                 .drain = drain};
 
 static void close_fabric(ap_fabric *base) {
   ap_arena_release(&((thread_fabric *)base)->arena);
@@ -346,18 +349,29 @@ static void abort_fabric(ap_fabric *base, const ap_error *reason) {
     ap_bell_ring(&fabric->endpoints[rank].bell);
   for (int64_t i = 0; i < fabric->config.num_groupings; i++)
     for (int64_t position = 0; position < fabric->config.groupings[i].mesh->size; position++)
-      ap_bell_ring(&fabric->groups[i][position].bell);
+      ap_bell_ring(&fabric->groups.items[i][position].bell);
+}
+
+static ap_status extend(ap_fabric *base, int64_t num_groupings, const ap_grouping *groupings,
+                        ap_error *err) {
+  thread_fabric *fabric = (thread_fabric *)base;
+  while (fabric->groups.count < num_groupings) {
+    group *added;
+    AP_TRY_NEW(&fabric->arena, added, groupings[fabric->groups.count].mesh->size, err);
+    AP_TRY_PUSH(&fabric->arena, &fabric->groups, err, added);
+  }
+  fabric->config.num_groupings = num_groupings;
+  fabric->config.groupings = groupings;
+  return AP_OK;
 }
 
 static const ap_fabric_table fabric_table = {
-    .close = close_fabric, .connect = connect_rank, .abort = abort_fabric};
+    .close = close_fabric, .connect = connect_rank, .extend = extend, .abort = abort_fabric};
 
 static ap_status furnish(thread_fabric *fabric, ap_error *err) {
   ap_arena *arena = &fabric->arena;
   int64_t world = fabric->config.world_size;
-  AP_TRY_NEW(arena, fabric->groups, fabric->config.num_groupings, err);
-  for (int64_t i = 0; i < fabric->config.num_groupings; i++)
-    AP_TRY_NEW(arena, fabric->groups[i], fabric->config.groupings[i].mesh->size, err);
+  AP_TRY(extend(&fabric->base, fabric->config.num_groupings, fabric->config.groupings, err));
   AP_TRY_NEW(arena, fabric->endpoints, world, err);
   for (int64_t rank = 0; rank < world; rank++) {
     thread_endpoint *endpoint = &fabric->endpoints[rank];

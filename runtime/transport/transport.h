@@ -29,8 +29,8 @@ typedef struct ap_collective {
   void *target;
 } ap_collective;
 
-/* Between two different ranks. The messages of a pair, in one direction, are matched in order,
- * whether or not the two ends spread them over their exchanges alike. */
+/* Between two different ranks. The messages of a pair, in one direction, are matched in order. Both
+ * ends spread them over their exchanges alike. */
 typedef struct ap_message {
   int64_t peer;
   bool is_send;
@@ -50,6 +50,8 @@ typedef struct ap_endpoint_table {
   /* All the messages progress together, so their order cannot deadlock. */
   ap_status (*exchange)(ap_endpoint *endpoint, ap_stream stream, int64_t num_messages,
                         const ap_message *messages, ap_error *err);
+  /* Makes the groups that the fabric's `extend` has added. All ranks call it at once. */
+  ap_status (*join_groups)(ap_endpoint *endpoint, ap_error *err);
   /* Sleeps until the device's streams are drained, a rank fails, or the timeout passes. */
   ap_status (*drain)(ap_endpoint *endpoint, ap_error *err);
 } ap_endpoint_table;
@@ -65,6 +67,10 @@ typedef struct ap_fabric_table {
   /* Called on the rank's thread, by every rank of the world at once, idle ones included. */
   ap_status (*connect)(ap_fabric *fabric, int64_t rank, ap_device *device, ap_error *err,
                        ap_endpoint **out_endpoint);
+  /* Between calls, and before any endpoint's `join_groups`. The list starts with the groupings
+   * that the fabric has, and is borrowed. */
+  ap_status (*extend)(ap_fabric *fabric, int64_t num_groupings, const ap_grouping *groupings,
+                      ap_error *err);
   /* From any thread, after a rank has failed: makes every call that waits fail soon. */
   void (*abort)(ap_fabric *fabric, const ap_error *reason);
 } ap_fabric_table;
@@ -87,7 +93,7 @@ typedef struct ap_fabric_config {
 
 AP_NODISCARD ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_error *err,
                                              ap_fabric **out_fabric);
-/* For CUDA devices. An endpoint is closed before its device. Max and min may drop a NaN. */
+/* For CUDA devices. An endpoint is closed before its device, which has a module loaded. */
 AP_NODISCARD ap_status ap_nccl_fabric_open(const ap_fabric_config *config, ap_error *err,
                                            ap_fabric **out_fabric);
 

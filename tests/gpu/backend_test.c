@@ -1,4 +1,4 @@
-/* The CUDA back end on the stand-ins: what it refuses, its images, and its options for cuBLAS. */
+/* The CUDA back end on the stand-ins: what it refuses, its images and its copies. */
 #include <stdlib.h>
 
 #include "runtime/cuda/copy_kernel.h"
@@ -28,12 +28,14 @@ START_TEST(an_old_driver_is_refused) {
 
 START_TEST(too_little_memory_is_refused) {
   setenv("FAKE_GPU_MEMORY_MIB", "100", 1);
-  rig bench = {.program = {.arena_bytes = 200 << 20}};
-  ASSERT_OK(rig_open(&bench, 1, &err));
-  ap_device *device;
-  ASSERT_REFUSED(bench.backend->table->open_device(bench.backend, 0, &bench.program, &err, &device),
-                 "needs 208.0 MiB of GPU memory, and found 100.0 MiB free of 100.0 MiB");
-  bench.backend->table->close(bench.backend);
+  rig bench = {0};
+  ap_device *device = rig_start(&bench);
+  static const char words[] = "needs 200.0 MiB of GPU memory, and found 96.0 MiB free of 100.0 MiB";
+  char *memory;
+  ASSERT_OK(device->table->check_room(device, 90 << 20, &err));
+  ASSERT_REFUSED(device->table->check_room(device, 200 << 20, &err), words);
+  ASSERT_REFUSED(device->table->allocate(device, 200 << 20, &err, &memory), words);
+  rig_stop(&bench, device);
 }
 
 START_TEST(wrong_kernels_are_refused) {
@@ -51,6 +53,9 @@ START_TEST(wrong_architectures_are_refused) {
   ASSERT_REFUSED(ap_cuda_embed_images(&plan, " , ", &err), "needs a list");
   ASSERT_REFUSED(ap_cuda_embed_images(&plan, "sm_80,compute_90", &err), "'compute_90' is not");
   ASSERT_REFUSED(ap_cuda_embed_images(&plan, "sm_80,sm_12", &err), "for sm_12; it knows sm_75");
+  ASSERT_REFUSED(ap_cuda_embed_images(&plan, "sm_90b", &err), "'sm_90b' is not");
+  ASSERT_REFUSED(ap_cuda_embed_images(&plan, "sm_80a", &err), "the suffix a starts at sm_90a");
+  ASSERT_REFUSED(ap_cuda_embed_images(&plan, "sm_90f", &err), "the suffix f starts at sm_100f");
   ck_assert_int_eq(plan.num_images, 0);
   ap_arena_release(&plan.arena);
 }
@@ -79,6 +84,23 @@ START_TEST(an_embedded_image_is_used_where_it_fits) {
   ap_arena_release(&bench.plan.arena);
 }
 
+START_TEST(a_suffix_narrows_where_an_image_fits) {
+  static const struct {
+    const char *archs, *capability;
+    int expected;
+  } cases[] = {{"sm_90a", "90", 7},   {"sm_90a", "100", 8},  {"sm_100a", "103", 8},
+               {"sm_100f", "103", 7}, {"sm_103f", "100", 8}, {"sm_100a,sm_100", "103", 7}};
+  for (int i = 0; i < AP_COUNT(cases); i++) {
+    ap_kernel kernel = {KERNEL("int", "x[0] = 7;"), .blocks = 1, .threads = 1};
+    rig bench = {.plan = {.target = AP_TARGET_CUDA, .num_kernels = 1, .kernels = &kernel}};
+    ASSERT_OK(ap_cuda_embed_images(&bench.plan, cases[i].archs, &err));
+    kernel.source = KERNEL("int", "x[0] = 8;");
+    setenv("FAKE_GPU_CAPABILITY", cases[i].capability, 1);
+    ck_assert_int_eq(run_first_kernel(&bench), cases[i].expected);
+    ap_arena_release(&bench.plan.arena);
+  }
+}
+
 /* Without a PATH the stand-in finds no compiler. */
 START_TEST(built_kernels_come_from_the_cache) {
   char folder[] = "/tmp/autopar-test-XXXXXX";
@@ -99,27 +121,13 @@ START_TEST(a_real_cubin_is_not_run_by_the_stand_in) {
   rig bench = {.plan = {.num_images = 1, .images = &image}};
   ASSERT_OK(rig_open(&bench, 1, &err));
   ap_device *device;
-  ASSERT_REFUSED(bench.backend->table->open_device(bench.backend, 0, &bench.program, &err, &device),
+  ap_module *module;
+  ASSERT_OK(bench.backend->table->open_device(bench.backend, 0, &err, &device));
+  ASSERT_REFUSED(device->table->load(device, bench.binary, 0, &err, &module),
                  "loading the kernels built for sm_80");
+  device->table->close(device);
+  bench.backend->table->discard(bench.backend, bench.binary);
   bench.backend->table->close(bench.backend);
-}
-
-START_TEST(tf32_is_used_only_on_request) {
-  rig bench = {.plan = {.allow_tf32 = _i}};
-  ap_device *device = rig_start(&bench);
-  float factors[] = {1 + 0x1p-20F, 1}, product;
-  rig_write(device, 0, factors, sizeof factors);
-  /* The strides of single rows are left at 0, which cuBLAS itself would refuse. */
-  ap_gemm gemm = {.m = 1, .n = 1, .k = 1, .batch = 1, .result = rig_slot(device, 1)};
-  gemm.a = rig_slot(device, 0);
-  gemm.b = rig_slot(device, 0) + sizeof(float);
-  ASSERT_OK(device->table->gemm(device, AP_STREAM_COMPUTE, &gemm, &err));
-  rig_read(device, 1, &product, sizeof product);
-  ck_assert(product == factors[_i]);
-
-  gemm.k = INT64_C(1) << 31;
-  ASSERT_REFUSED(device->table->gemm(device, AP_STREAM_COMPUTE, &gemm, &err), "takes at most");
-  rig_stop(&bench, device);
 }
 
 START_TEST(copies_use_the_widest_aligned_units) {
@@ -203,9 +211,9 @@ Suite *test_suite(void) {
   tcase_add_test(tests, wrong_kernels_are_refused);
   tcase_add_test(tests, wrong_architectures_are_refused);
   tcase_add_test(tests, an_embedded_image_is_used_where_it_fits);
+  tcase_add_test(tests, a_suffix_narrows_where_an_image_fits);
   tcase_add_test(tests, built_kernels_come_from_the_cache);
   tcase_add_test(tests, a_real_cubin_is_not_run_by_the_stand_in);
-  tcase_add_loop_test(tests, tf32_is_used_only_on_request, 0, 2);
   tcase_add_test(tests, copies_use_the_widest_aligned_units);
   tcase_add_test(tests, copies_agree_with_the_host);
   return suite;

@@ -137,7 +137,7 @@ static ap_status flood_the_stream(rig_rank *self, ap_error *error) {
   AP_TRY(rig_collective(self, AP_STEP_ALL_REDUCE, 0, 8, error));
   ap_device *device = self->device;
   for (int i = 0; i < 5000; i++)
-    AP_TRY(device->table->zero(device, AP_STREAM_COMMUNICATION, device->arena, 4, error));
+    AP_TRY(device->table->zero(device, AP_STREAM_COMMUNICATION, rig_memory(device), 4, error));
   return AP_OK;
 }
 

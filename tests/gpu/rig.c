@@ -9,20 +9,40 @@ TCase *rig_case(Suite *suite) {
   return tests;
 }
 
+/* By the GPU's ordinal. */
+static struct {
+  char *memory;
+  ap_module *module;
+} parts[RIG_MAX_RANKS];
+
 ap_status rig_open(rig *bench, int64_t num_gpus, ap_error *err) {
   bench->plan.target = AP_TARGET_CUDA;
-  bench->program.num_events = 1;
-  if (bench->program.arena_bytes == 0)
-    bench->program.arena_bytes = RIG_ARENA_BYTES;
-  return ap_cuda_backend_open(&bench->plan, num_gpus, err, &bench->backend);
+  AP_TRY(ap_cuda_backend_open(num_gpus, err, &bench->backend));
+  ap_status status =
+      bench->backend->table->build(bench->backend, &bench->plan, err, &bench->binary);
+  if (status != AP_OK)
+    bench->backend->table->close(bench->backend);
+  return status;
+}
+
+static void close_backend(rig *bench) {
+  bench->backend->table->discard(bench->backend, bench->binary);
+  bench->backend->table->close(bench->backend);
 }
 
 ap_device *rig_device(rig *bench, int64_t gpu) {
   ap_error err;
   ap_device *device;
-  ASSERT_OK(
-      bench->backend->table->open_device(bench->backend, gpu, &bench->program, &err, &device));
+  ASSERT_OK(bench->backend->table->open_device(bench->backend, gpu, &err, &device));
+  ASSERT_OK(device->table->allocate(device, RIG_ARENA_BYTES, &err, &parts[gpu].memory));
+  ASSERT_OK(device->table->load(device, bench->binary, 1, &err, &parts[gpu].module));
   return device;
+}
+
+void rig_close(ap_device *device) {
+  device->table->unload(device, rig_module(device));
+  device->table->deallocate(device, rig_memory(device), RIG_ARENA_BYTES);
+  device->table->close(device);
 }
 
 ap_device *rig_start(rig *bench) {
@@ -32,12 +52,15 @@ ap_device *rig_start(rig *bench) {
 }
 
 void rig_stop(rig *bench, ap_device *device) {
-  device->table->close(device);
-  bench->backend->table->close(bench->backend);
+  rig_close(device);
+  close_backend(bench);
 }
 
+char *rig_memory(const ap_device *device) { return parts[device->ordinal].memory; }
+ap_module *rig_module(const ap_device *device) { return parts[device->ordinal].module; }
+
 char *rig_slot(const ap_device *device, int slot) {
-  return device->arena + (int64_t)(slot + 1) * RIG_SLOT_BYTES;
+  return rig_memory(device) + (int64_t)(slot + 1) * RIG_SLOT_BYTES;
 }
 
 void rig_write(ap_device *device, int slot, const void *host, int64_t bytes) {
@@ -53,7 +76,8 @@ void rig_read(ap_device *device, int slot, void *host, int64_t bytes) {
 
 ap_status rig_launch(ap_device *device, ap_stream stream, int64_t kernel, int slot, ap_error *err) {
   void *buffers[] = {rig_slot(device, slot)};
-  return device->table->launch(device, stream, kernel, 1, buffers, 0, NULL, err);
+  return device->table->launch(device, stream, rig_module(device), kernel, 1, buffers, 0, NULL,
+                               err);
 }
 
 ap_status rig_drain(ap_device *device, ap_error *err) {
@@ -77,7 +101,7 @@ static void *run_rank(void *argument) {
     world->fabric->table->abort(world->fabric, &self->err);
   if (self->endpoint)
     self->endpoint->table->close(self->endpoint);
-  self->device->table->close(self->device);
+  rig_close(self->device);
   return NULL;
 }
 
@@ -109,7 +133,7 @@ void rig_run(rig_world *world) {
   for (int i = 0; i < num_threads; i++)
     pthread_join(threads[i], NULL);
   world->fabric->table->close(world->fabric);
-  world->bench.backend->table->close(world->bench.backend);
+  close_backend(&world->bench);
   ap_arena_release(&world->bench.plan.arena);
 }
 

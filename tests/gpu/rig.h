@@ -16,15 +16,19 @@ enum { RIG_ARENA_BYTES = 4 << 20, RIG_MAX_RANKS = 8, RIG_SLOT_BYTES = 1 << 20 };
 /* What a test needs to open devices. Starts as {0}, plus any fields of the plan. */
 typedef struct rig {
   ap_plan plan;
-  ap_plan_program program;
   ap_backend *backend;
+  ap_binary *binary;
 } rig;
 
 /* Tests that set the environment and count on it ending with their process. */
 TCase *rig_case(Suite *suite);
 
 ap_status rig_open(rig *bench, int64_t num_gpus, ap_error *err);
+/* With RIG_ARENA_BYTES of memory and the plan's module. */
 ap_device *rig_device(rig *bench, int64_t gpu);
+void rig_close(ap_device *device);
+char *rig_memory(const ap_device *device);
+ap_module *rig_module(const ap_device *device);
 /* Opens the back end and GPU 0, and closes both. */
 ap_device *rig_start(rig *bench);
 void rig_stop(rig *bench, ap_device *device);

@@ -6,7 +6,16 @@
 
 #include "tests/gpu/rig.h"
 
-enum { WRITE_SEVEN, COPY_FIRST, ROTATE, ROTATE_UNSYNCED, WARP_OPERATIONS, TOO_WIDE, FIRST_FAULTY };
+enum {
+  WRITE_SEVEN,
+  COPY_FIRST,
+  ROTATE,
+  ROTATE_UNSYNCED,
+  WARP_OPERATIONS,
+  COPY_ASYNC,
+  TOO_WIDE,
+  FIRST_FAULTY
+};
 
 static ap_kernel kernels[] = {
     [WRITE_SEVEN] = {KERNEL("int", "x[0] = 7;"), .blocks = 1, .threads = 1},
@@ -24,6 +33,12 @@ static ap_kernel kernels[] = {
                                        "x[3] = __ballot_sync(0xffffu << (t & 16), t % 2);"
                                        "if (t % 32 == 9) return; x[4] = __shfl_sync(~0u, t, 9);"),
                          .blocks = 1, .threads = 64},
+    [COPY_ASYNC] = {KERNEL("int", "__shared__ uint4 s; s.x = 0; x[0] = 7;"
+                                  "unsigned to = __cvta_generic_to_shared(&s);"
+                                  "asm(\"cp.async.cg.shared.global [%0], [%1], 16, 16;\""
+                                  "    :: \"r\"(to), \"l\"(x));"
+                                  "x[1] = s.x; asm(\"cp.async.wait_all;\"); x[2] = s.x;"),
+                    .blocks = 1, .threads = 1},
     [TOO_WIDE] = {KERNEL("int", ""), .blocks = 1, .threads = 512},
     [FIRST_FAULTY] = {KERNEL("int", "if (threadIdx.x < 32) __syncthreads();"), .blocks = 1,
                       .threads = 64},
@@ -99,6 +114,16 @@ static int count_wrong_rotations(ap_device *device, int kernel, int count) {
   return wrong;
 }
 
+START_TEST(an_asynchronous_copy_arrives_only_at_its_wait) {
+  ap_device *device = start();
+  int x[3];
+  ASSERT_OK(rig_launch(device, AP_STREAM_COMPUTE, COPY_ASYNC, 0, &err));
+  rig_read(device, 0, x, sizeof x);
+  ck_assert_int_eq(x[1], -1);
+  ck_assert_int_eq(x[2], 7);
+  rig_stop(&bench, device);
+}
+
 START_TEST(a_missing_barrier_gives_a_wrong_answer) {
   ap_device *device = start();
   for (int launch = 0; launch < 2; launch++)
@@ -139,12 +164,16 @@ START_TEST(launch_bounds_are_enforced) {
 
 START_TEST(memory_starts_as_garbage_and_is_out_of_the_hosts_reach) {
   ap_device *device = start();
-  float workspace;
-  ASSERT_OK(device->table->read(device, &workspace, device->arena - 4, 4, &err));
-  ck_assert(isnan(workspace));
+  const ap_driver *driver = ((ap_cuda_device *)device)->driver;
+  CUdeviceptr fresh;
+  float garbage;
+  ck_assert_int_eq(driver->cuMemAlloc(&fresh, sizeof garbage), CUDA_SUCCESS);
+  ck_assert_int_eq(driver->cuMemcpyDtoHAsync(&garbage, fresh, sizeof garbage, CU_STREAM_LEGACY),
+                   CUDA_SUCCESS);
+  ck_assert(isnan(garbage) && driver->cuMemFree(fresh) == CUDA_SUCCESS);
   int ends[2];
   ck_assert_int_eq(pipe(ends), 0);
-  ck_assert(write(ends[1], device->arena, 1) < 0 && errno == EFAULT);
+  ck_assert(write(ends[1], rig_memory(device), 1) < 0 && errno == EFAULT);
   rig_stop(&bench, device);
 }
 
@@ -152,33 +181,18 @@ START_TEST(bounds_and_owners_are_checked) {
   bench = (rig){.plan = {.num_kernels = AP_COUNT(kernels), .kernels = kernels}};
   ASSERT_OK(rig_open(&bench, 2, &err));
   ap_device *device = rig_device(&bench, 0), *other = rig_device(&bench, 1);
-  char *last = device->arena + RIG_ARENA_BYTES - 1;
+  char *last = rig_memory(device) + RIG_ARENA_BYTES - 1;
   ASSERT_OK(device->table->zero(device, AP_STREAM_COMPUTE, last, 1, &err));
   ASSERT_REFUSED(device->table->zero(device, AP_STREAM_COMPUTE, last, 2, &err), "invalid");
   ASSERT_REFUSED(other->table->zero(other, AP_STREAM_COMPUTE, last, 1, &err), "invalid");
-  void *foreign[] = {device->arena}, *host[] = {&err};
-  ASSERT_REFUSED(other->table->launch(other, AP_STREAM_COMPUTE, 0, 1, foreign, 0, NULL, &err),
+  void *foreign[] = {rig_memory(device)}, *host[] = {&err};
+  ASSERT_REFUSED(other->table->launch(other, AP_STREAM_COMPUTE, rig_module(other), 0, 1, foreign, 0,
+                                      NULL, &err),
                  "illegal memory");
-  ASSERT_REFUSED(other->table->launch(other, AP_STREAM_COMPUTE, 0, 1, host, 0, NULL, &err),
-                 "illegal memory");
-  other->table->close(other);
-  rig_stop(&bench, device);
-}
-
-START_TEST(cublas_refuses_bad_leading_dimensions) {
-  ap_device *device = start();
-  ap_gemm good = {.m = 2, .n = 3, .k = 4, .batch = 1, .a_row_stride = 4, .b_row_stride = 3};
-  good.result_row_stride = 3;
-  good.a = good.b = rig_slot(device, 0);
-  good.result = rig_slot(device, 1);
-  ASSERT_OK(device->table->gemm(device, AP_STREAM_COMPUTE, &good, &err));
-  ap_gemm bad[] = {good, good, good, good};
-  bad[0].a_row_stride--;
-  bad[1].b_row_stride--;
-  bad[2].result_row_stride--;
-  bad[3].result_row_stride = RIG_ARENA_BYTES;
-  for (int i = 0; i < AP_COUNT(bad); i++)
-    ASSERT_REFUSED(device->table->gemm(device, AP_STREAM_COMPUTE, &bad[i], &err), "invalid value");
+  ASSERT_REFUSED(
+      other->table->launch(other, AP_STREAM_COMPUTE, rig_module(other), 0, 1, host, 0, NULL, &err),
+      "illegal memory");
+  rig_close(other);
   rig_stop(&bench, device);
 }
 
@@ -190,7 +204,7 @@ static ap_status call_differently(rig_rank *self, ap_error *error) {
   ap_collective changed[] = {call, call, call, call};
   changed[0].count = 5;
   changed[1].dtype = AP_I64;
-  changed[2].reduction = AP_MAX;
+  changed[2].dtype = AP_I1;
   changed[3].kind = AP_STEP_ALL_GATHER;
   return self->endpoint->table->collective(self->endpoint, AP_STREAM_COMMUNICATION, 1,
                                            self->rank ? &changed[mismatch] : &call, error);
@@ -286,13 +300,13 @@ Suite *test_suite(void) {
   TCase *tests = rig_case(suite);
   tcase_add_loop_test(tests, a_missing_wait_gives_a_wrong_answer, 0, AP_NUM_STREAMS);
   tcase_add_test(tests, two_ranks_try_both_orders);
+  tcase_add_test(tests, an_asynchronous_copy_arrives_only_at_its_wait);
   tcase_add_test(tests, a_missing_barrier_gives_a_wrong_answer);
   tcase_add_test(tests, warp_operations_follow_their_definitions);
   tcase_add_loop_test(tests, faults_in_kernels_are_caught_and_stick, 0, AP_COUNT(faults));
   tcase_add_test(tests, launch_bounds_are_enforced);
   tcase_add_test(tests, memory_starts_as_garbage_and_is_out_of_the_hosts_reach);
   tcase_add_test(tests, bounds_and_owners_are_checked);
-  tcase_add_test(tests, cublas_refuses_bad_leading_dimensions);
   tcase_add_loop_test(tests, nccl_refuses_calls_that_differ, 0, 4);
   tcase_add_loop_test(tests, nccl_refuses_overlap_that_is_not_in_place, 0, AP_STEP_BROADCAST);
   tcase_add_test(tests, nccl_does_not_buffer_sends);

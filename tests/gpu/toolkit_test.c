@@ -27,10 +27,8 @@ START_TEST(nvrtc_builds_cubins_without_a_driver) {
   ap_arena_release(&plan.arena);
 }
 
-START_TEST(cublas_and_nccl_have_every_listed_function) {
-  ap_cublas cublas;
+START_TEST(nccl_has_every_listed_function) {
   ap_nccl nccl;
-  ASSERT_OK(ap_cublas_load(&err, &cublas));
   ASSERT_OK(ap_nccl_load(&err, &nccl));
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 3)
   _Static_assert(
@@ -49,7 +47,7 @@ Suite *test_suite(void) {
   Suite *suite = suite_create("toolkit");
   TCase *tests = rig_case(suite);
   tcase_add_test(tests, nvrtc_builds_cubins_without_a_driver);
-  tcase_add_test(tests, cublas_and_nccl_have_every_listed_function);
+  tcase_add_test(tests, nccl_has_every_listed_function);
   if (!dlopen("libcuda.so.1", RTLD_LAZY))
     tcase_add_test(tests, a_missing_driver_is_refused);
   return suite;

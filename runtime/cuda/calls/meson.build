@@ -1,1 +1,1 @@
-runtime_sources += files('gemm.c')
+runtime_sources += files('gemm.c', 'table.c')

@@ -217,15 +217,16 @@ static ap_status collective(ap_endpoint *base, ap_stream stream, int64_t num_seg
   ap_mpi_endpoint *self = (ap_mpi_endpoint *)base;
   batch b = {.self = self,
              .mpi = &self->world->mpi,
-             .group = &self->groups[segments->grouping],
+             .group = &self->groups.items[segments->grouping],
              .err = err};
   if (!b.group->comm)
     return ap_fail(err, AP_INVALID, "the rank is not in the collective's mesh");
-  AP_TRY(ap_mpi_world_enter(self->world,
-                            (ap_wait_place){.call = ap_step_name(segments->kind),
-                                            .grouping = &self->groupings[segments->grouping],
-                                            .rank = self->world->rank},
-                            err));
+  AP_TRY(
+      ap_mpi_world_enter(self->world,
+                         (ap_wait_place){.call = ap_step_name(segments->kind),
+                                         .grouping = &self->config->groupings[segments->grouping],
+                                         .rank = self->world->rank},
+                         err));
   for (int64_t i = 0; i < num_segments; i++)
     AP_TRY(start_segment(&b, &segments[i]));
   AP_TRY(reduce_staged(&b));
@@ -276,5 +277,8 @@ static bool close_endpoint(ap_endpoint *base) {
   return !((ap_mpi_endpoint *)base)->world->is_stranded;
 }
 
-const ap_endpoint_table ap_mpi_endpoint_table = {
-    .close = close_endpoint, .collective = collective, .exchange = exchange, .drain = drain};
+const ap_endpoint_table ap_mpi_endpoint_table = {.close = close_endpoint,
+                                                 .collective = collective,
+                                                 .exchange = exchange,
+                                                 .join_groups = ap_mpi_join_groups,
+                                                 .drain = drain};

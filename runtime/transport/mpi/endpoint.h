@@ -19,14 +19,16 @@ typedef struct ap_mpi_call {
 typedef struct ap_mpi_endpoint {
   ap_endpoint base;
   ap_mpi_world *world;
-  const ap_grouping *groupings;
-  ap_mpi_group *groups; /* by grouping */
-  int64_t piece_bytes;  /* the most that one call moves between two ranks */
-  char *staging;        /* where other members' addends arrive */
+  const ap_fabric_config *config;
+  AP_VEC(ap_mpi_group) groups; /* by grouping */
+  int64_t piece_bytes;         /* the most that one call moves between two ranks */
+  char *staging;               /* where other members' addends arrive */
   int64_t staging_bytes;
   const void **addends; /* room for one pointer a rank */
   AP_VEC(ap_mpi_call) in_flight;
 } ap_mpi_endpoint;
+
+AP_NODISCARD ap_status ap_mpi_join_groups(ap_endpoint *base, ap_error *err);
 
 extern const ap_endpoint_table ap_mpi_endpoint_table;
 

@@ -107,6 +107,26 @@ static ap_status make_group(ap_mpi_world *world, const ap_grouping *grouping, ap
   return AP_OK;
 }
 
+ap_status ap_mpi_join_groups(ap_endpoint *base, ap_error *err) {
+  ap_mpi_endpoint *self = (ap_mpi_endpoint *)base;
+  /* A split hears no notice, so it starts only when all ranks have come this far. */
+  AP_TRY(meet(self->world, "the wait for each rank's memory", err));
+  for (int64_t i = self->groups.count; i < self->config->num_groupings; i++) {
+    AP_TRY_PUSH(&self->world->arena, &self->groups, err, (ap_mpi_group){0});
+    AP_TRY(make_group(self->world, &self->config->groupings[i], err, &self->groups.items[i]));
+  }
+  return AP_OK;
+}
+
+static ap_status extend(ap_fabric *base, int64_t num_groupings, const ap_grouping *groupings,
+                        ap_error *err) {
+  (void)err;
+  ap_fabric_config *config = &((mpi_fabric *)base)->config;
+  config->num_groupings = num_groupings;
+  config->groupings = groupings;
+  return AP_OK;
+}
+
 static ap_status connect_rank(ap_fabric *base, int64_t rank, ap_device *device, ap_error *err,
                               ap_endpoint **out_endpoint) {
   (void)rank, (void)device;
@@ -119,17 +139,13 @@ static ap_status connect_rank(ap_fabric *base, int64_t rank, ap_device *device, 
   *self = (ap_mpi_endpoint){
       .base = {&ap_mpi_endpoint_table},
       .world = world,
-      .groupings = config->groupings,
+      .config = config,
       .piece_bytes = config->piece_bytes ? config->piece_bytes : DEFAULT_PIECE_BYTES,
       .staging_bytes = ap_max(STAGING_BYTES, (int64_t)world->size * LEAST_SLOT_BYTES)};
   AP_TRY_NEW(&world->arena, self->staging, self->staging_bytes, err);
   AP_TRY_NEW(&world->arena, self->addends, world->size, err);
-  AP_TRY_NEW(&world->arena, self->groups, config->num_groupings, err);
   fabric->endpoint = self;
-  /* A split hears no notice, so it starts only when all ranks have come this far. */
-  AP_TRY(meet(world, "the wait for each rank's memory", err));
-  for (int64_t i = 0; i < config->num_groupings; i++)
-    AP_TRY(make_group(world, &config->groupings[i], err, &self->groups[i]));
+  AP_TRY(ap_mpi_join_groups(&self->base, err));
   *out_endpoint = &self->base;
   return AP_OK;
 }
@@ -142,9 +158,9 @@ static void close_fabric(ap_fabric *base) {
   mpi_fabric *fabric = (mpi_fabric *)base;
   ap_mpi mpi;
   if (fabric->endpoint && !fabric->world->has_failed && ap_mpi_find_running(&mpi))
-    for (int64_t i = 0; i < fabric->config.num_groupings; i++)
-      if (fabric->endpoint->groups[i].comm)
-        mpi.MPI_Comm_free(&fabric->endpoint->groups[i].comm);
+    for (int64_t i = 0; i < fabric->endpoint->groups.count; i++)
+      if (fabric->endpoint->groups.items[i].comm)
+        mpi.MPI_Comm_free(&fabric->endpoint->groups.items[i].comm);
   if (fabric->world)
     ap_mpi_world_close(fabric->world);
   free(fabric);
@@ -166,7 +182,7 @@ static ap_status join(mpi_fabric *fabric, ap_error *err, ap_neighbours *out_neig
 ap_status ap_mpi_fabric_open(const ap_fabric_config *config, ap_error *err,
                              ap_neighbours *out_neighbours, ap_fabric **out_fabric) {
   static const ap_fabric_table table = {
-      .close = close_fabric, .connect = connect_rank, .abort = abort_fabric};
+      .close = close_fabric, .connect = connect_rank, .extend = extend, .abort = abort_fabric};
   *out_fabric = NULL;
   mpi_fabric *fabric = malloc(sizeof *fabric);
   if (!fabric)

@@ -126,6 +126,30 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
   return was_retained ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
+CUresult cuCtxGetCurrent(CUcontext *pctx) {
+  *pctx = current;
+  return is_initialized ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
+CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes,
+                                void **data, CUdeviceptr ptr) {
+  int ordinal = 0;
+  while (gpu_at(ordinal) >= 0 &&
+         !(contexts[gpu_at(ordinal)].references > 0 && fake_holds(&contexts[gpu_at(ordinal)], ptr)))
+    ordinal++;
+  bool is_found = gpu_at(ordinal) >= 0;
+  for (unsigned i = 0; i < numAttributes; i++) {
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+      *(unsigned *)data[i] = is_found ? CU_MEMORYTYPE_DEVICE : 0;
+    else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+      *(int *)data[i] = is_found ? ordinal : CU_DEVICE_INVALID;
+    else
+      return fake_refuse(CUDA_ERROR_NOT_SUPPORTED, "attribute %d is not modelled",
+                         (int)attributes[i]);
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxSetCurrent(CUcontext ctx) {
   current = ctx;
   return is_initialized ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;

@@ -33,11 +33,29 @@ typedef struct fake_work {
   CUresult (*run)(struct fake_work *work);
   bool needs_peers;
   struct fake_work *next;
+  /* Both may be NULL. A graph calls `run` again at each launch, unless `make_run` gives it new work
+   * for that. `release` comes just before the struct is freed. */
+  struct fake_work *(*make_run)(struct fake_work *work);
+  void (*release)(struct fake_work *work);
 } fake_work;
+
+void fake_free_work(fake_work *work);
 
 /* Refuses a stream of another context. Takes `work` either way. */
 CUresult fake_enqueue(CUcontext context, CUstream stream, fake_work *work);
 /* Runs all the context's streams to their ends. */
 CUresult fake_synchronize(CUcontext context);
+bool fake_is_capturing(CUstream stream);
+
+/* A library is about to use the kernel that it knows by `key`. A real one loads it at its first
+ * use, which waits for the whole GPU. So that is refused with a collective in flight, or in a
+ * capture. */
+CUresult fake_load_kernel(CUcontext context, uint64_t key);
+
+/* What the process has asked of the driver. Tests find it with dlsym(). */
+typedef struct fake_tally {
+  _Atomic long enqueued, graph_launches, host_waits;
+} fake_tally;
+extern fake_tally fake_counts;
 
 #endif

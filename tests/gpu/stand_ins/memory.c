@@ -53,6 +53,7 @@ static bool map_garbage(fake_allocation *allocation) {
 
 CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
   FAKE_ENTER(context);
+  FAKE_TRY(fake_refuse_in_capture(NULL, __func__));
   if (bytesize == 0)
     return CUDA_ERROR_INVALID_VALUE;
   fake_allocation allocation = {.bytes = bytesize};
@@ -97,6 +98,10 @@ void fake_release_memory(CUcontext context) {
     fake_complain("%zu bytes of GPU %d were never freed", context->allocated_bytes, context->gpu);
   while (context->allocations)
     drop(context, &context->allocations);
+  for (fake_allocation *each; (each = context->pinned); free(each)) {
+    context->pinned = each->next;
+    free(each->data);
+  }
 }
 
 CUresult cuMemGetInfo(size_t *free, size_t *total) {
@@ -106,7 +111,40 @@ CUresult cuMemGetInfo(size_t *free, size_t *total) {
   return CUDA_SUCCESS;
 }
 
-static void *resolve(CUcontext context, uint64_t address, size_t bytes, const char *what) {
+CUresult cuMemAllocHost(void **pp, size_t bytesize) {
+  FAKE_ENTER(context);
+  FAKE_TRY(fake_refuse_in_capture(NULL, __func__));
+  fake_allocation *allocation = fake_allocate(sizeof *allocation);
+  *allocation =
+      (fake_allocation){context->pinned, .data = fake_allocate(bytesize), .bytes = bytesize};
+  context->pinned = allocation;
+  *pp = allocation->data;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void *p) {
+  FAKE_ENTER(context);
+  FAKE_TRY(fake_synchronize(context));
+  for (fake_allocation **link = &context->pinned, *each; (each = *link); link = &each->next)
+    if (each->data == p) {
+      *link = each->next;
+      free(p);
+      free(each);
+      return CUDA_SUCCESS;
+    }
+  return fake_refuse(CUDA_ERROR_INVALID_VALUE, "cuMemFreeHost: not pinned memory of this GPU");
+}
+
+static bool is_pinned(CUcontext context, const void *host, size_t bytes) {
+  for (const fake_allocation *each = context->pinned; each; each = each->next) {
+    size_t offset = (uintptr_t)host - (uintptr_t)each->data;
+    if (offset <= each->bytes && bytes <= each->bytes - offset)
+      return true;
+  }
+  return false;
+}
+
+static void *find(CUcontext context, uint64_t address, size_t bytes) {
   char *found = NULL;
   pthread_mutex_lock(&context->lock);
   for (fake_allocation *each = context->allocations; each && !found; each = each->next) {
@@ -115,6 +153,13 @@ static void *resolve(CUcontext context, uint64_t address, size_t bytes, const ch
       found = each->data + offset;
   }
   pthread_mutex_unlock(&context->lock);
+  return found;
+}
+
+bool fake_holds(CUcontext context, CUdeviceptr address) { return find(context, address, 1); }
+
+static void *resolve(CUcontext context, uint64_t address, size_t bytes, const char *what) {
+  void *found = find(context, address, bytes);
   if (!found)
     fake_complain("%s: %zu bytes at %#llx are not inside an allocation of GPU %d", what, bytes,
                   (unsigned long long)address, context->gpu);
@@ -132,13 +177,15 @@ typedef struct transfer {
   const void *source;
   size_t bytes;
   int value;
+  size_t more_rows, source_pitch, target_pitch;
 } transfer;
 
 static CUresult run_transfer(fake_work *work) {
   transfer *job = (transfer *)work;
-  if (job->source)
-    memcpy(job->target, job->source, job->bytes);
-  else
+  for (size_t row = 0; job->source && row <= job->more_rows; row++)
+    memcpy((char *)job->target + row * job->target_pitch,
+           (const char *)job->source + row * job->source_pitch, job->bytes);
+  if (!job->source)
     memset(job->target, job->value, job->bytes);
   return CUDA_SUCCESS;
 }
@@ -148,12 +195,51 @@ static CUresult enqueue_transfer(CUcontext context, CUstream stream, transfer jo
   return fake_enqueue(context, stream, memcpy(fake_allocate(sizeof job), &job, sizeof job));
 }
 
+/* Pinned memory is read or written when the stream gets there. Any other makes the host wait. */
+static CUresult cross(CUcontext context, CUstream stream, transfer job, const void *host) {
+  if (is_pinned(context, host, job.bytes))
+    return enqueue_transfer(context, stream, job);
+  FAKE_TRY(fake_refuse_in_capture(NULL, "a copy of pageable memory"));
+  FAKE_TRY(enqueue_transfer(context, stream, job));
+  return cuStreamSynchronize(stream);
+}
+
+CUresult cuMemcpy3DPeerAsync(const CUDA_MEMCPY3D_PEER *pCopy, CUstream hStream) {
+  FAKE_ENTER(context);
+  const CUDA_MEMCPY3D_PEER *c = pCopy;
+  if (c->Depth != 1 || c->Height == 0 || c->srcMemoryType != CU_MEMORYTYPE_DEVICE ||
+      c->dstMemoryType != CU_MEMORYTYPE_DEVICE || c->srcPitch < c->WidthInBytes ||
+      c->dstPitch < c->WidthInBytes || c->srcHeight < c->Height || c->dstHeight < c->Height ||
+      (c->Height > 1 && (c->srcPitch | c->dstPitch) > INT32_MAX))
+    return fake_refuse(CUDA_ERROR_INVALID_VALUE, "a copy between GPUs has wrong pitches or kinds");
+  transfer job = {.bytes = c->WidthInBytes,
+                  .more_rows = c->Height - 1,
+                  .source_pitch = c->srcPitch,
+                  .target_pitch = c->dstPitch};
+  job.source = resolve(c->srcContext, c->srcDevice, job.more_rows * c->srcPitch + job.bytes,
+                       "a copy's source");
+  job.target = resolve(c->dstContext, c->dstDevice, job.more_rows * c->dstPitch + job.bytes,
+                       "a copy's target");
+  return job.source && job.target ? enqueue_transfer(context, hStream, job)
+                                  : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr dstDevice, CUcontext dstContext, CUdeviceptr srcDevice,
+                           CUcontext srcContext, size_t ByteCount, CUstream hStream) {
+  FAKE_ENTER(context);
+  transfer job = {.source = resolve(srcContext, srcDevice, ByteCount, "a copy's source"),
+                  .target = resolve(dstContext, dstDevice, ByteCount, "a copy's target"),
+                  .bytes = ByteCount};
+  return job.source && job.target ? enqueue_transfer(context, hStream, job)
+                                  : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount,
                            CUstream hStream) {
   FAKE_ENTER(context);
   transfer job = {.source = srcHost, .bytes = ByteCount};
   job.target = resolve(context, dstDevice, ByteCount, "a copy to the GPU");
-  return job.target && srcHost ? enqueue_transfer(context, hStream, job) : CUDA_ERROR_INVALID_VALUE;
+  return job.target && srcHost ? cross(context, hStream, job, srcHost) : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount,
@@ -161,7 +247,7 @@ CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCoun
   FAKE_ENTER(context);
   transfer job = {.target = dstHost, .bytes = ByteCount};
   job.source = resolve(context, srcDevice, ByteCount, "a copy from the GPU");
-  return job.source && dstHost ? enqueue_transfer(context, hStream, job) : CUDA_ERROR_INVALID_VALUE;
+  return job.source && dstHost ? cross(context, hStream, job, dstHost) : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {

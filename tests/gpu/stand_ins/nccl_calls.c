@@ -1,6 +1,7 @@
 /* The calls of the NCCL stand-in that move data, and groups of them. Each is checked at once, and
  * reaches its stream only after the communicator has been polled out of ncclInProgress. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "tests/gpu/stand_ins/nccl_shared.h"
 
@@ -18,10 +19,35 @@ static _Thread_local struct {
 
 bool fake_is_in_group(void) { return group.depth > 0; }
 
+/* A group as a graph keeps it. */
+typedef struct captured {
+  fake_work work;
+  fake_comm *comm;
+  int num_calls;
+  fake_call calls[];
+} captured;
+
+static fake_work *make_run(fake_work *work) {
+  captured *kept = (captured *)work;
+  kept->comm->num_unfinished++;
+  return fake_operation_of(kept->comm, kept->calls, kept->num_calls);
+}
+
+static void release(fake_work *work) { ((captured *)work)->comm->num_captured--; }
+
+static fake_work *capture(fake_comm *comm, const fake_call *calls, int num_calls) {
+  captured *kept = fake_allocate(sizeof *kept + (size_t)num_calls * sizeof *calls);
+  *kept =
+      (captured){{.needs_peers = true, .make_run = make_run, .release = release}, comm, num_calls};
+  memcpy(kept->calls, calls, (size_t)num_calls * sizeof *calls);
+  comm->num_captured++;
+  return &kept->work;
+}
+
 static ncclResult_t launch(fake_comm *comm) {
   fake_work *operation = comm->operation;
   comm->operation = NULL;
-  comm->num_unfinished++;
+  comm->num_unfinished += !operation->make_run;
   return fake_enqueue(comm->context, comm->stream, operation) == CUDA_SUCCESS
              ? ncclSuccess
              : ncclUnhandledCudaError;
@@ -39,7 +65,10 @@ ncclResult_t ncclGroupEnd(void) {
     return ncclSuccess;
   ncclResult_t result = group.error;
   if (result == ncclSuccess && group.num_calls > 0 && !group.comm->is_aborted) {
-    group.comm->operation = fake_operation_of(group.comm, group.calls, group.num_calls);
+    bool is_captured = fake_is_capturing(group.stream);
+    group.comm->has_connected |= !is_captured;
+    group.comm->operation =
+        (is_captured ? capture : fake_operation_of)(group.comm, group.calls, group.num_calls);
     group.comm->stream = group.stream;
     result = fake_leave_pending(group.comm, launch);
   }
@@ -104,6 +133,9 @@ static ncclResult_t add_to_group(fake_comm *comm, CUstream stream, bool reads, b
   ncclResult_t result = fake_check_ready(comm);
   if (result != ncclSuccess)
     return result;
+  call.signature.is_captured = fake_is_capturing(stream);
+  if (call.signature.is_captured && !comm->has_connected)
+    return fake_nccl_refuse(ncclUnhandledCudaError, "a communicator cannot connect in a capture");
   const fake_signature *signature = &call.signature;
   if (call.peer < 0 || call.peer >= comm->size || signature->root < 0 ||
       signature->root >= comm->size)
@@ -147,20 +179,20 @@ static ncclResult_t collective(fake_signature signature, const void *source, voi
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
                            ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                            cudaStream_t stream) {
-  fake_signature signature = {count, FAKE_ALL_REDUCE, datatype, op, 0};
+  fake_signature signature = {count, FAKE_ALL_REDUCE, datatype, op, 0, false};
   return collective(signature, sendbuff, recvbuff, comm, stream);
 }
 
 ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,
                            ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
-  fake_signature signature = {sendcount, FAKE_ALL_GATHER, datatype, ncclSum, 0};
+  fake_signature signature = {sendcount, FAKE_ALL_GATHER, datatype, ncclSum, 0, false};
   return collective(signature, sendbuff, recvbuff, comm, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount,
                                ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                                cudaStream_t stream) {
-  fake_signature signature = {recvcount, FAKE_REDUCE_SCATTER, datatype, op, 0};
+  fake_signature signature = {recvcount, FAKE_REDUCE_SCATTER, datatype, op, 0, false};
   return collective(signature, sendbuff, recvbuff, comm, stream);
 }
 
@@ -170,7 +202,7 @@ ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count,
   int version;
   if (ncclGetVersion(&version) != ncclSuccess || version < NCCL_VERSION(2, 28, 3))
     return fake_nccl_refuse(ncclInvalidUsage, "this version has no ncclAlltoAll");
-  fake_signature signature = {count, FAKE_ALL_TO_ALL, datatype, ncclSum, 0};
+  fake_signature signature = {count, FAKE_ALL_TO_ALL, datatype, ncclSum, 0, false};
   return collective(signature, sendbuff, recvbuff, comm, stream);
 }
 #endif
@@ -178,18 +210,18 @@ ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count,
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count,
                            ncclDataType_t datatype, int root, ncclComm_t comm,
                            cudaStream_t stream) {
-  fake_signature signature = {count, FAKE_BROADCAST, datatype, ncclSum, root};
+  fake_signature signature = {count, FAKE_BROADCAST, datatype, ncclSum, root, false};
   return collective(signature, sendbuff, recvbuff, comm, stream);
 }
 
 ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  fake_signature signature = {count, FAKE_MESSAGE, datatype, ncclSum, 0};
+  fake_signature signature = {count, FAKE_MESSAGE, datatype, ncclSum, 0, false};
   return submit(comm, stream, true, false, (fake_call){signature, peer, sendbuff, NULL});
 }
 
 ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  fake_signature signature = {count, FAKE_MESSAGE, datatype, ncclSum, 0};
+  fake_signature signature = {count, FAKE_MESSAGE, datatype, ncclSum, 0, false};
   return submit(comm, stream, false, true, (fake_call){signature, peer, NULL, recvbuff});
 }

@@ -209,13 +209,18 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 static void leave(fake_comm *comm) {
   shm_unlink(comm->name);
   munmap(comm->segment, segment_bytes(comm->size));
-  free(comm->operation);
   free(comm);
 }
 
 /* Like NCCL's own freeing, it waits for the whole GPU: for ever, if another collective is stuck. */
 void fake_reclaim(fake_comm *comm) {
   fake_synchronize(comm->context);
+  if (comm->operation)
+    fake_free_work(comm->operation);
+  if (comm->num_captured > 0) {
+    fake_complain("a graph still holds a communicator, so NCCL would wait for ever to free it");
+    abort();
+  }
   if (comm->child)
     leave(comm->child);
   leave(comm);

@@ -30,6 +30,7 @@ typedef struct fake_signature {
   ncclDataType_t type;
   ncclRedOp_t op;
   int root;
+  int64_t is_captured; /* NCCL needs all members to capture a call, or none */
 } fake_signature;
 
 typedef struct fake_mailbox {
@@ -74,6 +75,8 @@ typedef struct ncclComm {
   fake_segment *segment;
   fake_lane sends[FAKE_MAX_GPUS], receives[FAKE_MAX_GPUS];
   int num_unfinished; /* operations in streams */
+  int num_captured;   /* operations in graphs */
+  bool has_connected; /* by an operation outside a capture */
   bool is_aborted, is_finalized;
   ncclResult_t error;
 

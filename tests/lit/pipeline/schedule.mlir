@@ -14,8 +14,7 @@
 // Each rank's forward and backward jobs, in the plan's order.
 // DEFINE: %{schedule} =
 // DEFINE: %{jobs} = autopar-opt %s --ap-pipeline='optimizer=sgd micro-batches=4 schedule=%{schedule}' \
-// DEFINE:   | autopar-opt | sed -n 's/.*job "\([FB]\)" micro_batch \([0-9]\).*/\1\2/p; s/.*plan.program.*/rank/p' \
-// DEFINE:   | xargs | FileCheck %s --match-full-lines
+// DEFINE:   | autopar-opt | awk -f %S/list_jobs.awk | xargs | FileCheck %s --match-full-lines
 
 // REDEFINE: %{schedule} = fthenb
 // RUN: %{jobs} --check-prefix=FTHENB

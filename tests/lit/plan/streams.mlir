@@ -6,9 +6,9 @@
 // CUDA: plan.header "cuda"
 // CUDA: plan.kernel @[[KERNEL:[^ ]*]] {{.*}}__global__
 // CUDA: plan.program [@m] arena
-// CUDA-DAG: %[[X:.*]] = plan.buffer {{.*}} binds 0 :
-// CUDA-DAG: %[[V:.*]] = plan.buffer {{.*}} binds 1 :
-// CUDA-DAG: %[[W:.*]] = plan.buffer {{.*}} binds 2 :
+// CUDA-DAG: %[[X:.*]] = plan.buffer {{.*}} binds 0 of_tensor 0 :
+// CUDA-DAG: %[[V:.*]] = plan.buffer {{.*}} binds 1 of_tensor 1 :
+// CUDA-DAG: %[[W:.*]] = plan.buffer {{.*}} binds 2 of_tensor 2 :
 // CUDA: plan.job "F"
 // CUDA-NEXT: plan.cublas.gemm "mk,kn->mn" reads(%[[X]], %[[V]]) writes(%[[PART:.*]]) on "compute"
 // CUDA-NEXT: plan.record event [[READY:[0-9]+]] on "compute"

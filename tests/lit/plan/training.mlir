@@ -7,7 +7,7 @@
 // CHECK: plan.binding "state" "up.exp_avg"
 // CHECK: plan.binding "result" "loss"
 // CHECK: plan.binding "gradient" "up"
-// CHECK: %[[UP:.*]] = plan.buffer {{.*}} bytes 2048 binds 2 :
+// CHECK: %[[UP:.*]] = plan.buffer {{.*}} bytes 2048 binds 2 of_tensor 2 :
 // CHECK: plan.job "F"
 // CHECK: plan.cublas.gemm {{.*}} reads(%{{.*}}, %[[UP]])
 // CHECK: plan.nccl.all_reduce over ["tp"]

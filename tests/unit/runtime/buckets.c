@@ -21,14 +21,21 @@ static const struct {
     {AP_STEP_EXCHANGE, {"5 7xy", "1x", "4 5 +xy"}, {"5yx 7", "1", "4 5y"}},
 };
 
-/* Member i turns binding 2i into binding 2i+1. */
-static ap_plan *bucket_of(int which) {
+/* Member i turns tensor 2i into tensor 2i+1. Tensors that are not bound lie in the arena. */
+static ap_plan *bucket_of(int which, bool bound) {
   static const char *const names[MEMBERS] = {"a", "b", "c"};
   sketch s = {0};
   const ap_mesh *mesh = sketch_mesh(&s, "x2 y3", NULL);
   for (int i = 0; i < MEMBERS; i++) {
-    sketch_bind(&s, names[i], AP_BINDING_INPUT, sketch_type(mesh, AP_I64, cases[which].from[i]));
-    sketch_bind(&s, names[i], AP_BINDING_RESULT, sketch_type(mesh, AP_I64, cases[which].to[i]));
+    ap_type from = sketch_type(mesh, AP_I64, cases[which].from[i]);
+    ap_type to = sketch_type(mesh, AP_I64, cases[which].to[i]);
+    if (bound) {
+      sketch_bind(&s, names[i], AP_BINDING_INPUT, from);
+      sketch_bind(&s, names[i], AP_BINDING_RESULT, to);
+    } else {
+      sketch_tensor(&s, from);
+      sketch_tensor(&s, to);
+    }
   }
   for (int64_t i = 0; i < MEMBERS; i++)
     sketch_collective(&s, cases[which].kind, 2 * i, 2 * i + 1)->joins_next = i < MEMBERS - 1;
@@ -60,13 +67,14 @@ static ap_session *run_checked(ap_plan *plan) {
 }
 
 START_TEST(a_bucket_is_one_call_with_the_bytes_of_its_members) {
-  ap_plan *joined = bucket_of(_i), *apart = bucket_of(_i);
+  ap_plan *joined = bucket_of(_i, true), *apart = bucket_of(_i, true);
   for (int i = 0; i < MEMBERS; i++)
     apart->programs->instructions[i].joins_next = false;
   ap_session *one = run_checked(joined), *many = run_checked(apart);
-  ck_assert_int_gt(many->outcomes[0].counted.collectives[cases[_i].kind], 1);
+  ck_assert_int_gt(many->hosted->outcomes[0].counted.collectives[cases[_i].kind], 1);
   for (int64_t rank = 0; rank < joined->world_size; rank++) {
-    const ap_figures *got = &one->outcomes[rank].counted, *alone = &many->outcomes[rank].counted;
+    const ap_figures *got = &one->hosted->outcomes[rank].counted,
+                     *alone = &many->hosted->outcomes[rank].counted;
     ck_assert_int_eq(got->received_bytes, alone->received_bytes);
     ck_assert_int_eq(got->collectives[cases[_i].kind], alone->collectives[cases[_i].kind] > 0);
   }
@@ -94,7 +102,7 @@ START_TEST(a_bucket_of_exchanges_may_have_several_partners) {
   }
   ap_session *session = run_checked(sketch_finish(&s));
   for (int64_t rank = 0; rank < s.plan->world_size; rank++)
-    ck_assert_int_eq(session->outcomes[rank].counted.collectives[AP_STEP_EXCHANGE], 1);
+    ck_assert_int_eq(session->hosted->outcomes[rank].counted.collectives[AP_STEP_EXCHANGE], 1);
   ap_session_close(session);
   ap_plan_destroy(s.plan);
 }
@@ -108,7 +116,7 @@ static void expect_refusal(ap_plan *plan, const char *words) {
 
 #define PLANT(fault, words)                                                                        \
   do {                                                                                             \
-    ap_plan *plan = bucket_of(AP_STEP_ALL_GATHER);                                                 \
+    ap_plan *plan = bucket_of(AP_STEP_ALL_GATHER, false);                                          \
     ap_plan_program *program = plan->programs;                                                     \
     (void)(fault);                                                                                 \
     expect_refusal(plan, (words));                                                                 \

@@ -90,7 +90,7 @@ static ap_status check_arena(const ap_executor *e, char *arena, ap_error *err) {
                          from->layout.mesh, ap_axes_of(from->layout.pending & ~to->layout.pending));
   for (int64_t i = 0; block.data && i < ap_box_elements(&block.box); i++) {
     int64_t element = global_index(to, &block.box, i), want = expected(from, to, e->rank, element);
-    double got = ap_element_get(to->dtype, arena + (block.data - e->device->arena), i);
+    double got = ap_element_get(to->dtype, arena + (block.data - e->memory.arena), i);
     if (got != (double)want)
       return ap_fail(err, AP_FAILED, "element %d is %g, not %d", (int)element, got, (int)want);
     floor += (addends - contains(from, e->rank, element)) * ap_dtype_bytes(to->dtype);
@@ -99,8 +99,9 @@ static ap_status check_arena(const ap_executor *e, char *arena, ap_error *err) {
     return ap_fail(err, AP_FAILED, "received %d bytes, but lacked %d",
                    (int)e->counted.received_bytes, (int)floor);
   for (int64_t i = 0; i < e->program->num_buffers; i++)
-    memset(arena + e->program->buffers[i].offset, 0, (size_t)e->program->buffers[i].bytes);
-  for (int64_t i = AP_CONTROL_BYTES; i < e->program->arena_bytes; i++)
+    if (e->program->buffers[i].space == AP_SPACE_ARENA)
+      memset(arena + e->program->buffers[i].offset, 0, (size_t)e->program->buffers[i].bytes);
+  for (int64_t i = 0; i < e->program->arena_bytes; i++)
     if (arena[i])
       return ap_fail(err, AP_FAILED, "wrote byte %d, which is in no buffer", (int)i);
   return AP_OK;
@@ -112,7 +113,7 @@ static ap_status check_rank(ap_session *session, ap_executor *e, void *context, 
   if (!arena)
     return ap_out_of_memory(err);
   ap_status status =
-      e->device->table->read(e->device, arena, e->device->arena, e->program->arena_bytes, err);
+      e->device->table->read(e->device, arena, e->memory.arena, e->program->arena_bytes, err);
   if (status == AP_OK)
     status = check_arena(e, arena, err);
   free(arena);

@@ -1,6 +1,7 @@
 /* What every device must do. */
 #include <stdlib.h>
 
+#include "runtime/device/product.h"
 #include "runtime/host/elements.h"
 #include "tests/unit/runtime/rig.h"
 
@@ -81,6 +82,42 @@ static void check_copies(rig_rank *r) {
 START_TEST(copies_and_reduces_strided_boxes) { rig_run(1, patience_seconds, _i, check_copies); }
 END_TEST
 
+/* `letters` has the batch's first. Without a stride for that, the tensor lacks it. */
+static ap_strided matrices(ap_dtype dtype, const char *letters, const ap_gemm *g,
+                           int64_t batch_stride, int64_t row_stride) {
+  const int64_t extents[] = {['b'] = g->batch, ['k'] = g->k, ['m'] = g->m, ['n'] = g->n};
+  const int64_t strides[] = {batch_stride, row_stride, 1};
+  ap_strided tensor = {.dtype = dtype};
+  for (int dim = batch_stride == 0; dim < AP_COUNT(strides); dim++) {
+    tensor.letters[tensor.rank] = letters[dim];
+    tensor.dims[tensor.rank++] =
+        (ap_strided_dim){.extent = extents[(int)letters[dim]], .stride = strides[dim]};
+  }
+  return tensor;
+}
+
+static void multiply(rig_rank *r, const ap_gemm *g) {
+  ap_library_call call = {.num_tensors = 3,
+                          .num_read = 2,
+                          .tensors = {matrices(g->dtype, g->transpose_a ? "bkm" : "bmk", g,
+                                               g->a_batch_stride, g->a_row_stride),
+                                      matrices(g->dtype, g->transpose_b ? "bnk" : "bkn", g,
+                                               g->b_batch_stride, g->b_row_stride),
+                                      matrices(g->result_dtype, "bmn", g, g->result_batch_stride,
+                                               g->result_row_stride)},
+                          .numbers[AP_MATMUL_ACCUMULATES] = true};
+  const ap_library *library = ap_find_library(r->device, AP_MATMUL);
+  ap_error err;
+  ap_arena arena = {0};
+  void *prepared, *data[] = {(void *)g->a, (void *)g->b, g->result, NULL};
+  ASSERT_OK(library->prepare(r->device, &call, &arena, &err, &prepared));
+  ASSERT_OK(library->run(r->device, AP_STREAM_COMPUTE, prepared, data, g->accumulate, &err));
+  ASSERT_OK(r->endpoint->table->drain(r->endpoint, &err));
+  if (library->release)
+    library->release(r->device, prepared);
+  ap_arena_release(&arena);
+}
+
 static void check_gemm(rig_rank *r, ap_gemm g, bool shares_b) {
   g.a_row_stride = (g.transpose_a ? g.m : g.k) + 1;
   g.b_row_stride = (g.transpose_b ? g.k : g.n) + 2;
@@ -95,10 +132,10 @@ static void check_gemm(rig_rank *r, ap_gemm g, bool shares_b) {
   g.result = rig_slot(r, 2);
   rig_fill(r, rig_slot(r, 0), g.dtype, g.batch * g.a_batch_stride, 1);
   rig_fill(r, rig_slot(r, 1), g.dtype, g.batch * b_size, 2);
-  rig_fill(r, g.result, g.dtype, size, 3);
+  rig_fill(r, g.result, g.result_dtype, size, 3);
   double *a = rig_read(r, g.a, g.dtype, g.batch * g.a_batch_stride);
   double *b = rig_read(r, g.b, g.dtype, g.batch * b_size);
-  double *want = rig_read(r, g.result, g.dtype, size);
+  double *want = rig_read(r, g.result, g.result_dtype, size);
   for (int64_t i = 0; i < g.batch * g.m * g.n; i++) {
     int64_t member = i / (g.m * g.n), m = i / g.n % g.m, n = i % g.n;
     double *cell = &want[member * g.result_batch_stride + m * g.result_row_stride + n];
@@ -108,13 +145,12 @@ static void check_gemm(rig_rank *r, ap_gemm g, bool shares_b) {
                (g.transpose_a ? k * g.a_row_stride + m : m * g.a_row_stride + k)] *
              b[member * g.b_batch_stride +
                (g.transpose_b ? n * g.b_row_stride + k : k * g.b_row_stride + n)];
-    *cell = g.dtype == AP_BF16 ? ap_bf16_to_float(ap_float_to_bf16((float)sum)) : sum;
+    *cell = g.result_dtype == AP_BF16 ? ap_bf16_to_float(ap_float_to_bf16((float)sum)) : sum;
   }
   free(a);
   free(b);
-  ap_error err;
-  ASSERT_OK(r->device->table->gemm(r->device, AP_STREAM_COMPUTE, &g, &err));
-  rig_expect(rig_read(r, g.result, g.dtype, size), want, size);
+  multiply(r, &g);
+  rig_expect(rig_read(r, g.result, g.result_dtype, size), want, size);
 }
 
 /* The long sums pass 256, above which bf16 could not keep a running total exact. */
@@ -125,7 +161,8 @@ static void check_gemms(rig_rank *r) {
   for (int i = 0; i < AP_COUNT(sizes); i++)
     for (int form = 0; form < 4; form++)
       check_gemm(r,
-                 (ap_gemm){.dtype = (ap_dtype)r->variant,
+                 (ap_gemm){.dtype = r->variant ? AP_BF16 : AP_F32,
+                           .result_dtype = r->variant == 1 ? AP_BF16 : AP_F32,
                            .transpose_a = form & 1,
                            .transpose_b = form & 2,
                            .accumulate = (form + i) % 3 == 0,
@@ -145,13 +182,13 @@ static void check_launches(rig_rank *r) {
   int64_t count = r->variant == RIG_SMALL_KERNEL ? 5 : 100003;
   ap_error err;
   ap_control control = {.step = 1, .seed = 20, .learning_rate = 0.5};
-  ASSERT_OK(table->write(r->device, r->device->arena, &control, sizeof control, &err));
+  ASSERT_OK(table->write(r->device, r->device->control, &control, sizeof control, &err));
   rig_fill(r, rig_slot(r, 0), AP_F32, count + 1, 1);
   for (int i = 0; i < RIG_SLOTS - 1; i++) {
     ap_stream stream = (ap_stream)(i % AP_NUM_STREAMS);
     if (i > 0)
       ASSERT_OK(table->wait(r->device, stream, 1, &err));
-    ASSERT_OK(table->launch(r->device, stream, r->variant, 2,
+    ASSERT_OK(table->launch(r->device, stream, r->module, r->variant, 2,
                             (void *[]){rig_slot(r, i), rig_slot(r, i + 1)}, 1,
                             (int64_t[]){300, count}, &err));
     ASSERT_OK(table->record(r->device, stream, 1, &err));
@@ -172,7 +209,7 @@ void add_device_tests(Suite *suite) {
   tcase_set_timeout(tests, 2 * patience_seconds);
   tcase_add_test(tests, memory_starts_zeroed_and_keeps_what_is_written);
   tcase_add_loop_test(tests, copies_and_reduces_strided_boxes, AP_F32, AP_I1 + 1);
-  tcase_add_loop_test(tests, multiplies_in_every_form, AP_F32, AP_BF16 + 1);
+  tcase_add_loop_test(tests, multiplies_in_every_form, 0, 3);
   tcase_add_loop_test(tests, kernels_get_their_arguments_and_follow_events, RIG_SMALL_KERNEL,
                       RIG_LARGE_KERNEL + 1);
   suite_add_tcase(suite, tests);

@@ -265,16 +265,41 @@ START_TEST(a_bf16_sum_is_rounded_once) {
 }
 END_TEST
 
-static void check_nan(rig_rank *r) {
-  float values[8] = {0};
-  values[r->rank] = NAN;
+/* Member m has a NaN at every index i with i % 7 == m. The all-reduce fills a slot, which is more
+ * than NCCL's transport stages at once. */
+static void check_nan_in(rig_rank *r, ap_step_kind kind, ap_dtype dtype) {
+  bool scatters = kind == AP_STEP_REDUCE_SCATTER;
+  int64_t count = scatters ? 7 * 11 : RIG_SLOT_BYTES / sizeof(float);
+  int64_t given = scatters ? count * r->world_size : count;
+  void *values = rig_doubles(given);
+  for (int64_t i = 0; i < given; i++)
+    ap_element_set(dtype, values, i, i % 7 == r->rank ? NAN : (double)(r->rank + 1));
   ap_error err;
-  ASSERT_OK(r->device->table->write(r->device, rig_slot(r, 0), values, sizeof values, &err));
-  ASSERT_OK(reduce_over_world(r, (ap_reduction)r->variant, AP_COUNT(values), &err));
-  double *got = rig_read(r, rig_slot(r, 1), AP_F32, AP_COUNT(values));
-  for (int i = 0; i < AP_COUNT(values); i++)
-    ck_assert_int_eq(!!isnan(got[i]), i < r->world_size);
+  ASSERT_OK(r->device->table->write(r->device, rig_slot(r, 0), values,
+                                    given * ap_dtype_bytes(dtype), &err));
+  free(values);
+  ap_collective call = {.kind = kind,
+                        .grouping = WHOLE_WORLD,
+                        .dtype = dtype,
+                        .reduction = (ap_reduction)r->variant,
+                        .count = count,
+                        .source = rig_slot(r, 0),
+                        .target = rig_slot(r, 1)};
+  ASSERT_OK(r->endpoint->table->collective(r->endpoint, AP_STREAM_COMMUNICATION, 1, &call, &err));
+  double *got = rig_read(r, rig_slot(r, 1), dtype, count), size = (double)r->world_size;
+  double number = r->variant == AP_SUM ? size * (size + 1) / 2 : r->variant == AP_MAX ? size : 1;
+  int64_t right = 0;
+  while (right < count && (right % 7 < r->world_size ? isnan(got[right]) : got[right] == number))
+    right++;
+  ck_assert_int_eq(right, count);
   free(got);
+}
+
+static void check_nan(rig_rank *r) {
+  for (ap_dtype dtype = AP_F32; dtype <= AP_BF16; dtype++) {
+    check_nan_in(r, AP_STEP_ALL_REDUCE, dtype);
+    check_nan_in(r, AP_STEP_REDUCE_SCATTER, dtype);
+  }
 }
 
 START_TEST(a_nan_from_any_member_survives) {
@@ -343,11 +368,10 @@ void add_transport_tests(Suite *suite) {
   tcase_add_loop_test(tests, one_call_moves_several_segments, 0, AP_STEP_EXCHANGE);
   tcase_add_test(tests, a_reduction_gives_the_same_bits_everywhere_and_again);
   if (test_target() == AP_TARGET_CUDA)
-    puts("skipped: NaN in max and min, and bf16 sums in f32, which NCCL does not promise");
+    puts("skipped: bf16 sums in f32, which NCCL does not promise");
   else
     tcase_add_test(tests, a_bf16_sum_is_rounded_once);
-  tcase_add_loop_test(tests, a_nan_from_any_member_survives, AP_SUM,
-                      test_target() == AP_TARGET_CUDA ? AP_SUM + 1 : AP_MIN + 1);
+  tcase_add_loop_test(tests, a_nan_from_any_member_survives, AP_SUM, AP_MIN + 1);
   if (rig_most_ranks() > 1) {
     tcase_add_test(tests, messages_progress_together);
     tcase_add_test(tests, a_message_waits_for_its_own_receive);

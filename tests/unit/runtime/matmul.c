@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "runtime/device/cpu_blas.h"
+#include "runtime/device/product.h"
 #include "runtime/host/elements.h"
 #include "runtime/session/session.h"
 #include "tests/unit/runtime/sketch.h"
@@ -58,15 +59,34 @@ static int64_t multiply_naively(const product *p, float data[][MOST_ELEMENTS], d
   return total;
 }
 
-/* Returns the number of rank 0's calls. The result starts as garbage, since it is optimizer state
- * to the session. */
+static ap_status spoil_result(ap_session *session, ap_executor *e, void *garbage, ap_error *err) {
+  (void)session;
+  ap_region block = ap_bound_region(e, RESULT);
+  int64_t bytes = ap_box_elements(&block.box) * ap_dtype_bytes(e->plan->types[RESULT].dtype);
+  return e->device->table->write(e->device, block.data, garbage, bytes, err);
+}
+
+static int64_t count_gemms(const ap_plan *plan) {
+  ap_error err;
+  ap_library_call call;
+  ap_product split;
+  ASSERT_OK(ap_read_call(plan, plan->programs, plan->programs->instructions, 0, &err, &call));
+  ASSERT_OK(ap_product_of(&call, &err, &split));
+  int64_t gemms = 1;
+  for (int i = 0; i < split.num_loops; i++)
+    gemms *= split.loops[i].extent;
+  return gemms;
+}
+
+/* Returns the number of rank 0's gemms. */
 static int64_t check_product(const product *p, uint64_t *state) {
   static const char *const names[] = {"a", "b", "result"};
   static float data[RESULT + 1][MOST_ELEMENTS];
   sketch s = {0};
   const ap_mesh *mesh = sketch_mesh(&s, p->split ? "x3" : "x1", NULL);
   for (int tensor = A; tensor <= RESULT; tensor++)
-    sketch_bind(&s, names[tensor], AP_BINDING_STATE, type_of(p, tensor, mesh));
+    sketch_bind(&s, names[tensor], tensor == RESULT ? AP_BINDING_RESULT : AP_BINDING_INPUT,
+                type_of(p, tensor, mesh));
   sketch_matmul(&s, p->spec, A, B, RESULT);
   ap_plan *plan = sketch_finish(&s);
   ap_session *session = sketch_open(plan, 0);
@@ -77,7 +97,9 @@ static int64_t check_product(const product *p, uint64_t *state) {
     ck_assert_int_le(count, MOST_ELEMENTS);
     for (int64_t i = 0; i < count; i++)
       ap_element_set(p->dtype, data[tensor], i, (double)test_random(state, 3) - 1);
-    ASSERT_OK(ap_session_feed(session, tensor, data[tensor], count * item, &err));
+    ASSERT_OK(tensor == RESULT
+                  ? ap_session_each_rank(session, spoil_result, data[tensor], &err)
+                  : ap_session_feed(session, tensor, data[tensor], count * item, &err));
   }
   double loss, want[MOST_ELEMENTS] = {0};
   ASSERT_OK(ap_session_step(session, 0, &err, &loss));
@@ -95,7 +117,7 @@ static int64_t check_product(const product *p, uint64_t *state) {
     flops -= predicted.matmul_flops;
   }
   ck_assert_int_eq(flops, 0);
-  int64_t calls = session->ranks[0].calls.count;
+  int64_t calls = count_gemms(plan);
   ap_arena_release(&forecast.arena);
   ap_session_close(session);
   ap_plan_destroy(plan);

@@ -32,15 +32,19 @@ START_TEST(wrong_structure_is_refused) {
   PLANT(plan->world_size = 4, "outside the world");
   PLANT(first->buffers[SAMPLE_SUM].offset = first->arena_bytes, "outside the arena");
   PLANT(first->buffers[SAMPLE_SUM].bytes = INT64_MAX, "outside the arena");
-  PLANT(first->buffers[SAMPLE_SUM].offset = 0, "control block");
+  PLANT(first->buffers[SAMPLE_SUM].space = AP_SPACE_RING,
+        "a ring or a tensor that these ranks lack");
+  PLANT(first->buffers[SAMPLE_X].offset = AP_BUFFER_ALIGNMENT, "outside a held tensor");
+  PLANT((first->buffers[SAMPLE_X].space = AP_SPACE_ARENA), "not the session's memory");
   PLANT(first->buffers[SAMPLE_SUM].offset += 4, "not aligned");
   PLANT(first->buffers[SAMPLE_SUM].bytes -= 1, "its type needs 32");
   PLANT(second->bound_buffers[SAMPLE_Y] = -1, "binding 2: it has no buffer");
-  PLANT(second->instructions[SECOND_LAUNCH].kernel = 1, "no kernel 1");
+  PLANT(second->instructions[SECOND_LAUNCH].kernels.items = (int64_t[]){1}, "no kernel 1");
   PLANT(second->instructions[SECOND_LAUNCH].mesh = 0, "cuts are on another mesh");
   PLANT(first->instructions[FIRST_MATMUL].spec = "km,kn->mn", "do not match");
   PLANT(first->instructions[FIRST_MATMUL].spec = "mk,kn->m", "does not fit");
-  PLANT(first->buffers[SAMPLE_PARTIAL].offset = first->buffers[SAMPLE_X].offset, "overlaps");
+  PLANT((first->instructions[FIRST_MATMUL].buffers = (int64_t[]){SAMPLE_SUM, SAMPLE_W, SAMPLE_SUM}),
+        "overlaps");
   PLANT(first->instructions[FIRST_ALL_REDUCE].collective = AP_STEP_ALL_GATHER, "no all_gather");
   PLANT(first->instructions[FIRST_WAIT].event = 9, "no event 9");
   PLANT(first->jobs[0].count++, "runs past");
@@ -242,6 +246,7 @@ static void add_fenced(ap_plan_program *program, ap_step_kind kind, const int64_
 
 /* Each micro-batch is received, run through the layers, and sent on. */
 static void fill_stage(ap_plan *plan, int64_t stage) {
+  static const int64_t kernel = 0;
   static const int64_t receive[] = {FROM_BEFORE, ARRIVING}, send[] = {LEAVING, FOR_NEXT};
   static const int64_t reduce[] = {PENDING, WHOLE}, compute[] = {ARRIVING, WHOLE, PENDING, LEAVING};
   ap_plan_program *program = &plan->programs[stage];
@@ -256,13 +261,17 @@ static void fill_stage(ap_plan *plan, int64_t stage) {
                                .jobs = room(plan, INT64_C(3) * MICRO_BATCHES, sizeof(ap_job))};
   for (int64_t i = 0; i < NUM_BUFFERS; i++) {
     int64_t owner = (stage + STAGES - (i == FROM_BEFORE) + (i == FOR_NEXT)) % STAGES;
-    program->buffers[i] = (ap_buffer){2 * owner + (i == PENDING), (i + 1) * AP_BUFFER_ALIGNMENT, 4};
+    program->buffers[i] = (ap_buffer){2 * owner + (i == PENDING),
+                                      .offset = (i + 1) * AP_BUFFER_ALIGNMENT, .bytes = 4};
   }
   add_fenced(program, AP_STEP_EXCHANGE, receive);
   add_fenced(program, AP_STEP_EXCHANGE, send);
   for (int layer = 0; layer < LAYERS; layer++) {
-    program->instructions[program->num_instructions++] = (ap_instruction){
-        .opcode = AP_OP_LAUNCH, .num_buffers = 4, .num_read = 2, .buffers = compute};
+    program->instructions[program->num_instructions++] = (ap_instruction){.opcode = AP_OP_LAUNCH,
+                                                                          .num_buffers = 4,
+                                                                          .num_read = 2,
+                                                                          .buffers = compute,
+                                                                          .kernels = {1, &kernel}};
     add_fenced(program, AP_STEP_ALL_REDUCE, reduce);
   }
   for (int64_t i = 0; i < MICRO_BATCHES; i++) {

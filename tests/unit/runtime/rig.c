@@ -75,6 +75,7 @@ static ap_plan *make_plan(int64_t world_size) {
 typedef struct rig {
   ap_plan *plan;
   ap_backend *backend;
+  ap_binary *binary;
   rig_rank ranks[8];
   void (*body)(rig_rank *r);
 } rig;
@@ -84,8 +85,11 @@ static void open_and_run(void *context, int64_t member, int64_t members) {
   rig *all = context;
   rig_rank *r = &all->ranks[member];
   ap_error err;
-  ASSERT_OK(all->backend->table->open_device(all->backend, member, all->plan->programs, &err,
-                                             &r->device));
+  ASSERT_OK(all->backend->table->open_device(all->backend, member, &err, &r->device));
+  ASSERT_OK(
+      r->device->table->allocate(r->device, (int64_t)RIG_SLOTS * RIG_SLOT_BYTES, &err, &r->memory));
+  ASSERT_OK(r->device->table->load(r->device, all->binary, all->plan->programs->num_events, &err,
+                                   &r->module));
   ASSERT_OK(r->fabric->table->connect(r->fabric, r->rank, r->device, &err, &r->endpoint));
   all->body(r);
 }
@@ -93,8 +97,11 @@ static void open_and_run(void *context, int64_t member, int64_t members) {
 static void close_rank(void *context, int64_t member, int64_t members) {
   (void)members;
   rig_rank *r = &((rig *)context)->ranks[member];
-  if (r->endpoint->table->close(r->endpoint))
-    r->device->table->close(r->device);
+  if (!r->endpoint->table->close(r->endpoint))
+    return;
+  r->device->table->unload(r->device, r->module);
+  r->device->table->deallocate(r->device, r->memory, (int64_t)RIG_SLOTS * RIG_SLOT_BYTES);
+  r->device->table->close(r->device);
 }
 
 /* AUTOPAR_TEST_PIECE_BYTES makes MPI cut small calls as it cuts those that overflow an int. */
@@ -128,8 +135,8 @@ void rig_run(int64_t world_size, double timeout_seconds, int variant, void (*bod
   bool on_cpu = test_target() == AP_TARGET_CPU;
   ap_error err;
   ap_team *team;
-  ASSERT_OK((on_cpu ? ap_cpu_backend_open : ap_cuda_backend_open)(all.plan, world_size, &err,
-                                                                  &all.backend));
+  ASSERT_OK((on_cpu ? ap_cpu_backend_open : ap_cuda_backend_open)(world_size, &err, &all.backend));
+  ASSERT_OK(all.backend->table->build(all.backend, all.plan, &err, &all.binary));
   ap_fabric *fabric = open_fabric(config);
   for (int64_t i = 0; i < hosted; i++)
     all.ranks[i] = (rig_rank){.rank = launcher.rank + i,
@@ -142,13 +149,12 @@ void rig_run(int64_t world_size, double timeout_seconds, int variant, void (*bod
   ap_team_run(team, hosted, close_rank, &all);
   ap_team_stop(team);
   fabric->table->close(fabric);
+  all.backend->table->discard(all.backend, all.binary);
   all.backend->table->close(all.backend);
   ap_plan_destroy(all.plan);
 }
 
-void *rig_slot(const rig_rank *r, int slot) {
-  return r->device->arena + AP_CONTROL_BYTES + (int64_t)slot * RIG_SLOT_BYTES;
-}
+void *rig_slot(const rig_rank *r, int slot) { return r->memory + (int64_t)slot * RIG_SLOT_BYTES; }
 
 /* Small whole numbers, whose sums are exact in any order and in any dtype. */
 double rig_value(ap_dtype dtype, int64_t index, int64_t salt) {

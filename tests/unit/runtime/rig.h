@@ -5,7 +5,7 @@
 #include "runtime/transport/transport.h"
 #include "tests/unit/runtime/sketch.h"
 
-/* Each arena has RIG_SLOTS free runs of RIG_SLOT_BYTES. */
+/* Each rank has RIG_SLOTS free runs of RIG_SLOT_BYTES. */
 enum { RIG_SLOTS = 4, RIG_SLOT_BYTES = 4 << 20, RIG_GROUPINGS = 3 };
 
 /* Both take cuts (offset, extent) and buffers (source, target), and store for i below the extent
@@ -17,6 +17,8 @@ typedef struct rig_rank {
   const ap_grouping *groupings;
   ap_fabric *fabric;
   ap_device *device;
+  ap_module *module;
+  char *memory;
   ap_endpoint *endpoint;
   int variant; /* the caller's */
 } rig_rank;

@@ -104,7 +104,9 @@ START_TEST(the_report_has_each_ranks_figures) {
   ck_assert_str_eq(
       json, "{\"compile_seconds\": 0.5, \"ranks\": [{\"rank\": 1, \"received_bytes\": "
             "32, \"collectives\": {\"all_reduce\": 1, \"exchange\": 1}, \"matmul_flops\": 16, "
-            "\"state_bytes\": 8, \"peak_bytes\": 2816, \"params\": [\"w\"], "
+            "\"library_calls\": {\"matmul\": 1, \"attention\": 0, \"convolution\": 0}, "
+            "\"launches\": 0, \"kernel_bytes\": 0, "
+            "\"state_bytes\": 8, \"peak_bytes\": 3328, \"params\": [\"w\"], "
             "\"jobs\": [[\"F\", 0, 0]]}]}");
   free(json);
   ASSERT_REFUSED(ap_plan_report(plan, 5, 0, &err, &json), "no rank 5");

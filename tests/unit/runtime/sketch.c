@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/checked.h"
+#include "runtime/plan/calls.h"
 #include "runtime/plan/check.h"
 #include "runtime/plan/collective.h"
 #include "runtime/plan/query.h"
@@ -163,13 +164,14 @@ static const ap_type *type_of(const sketch *s, int64_t tensor) {
 ap_instruction *sketch_launch(sketch *s, int64_t kernel, int num_read, int num_buffers,
                               const int64_t *tensors) {
   ap_instruction *launch = add(s, AP_OP_LAUNCH, num_read, num_buffers, tensors);
-  launch->kernel = kernel;
+  launch->kernels = (ap_numbers){1, COPY(s->plan, &kernel, 1)};
   launch->mesh = type_of(s, tensors[0])->layout.mesh - s->plan->meshes;
   return launch;
 }
 
 ap_instruction *sketch_matmul(sketch *s, const char *spec, int64_t a, int64_t b, int64_t result) {
-  ap_instruction *matmul = add(s, AP_OP_MATMUL, 2, 3, (int64_t[]){a, b, result});
+  ap_instruction *matmul = add(s, AP_OP_CALL, 2, 3, (int64_t[]){a, b, result});
+  matmul->name = AP_MATMUL;
   matmul->spec = spec;
   return matmul;
 }
@@ -195,7 +197,7 @@ static bool holds(const sketch *s, const ap_plan_program *program, int64_t tenso
 
 static void fill_program(const sketch *s, ap_plan_program *program) {
   ap_plan *plan = s->plan;
-  program->arena_bytes = AP_CONTROL_BYTES;
+  program->arena_bytes = AP_BUFFER_ALIGNMENT;
   program->num_events = 4;
   program->num_buffers = s->num_buffers;
   program->buffers = COPY(plan, s->buffers, SKETCH_ROOM);
@@ -206,8 +208,13 @@ static void fill_program(const sketch *s, ap_plan_program *program) {
     program->arena_bytes += ap_round_up(buffer->bytes, AP_BUFFER_ALIGNMENT) + AP_BUFFER_ALIGNMENT;
   }
   ROOM(plan, program->bound_buffers);
-  for (int64_t i = 0; i < plan->num_bindings; i++)
-    program->bound_buffers[i] = holds(s, program, s->bound_buffers[i]) ? s->bound_buffers[i] : -1;
+  for (int64_t i = 0; i < plan->num_bindings; i++) {
+    int64_t tensor = s->bound_buffers[i];
+    ap_buffer *buffer = &program->buffers[tensor];
+    program->bound_buffers[i] = holds(s, program, tensor) ? tensor : -1;
+    if (holds(s, program, tensor) && ap_role_is_held(plan->bindings[i].role))
+      *buffer = (ap_buffer){buffer->type, AP_SPACE_HELD, i, 0, buffer->bytes};
+  }
   ROOM(plan, program->instructions);
   for (int64_t i = 0; i < s->num_instructions; i++) {
     ap_instruction instruction = s->instructions[i];

@@ -90,8 +90,9 @@ START_TEST(copies_are_fed_alike_and_listed_once) {
     expect_in_report(session, rank, rank == 1 ? "\"state_bytes\": 96," : "\"state_bytes\": 48,");
   }
   ap_session_close(session);
-  plan->types[0].shape[1] = 5;
-  ASSERT_REFUSED(ap_plan_check(plan, &err), "one copy of 'w' is 4x5xf32, and another 4x6xf32");
+  plan->types[0].shape[0] = 6;
+  plan->types[0].shape[1] = 4;
+  ASSERT_REFUSED(ap_plan_check(plan, &err), "one copy of 'w' is 6x4xf32, and another 4x6xf32");
   ap_plan_destroy(plan);
 }
 END_TEST

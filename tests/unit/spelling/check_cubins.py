@@ -46,7 +46,7 @@ func.func @main(%q: !q {ap.name = "q", ap.param}, %padding: !padding {ap.name = 
 
 # What some kernel of each plan must say.
 EXPECTED = {
-    "Llama": ["ap_exp", "ap_sum_linked", "ap_power", "ap_add"],
+    "Llama": ["ap_exp", "ap_sum_linked", "ap_power", "ap_add", r"(?s)ap_fma\(.*ap_sqrt"],
     "dropout": ["ap_sin", "ap_flash_forward", "ap_flash_dq", "ap_flash_dkv", "has_mask = 1"],
 }
 

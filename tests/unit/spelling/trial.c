@@ -112,7 +112,7 @@ static int64_t bytes_of(const trial *t, int buffer) {
 
 /* Guard bytes follow each buffer. */
 static int64_t offset_of(const trial *t, int buffer) {
-  int64_t offset = AP_CONTROL_BYTES;
+  int64_t offset = AP_BUFFER_ALIGNMENT; /* after the image of the control block */
   if (buffer < t->num_buffers && t->buffers[buffer].is_alias)
     return offset;
   for (int i = 0; i < buffer; i++)
@@ -149,7 +149,8 @@ static void check_image(const trial *t, const char *image) {
 }
 
 /* Returns a hash of the buffers after the run. */
-static uint64_t run_trial(const trial *t, ap_device *device, int64_t first_kernel, int workers) {
+static uint64_t run_trial(const trial *t, ap_device *device, const ap_module *module, char *memory,
+                          int64_t first_kernel, int workers) {
   ap_error err;
   int64_t size = arena_bytes(t);
   char *image = allocate(size, 1);
@@ -157,7 +158,7 @@ static uint64_t run_trial(const trial *t, ap_device *device, int64_t first_kerne
   memcpy(image, &t->control, sizeof t->control);
   void *buffers[MAX_TRIAL_BUFFERS + 1];
   for (int b = 0; b <= t->num_buffers; b++)
-    buffers[b] = device->arena + offset_of(t, b);
+    buffers[b] = memory + offset_of(t, b);
   for (int b = 0; b < t->num_buffers; b++) {
     const tensor *x = &t->buffers[b];
     char *bytes = image + offset_of(t, b);
@@ -168,14 +169,16 @@ static uint64_t run_trial(const trial *t, ap_device *device, int64_t first_kerne
   memcpy(cuts, t->cuts, sizeof t->cuts);
   cuts[AP_COUNT(cuts) - 1] = workers;
 
-  ASSERT_OK(device->table->write(device, device->arena, image, size, &err));
+  ASSERT_OK(device->table->write(device, memory, image, size, &err));
+  ASSERT_OK(device->table->write(device, device->control, image, sizeof t->control, &err));
   for (int i = 0; i < t->launches.count; i++)
-    ASSERT_OK(device->table->launch(device, AP_STREAM_COMPUTE, first_kernel + i,
+    ASSERT_OK(device->table->launch(device, AP_STREAM_COMPUTE, module, first_kernel + i,
                                     t->num_buffers + (t->launches.scratch_bytes > 0), buffers,
                                     t->num_cuts, cuts, &err));
   for (bool drained = false; !drained; sched_yield())
     ASSERT_OK(device->table->poll(device, &err, &drained));
-  ASSERT_OK(device->table->read(device, image, device->arena, size, &err));
+  ASSERT_OK(device->table->read(device, image, memory, size, &err));
+  ASSERT_OK(device->table->read(device, image, device->control, sizeof t->control, &err));
   check_image(t, image);
   return ap_hash(image, (size_t)offset_of(t, t->num_buffers));
 }
@@ -206,8 +209,7 @@ static ap_kernel with_played_workers(ap_kernel kernel, int64_t number) {
 
 /* Every kernel claims much work, so that each is optimized. */
 static ap_plan make_plan(ap_plan_program *program) {
-  ap_plan plan = {.target = tested_target(), .world_size = 1, .num_programs = 1};
-  plan.programs = program;
+  ap_plan plan = {.target = tested_target(), .world_size = 1};
   plan.prelude = tested_spelling()->prelude(&test_arena);
   ck_assert_ptr_nonnull(plan.prelude);
   plan.kernels = allocate(trials.count * AP_MAX_LAUNCHES, sizeof(ap_kernel));
@@ -231,17 +233,25 @@ void run_trials(void) {
   ap_plan plan = make_plan(&program);
   ap_backend *backend;
   ap_device *device;
-  if (plan.target == AP_TARGET_CPU)
-    ASSERT_OK(ap_cpu_backend_open(&plan, 1, &err, &backend));
-  else
-    ASSERT_OK(ap_cuda_backend_open(&plan, 1, &err, &backend));
-  ASSERT_OK(backend->table->open_device(backend, 0, &program, &err, &device));
+  ap_binary *binary;
+  ap_module *module;
+  char *memory;
+  ASSERT_OK((plan.target == AP_TARGET_CPU ? ap_cpu_backend_open : ap_cuda_backend_open)(1, &err,
+                                                                                        &backend));
+  ASSERT_OK(backend->table->build(backend, &plan, &err, &binary));
+  ASSERT_OK(backend->table->open_device(backend, 0, &err, &device));
+  ASSERT_OK(device->table->load(device, binary, 0, &err, &module));
+  ASSERT_OK(device->table->allocate(device, program.arena_bytes, &err, &memory));
   for (int64_t i = 0, kernel = 0; i < trials.count; i++) {
     const trial *t = trials.items[i];
-    uint64_t alone = run_trial(t, device, kernel, 1), shared = run_trial(t, device, kernel, 3);
+    uint64_t alone = run_trial(t, device, module, memory, kernel, 1);
+    uint64_t shared = run_trial(t, device, module, memory, kernel, 3);
     ck_assert_msg(alone == shared, "%s: two runs differ", t->name);
     kernel += t->launches.count;
   }
+  device->table->unload(device, module);
+  device->table->deallocate(device, memory, program.arena_bytes);
   device->table->close(device);
+  backend->table->discard(backend, binary);
   backend->table->close(backend);
 }

@@ -1,0 +1,19 @@
+/* The CUDA device's table of library calls, and the handles that its rows make on first use. */
+#ifndef AP_RUNTIME_CUDA_CALLS_TABLE_H
+#define AP_RUNTIME_CUDA_CALLS_TABLE_H
+
+#include "runtime/device/library.h"
+
+/* Part of a device. Starts as zeros. */
+typedef struct ap_cuda_handles {
+  struct ap_cuda_blas *blas;
+} ap_cuda_handles;
+
+extern const ap_library *const ap_cuda_libraries[];
+extern const ap_library ap_cuda_matmul;
+
+/* With the device's context current and its streams drained. */
+void ap_cuda_close_handles(ap_device *device);
+void ap_cuda_close_blas(ap_device *device);
+
+#endif
