@@ -4,6 +4,7 @@ runtime_sources = files(
   'checkpoint/load.c',
   'checkpoint/match.c',
   'checkpoint/save.c',
+  'checkpoint/version_1.c',
   'device/c_compiler.c',
   'device/cache_pruning.c',
   'device/cpu.c',

@@ -45,9 +45,10 @@ def export(
     """Writes the program that computes the model's loss.
 
     `weights` names a safetensors file for `autopar run --input`. It gets all of the program's
-    arguments: the parameters, large constants, and the example as the batch.
+    arguments: the parameters, written buffers, large constants, and the example as the batch.
     """
     program = import_model(model, example)
+    program.results |= {f"{x.name}.next": x.next for x in program.sources if x.next is not None}
     text = write_program(program, INLINE_LIMIT)
     with ExitStack() as files:
         files.enter_context(_replacing(Path(path))).write_text(text.mlir, encoding="ascii")

@@ -19,7 +19,7 @@ from .errors import Error
 MAX_DIMS = 12
 ALL_RANKS = -1
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
-INPUT, PARAM, STATE, RESULT, GRADIENT = range(5)
+INPUT, PARAM, STATE, RESULT, GRADIENT, SKIPPED, BUFFER = range(7)
 
 
 class _Message(ctypes.Structure):

@@ -45,7 +45,7 @@ def _settings_of(keywords: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _checkpointed_scopes(program: Program) -> list[str]:
     """Globs for the checkpointed modules that the loss needs."""
-    scopes = {x.origin.scope for x in in_order(program.results.values()) if x.origin and x.operands}
+    scopes = {x.origin.scope for x in in_order(program.outputs) if x.origin and x.operands}
     return [
         glob.escape(name)
         for name in program.checkpointed
@@ -54,6 +54,8 @@ def _checkpointed_scopes(program: Program) -> list[str]:
 
 
 def _role_of(source: Source) -> int:
+    if source.next is not None:
+        return native.BUFFER
     return native.PARAM if source.is_trained else native.INPUT
 
 
@@ -80,7 +82,6 @@ class Trainer:
     ) -> None:
         self._model, self._program, self._optimizer = model, program, optimizer
         self._held = program.of_kind(Kind.PARAMETER, Kind.BUFFER)
-        self._written = [x for x in self._held if f"{x.name}.next" in program.results]
         self._limits = find_index_limits(program)
         text = write_program(program, inline_limit=0)
         start = time.perf_counter()
@@ -134,8 +135,6 @@ class Trainer:
         for name, tensor in tensors.items():
             session.feed(native.INPUT, name, tensor)
         loss = session.step(optimizer.learning_rate if optimizer else self._plan.learning_rate)
-        for source in self._written:
-            self._feed(source, session.fetch(native.RESULT, f"{source.name}.next"))
         if optimizer:
             optimizer.count_step()
         return loss
@@ -182,7 +181,6 @@ class Trainer:
         """Writes a checkpoint folder, which a trainer with any other strategy can load."""
         note = {
             "version": NOTE_VERSION,
-            "buffers": {x.name: self._fetch(x).flatten().tolist() for x in self._written},
             "earlier_steps": self._optimizer.earlier_steps() if self._optimizer else {},
         }
         self._session.set_note(NOTE, json.dumps(note))
@@ -195,10 +193,6 @@ class Trainer:
         if note.get("version", NOTE_VERSION) != NOTE_VERSION:
             self.close()
             raise Error(f"{path} was written by a newer version of the package")
-        for source in self._written:
-            if (values := note.get("buffers", {}).get(source.name)) is not None:
-                buffer = torch.tensor(values, dtype=source.tensor.dtype, device="cpu")
-                self._feed(source, buffer.reshape(source.tensor.shape))
         if self._optimizer:
             self._optimizer.set_earlier_steps(note.get("earlier_steps", {}))
 

@@ -11,12 +11,17 @@
 /* "none" for a plan that updates nothing. */
 const char *ap_plan_optimizer(const ap_plan *plan);
 
-/* Pairs each of the plan's tensors with its entry in the index, or refuses another model or
- * optimizer. `*out_saved` is by tensor, in `arena`; it has NULL for one that the index does not
- * give. */
+/* Where a checkpoint has each of a plan's tensors. Both are NULL for one that it does not give. */
+typedef struct ap_checkpoint_sources {
+  const ap_saved_tensor **saved; /* its entry in the index */
+  const void **noted;            /* the whole of a buffer that version 1 kept in a note */
+} ap_checkpoint_sources;
+
+/* Finds the plan's tensors in the index, or refuses another model or optimizer. Either side may
+ * have buffers that the other lacks. What `*out_sources` points to is in `arena`. */
 AP_NODISCARD ap_status ap_checkpoint_match(const ap_checkpoint_index *index, const ap_plan *plan,
                                            ap_arena *arena, ap_error *err,
-                                           const ap_saved_tensor ***out_saved);
+                                           ap_checkpoint_sources *out_sources);
 
 /* Finds what would stop a save, and leaves the checkpoint as it is. */
 AP_NODISCARD ap_status ap_checkpoint_rehearse(ap_session *session, const char *folder,

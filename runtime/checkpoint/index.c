@@ -11,8 +11,8 @@
 #include "runtime/io/safetensors.h"
 
 static const char format_name[] = "autopar-checkpoint";
-static const char *const role_names[] = {[AP_BINDING_PARAM] = "parameter",
-                                         [AP_BINDING_STATE] = "state"};
+static const char *const role_names[] = {
+    [AP_BINDING_PARAM] = "parameter", [AP_BINDING_STATE] = "state", [AP_BINDING_BUFFER] = "buffer"};
 
 int64_t ap_saved_blocks(const ap_saved_tensor *tensor, int dim) {
   return ap_ceil_div(tensor->type.shape[dim], tensor->block[dim]);
@@ -75,6 +75,14 @@ static void append_value(ap_text *text, const char *before, json_t *value, size_
   json_decref(value);
 }
 
+/* Version 2 adds only buffers, so a checkpoint without any stays readable by earlier releases. */
+static int version_of(const ap_checkpoint_index *index) {
+  for (int64_t i = 0; i < index->num_tensors; i++)
+    if (index->tensors[i].role == AP_BINDING_BUFFER)
+      return AP_CHECKPOINT_VERSION;
+  return 1;
+}
+
 static json_t *describe_head(const ap_checkpoint_index *index) {
   json_t *notes = json_object();
   for (int64_t i = 0; notes && i < index->num_notes; i++)
@@ -82,9 +90,9 @@ static json_t *describe_head(const ap_checkpoint_index *index) {
       json_decref(notes);
       notes = NULL;
     }
-  return json_pack("{sssisIsIssso}", "format", format_name, "version", AP_CHECKPOINT_VERSION,
-                   "step", (json_int_t)index->steps_done, "seed", (json_int_t)index->seed,
-                   "optimizer", index->optimizer, "notes", notes);
+  return json_pack("{sssisIsIssso}", "format", format_name, "version", version_of(index), "step",
+                   (json_int_t)index->steps_done, "seed", (json_int_t)index->seed, "optimizer",
+                   index->optimizer, "notes", notes);
 }
 
 static json_t *describe_shard(int64_t rank, const ap_shard *shard) {
@@ -195,8 +203,10 @@ static bool read_type(json_t *entry, ap_saved_tensor *tensor) {
   ap_reduction reduction = AP_SUM;
   while (reduction < AP_MIN && strcmp(pending, ap_reduction_name(reduction)) != 0)
     reduction++;
-  tensor->role =
-      strcmp(role, role_names[AP_BINDING_PARAM]) == 0 ? AP_BINDING_PARAM : AP_BINDING_STATE;
+  tensor->role = AP_BINDING_PARAM;
+  for (int i = 0; i < AP_COUNT(role_names); i++)
+    if (role_names[i] && strcmp(role, role_names[i]) == 0)
+      tensor->role = (ap_binding_role)i;
   ap_error ignored;
   bool valid = strcmp(dtype, ap_stored_dtype_name(type->dtype)) == 0 &&
                strcmp(pending, ap_reduction_name(reduction)) == 0 &&

@@ -6,7 +6,7 @@
 #include "autopar/options.h"
 #include "base/layout.h"
 
-enum { AP_CHECKPOINT_VERSION = 1, AP_MAX_INDEX_BYTES = 64 << 20 };
+enum { AP_CHECKPOINT_VERSION = 2, AP_MAX_INDEX_BYTES = 64 << 20 };
 
 /* The file that one rank wrote. */
 typedef struct ap_shard {
@@ -18,7 +18,7 @@ typedef struct ap_shard {
  * reduction is pending, one for each addend. */
 typedef struct ap_saved_tensor {
   const char *name;
-  ap_binding_role role; /* a parameter or state */
+  ap_binding_role role; /* a parameter, a buffer or state */
   ap_type type;         /* of its layout, only the reduction is set */
   int64_t block[AP_MAX_DIMS];
   int64_t addends;

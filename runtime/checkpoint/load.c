@@ -30,7 +30,7 @@ struct ap_checkpoint {
   ap_arena arena;
   ap_checkpoint_index index;
   open_shard *shards;            /* by the rank that wrote it */
-  const ap_saved_tensor **saved; /* by tensor of the plan being loaded */
+  ap_checkpoint_sources sources; /* of the plan being loaded */
 };
 
 /* Ranks that are threads have opened every shard, each its own, before any needs another's. */
@@ -204,9 +204,9 @@ static ap_status load_bindings(ap_checkpoint *c, ap_executor *executor, bool onl
                                ap_error *err) {
   const ap_plan *plan = executor->plan;
   for (int64_t i = 0; i < plan->num_tensors; i++)
-    if (c->saved[i] || ap_tensor_binding(plan, i)->role == AP_BINDING_STATE)
+    if (c->sources.saved[i] || ap_tensor_binding(plan, i)->role == AP_BINDING_STATE)
       for (int64_t copy = plan->first_copies[i]; copy >= 0; copy = plan->next_copies[copy])
-        AP_TRY(load_binding(c, executor, copy, c->saved[i], only_looks, err));
+        AP_TRY(load_binding(c, executor, copy, c->sources.saved[i], only_looks, err));
   return AP_OK;
 }
 
@@ -217,7 +217,7 @@ static ap_status check_skips(ap_checkpoint *c, const ap_plan *plan, ap_error *er
     if (strcmp(c->index.tensors[i].name, AP_SKIPPED_STEPS_NAME) == 0)
       skips = &c->index.tensors[i];
   for (int64_t i = 0; i < plan->num_tensors; i++)
-    if (c->saved[i] == skips)
+    if (c->sources.saved[i] == skips)
       skips = NULL;
   if (!skips || ap_type_elements(&skips->type) != 1 ||
       strcmp(ap_plan_optimizer(plan), "adamw") != 0)
@@ -250,12 +250,21 @@ static ap_status fill_blocks(ap_session *session, ap_executor *executor, void *c
   return load_bindings(context, executor, false, err);
 }
 
+static ap_status feed_noted_buffers(const ap_checkpoint *c, ap_session *session, ap_error *err) {
+  ap_tensor_info info;
+  for (int64_t i = 0; ap_plan_tensor(session->plan, i, &info); i++)
+    if (c->sources.noted[i])
+      AP_TRY(ap_session_feed(session, i, c->sources.noted[i], info.bytes, err));
+  return AP_OK;
+}
+
 static ap_status restore(ap_checkpoint *c, ap_session *session, ap_error *err) {
   AP_TRY(ap_session_attempt(session, look_for_blocks, c, err));
   AP_TRY(ap_session_each_rank(session, fill_blocks, c, err));
   for (int64_t i = 0; i < session->plan->num_tensors; i++)
-    if (c->saved[i])
+    if (c->sources.saved[i])
       ap_session_mark_fed(session, i);
+  AP_TRY(feed_noted_buffers(c, session, err));
   session->has_results = NULL;
   session->config.seed = c->index.seed;
   session->steps_before = c->index.steps_done;
@@ -267,7 +276,7 @@ static ap_status restore(ap_checkpoint *c, ap_session *session, ap_error *err) {
 }
 
 static ap_status match(ap_checkpoint *c, const ap_plan *plan, ap_error *err) {
-  ap_status status = ap_checkpoint_match(&c->index, plan, &c->arena, err, &c->saved);
+  ap_status status = ap_checkpoint_match(&c->index, plan, &c->arena, err, &c->sources);
   if (status != AP_OK)
     ap_error_prefix(err, "%s", c->folder);
   return status;

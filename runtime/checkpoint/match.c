@@ -1,9 +1,10 @@
 /* Whether a checkpoint belongs to a plan: the same parameters, and state for the same optimizer.
- * Layouts do not matter. */
+ * Layouts do not matter. Buffers need not be the same, since a model writes some only in training.
+ */
 #include <string.h>
 
 #include "base/map.h"
-#include "runtime/checkpoint/checkpoint.h"
+#include "runtime/checkpoint/version_1.h"
 #include "runtime/plan/query.h"
 
 const char *ap_plan_optimizer(const ap_plan *plan) {
@@ -20,8 +21,14 @@ static bool updates_nothing(const ap_plan *plan) {
 
 static bool counts_skips(const char *name) { return strcmp(name, AP_SKIPPED_STEPS_NAME) == 0; }
 
+static bool may_be_absent(ap_binding_role role, const char *name) {
+  return role == AP_BINDING_BUFFER || (role == AP_BINDING_STATE && counts_skips(name));
+}
+
 static const char *noun_of(ap_binding_role role) {
-  return role == AP_BINDING_PARAM ? "parameter" : "optimizer state";
+  return role == AP_BINDING_PARAM    ? "parameter"
+         : role == AP_BINDING_BUFFER ? "buffer"
+                                     : "optimizer state";
 }
 
 typedef struct entry {
@@ -46,7 +53,7 @@ static ap_status match_role(const ap_checkpoint_index *index, const ap_map *entr
   for (int64_t i = 0; i < plan->num_tensors; i++) {
     const ap_binding *binding = ap_tensor_binding(plan, i);
     entry *e = ap_map_find(entries, binding->name, strlen(binding->name));
-    if (binding->role != role || (!e && role == AP_BINDING_STATE && counts_skips(binding->name)))
+    if (binding->role != role || (!e && may_be_absent(role, binding->name)))
       continue;
     if (!e || e->saved->role != role)
       return refuse_missing(index, binding, err);
@@ -60,7 +67,7 @@ static ap_status match_role(const ap_checkpoint_index *index, const ap_map *entr
   for (int64_t i = 0; i < index->num_tensors; i++) {
     const char *name = index->tensors[i].name;
     const entry *e = ap_map_find(entries, name, strlen(name));
-    if (e->saved->role == role && !e->is_taken && !counts_skips(name))
+    if (e->saved->role == role && !e->is_taken && !may_be_absent(role, name))
       return ap_fail(err, AP_INVALID, "the checkpoint has the %s '%.200s', which this run lacks",
                      noun_of(role), name);
   }
@@ -68,7 +75,7 @@ static ap_status match_role(const ap_checkpoint_index *index, const ap_map *entr
 }
 
 ap_status ap_checkpoint_match(const ap_checkpoint_index *index, const ap_plan *plan,
-                              ap_arena *arena, ap_error *err, const ap_saved_tensor ***out_saved) {
+                              ap_arena *arena, ap_error *err, ap_checkpoint_sources *out_sources) {
   ap_map entries = {0};
   for (int64_t i = 0; i < index->num_tensors; i++) {
     const char *name = index->tensors[i].name;
@@ -77,13 +84,16 @@ ap_status ap_checkpoint_match(const ap_checkpoint_index *index, const ap_plan *p
       return ap_out_of_memory(err);
     e->saved = &index->tensors[i];
   }
-  AP_TRY_NEW(arena, *out_saved, plan->num_tensors, err);
-  AP_TRY(match_role(index, &entries, plan, AP_BINDING_PARAM, err, *out_saved));
+  AP_TRY_NEW(arena, out_sources->saved, plan->num_tensors, err);
+  AP_TRY_NEW(arena, out_sources->noted, plan->num_tensors, err);
+  AP_TRY(match_role(index, &entries, plan, AP_BINDING_PARAM, err, out_sources->saved));
+  AP_TRY(match_role(index, &entries, plan, AP_BINDING_BUFFER, err, out_sources->saved));
+  AP_TRY(ap_read_noted_buffers(index, plan, arena, err, out_sources));
   if (updates_nothing(plan))
     return AP_OK;
   if (strcmp(index->optimizer, ap_plan_optimizer(plan)) != 0)
     return ap_fail(err, AP_INVALID,
                    "the checkpoint was saved with the optimizer %.20s, and cannot continue with %s",
                    index->optimizer, ap_plan_optimizer(plan));
-  return match_role(index, &entries, plan, AP_BINDING_STATE, err, *out_saved);
+  return match_role(index, &entries, plan, AP_BINDING_STATE, err, out_sources->saved);
 }

@@ -94,9 +94,10 @@ static ap_status assign(save *s, const ap_session *session, ap_error *err) {
   for (int64_t width = 8; width > 0; width /= 2)
     for (int64_t i = 0; i < plan->num_tensors; i++) {
       const ap_binding *binding = ap_tensor_binding(plan, i);
-      if (binding->role == AP_BINDING_PARAM && !ap_session_is_fed(session, i) && !s->is_rehearsal)
+      bool needs_feeding = binding->role == AP_BINDING_PARAM || binding->role == AP_BINDING_BUFFER;
+      if (needs_feeding && !ap_session_is_fed(session, i) && !s->is_rehearsal)
         return ap_fail(err, AP_INVALID, "'%s' has not been fed", binding->name);
-      if ((binding->role == AP_BINDING_PARAM || binding->role == AP_BINDING_STATE) &&
+      if ((needs_feeding || binding->role == AP_BINDING_STATE) &&
           ap_dtype_bytes(ap_tensor_type(plan, i)->dtype) == width)
         AP_TRY(assign_tensor(s, plan, i, err));
     }

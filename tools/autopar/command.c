@@ -26,7 +26,7 @@ static const flag flags[] = {
      PATH,
      AT(input),
      0},
-    {{"output", "FILE", "write the last step's results and the trained parameters"},
+    {{"output", "FILE", "write the last step's results, the buffers and the trained parameters"},
      OUTPUT,
      AT(output),
      0},

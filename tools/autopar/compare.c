@@ -70,7 +70,8 @@ static ap_status measure_tensor(const trial *run, int64_t tensor, const trial *r
 }
 
 static bool is_compared(const ap_binding *binding) {
-  return binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT;
+  return binding->role == AP_BINDING_RESULT || binding->role == AP_BINDING_GRADIENT ||
+         binding->role == AP_BINDING_BUFFER;
 }
 
 static const char *suffix_of(const ap_binding *binding) {

@@ -9,6 +9,8 @@
 #include "runtime/session/session.h"
 
 static bool is_fed(const inputs *in, const ap_tensor_info *info) {
+  if (info->role == AP_BINDING_BUFFER)
+    return !ap_map_find(&in->resumed_buffers, info->name, strlen(info->name));
   return info->role == AP_BINDING_INPUT || (info->role == AP_BINDING_PARAM && !in->is_resumed);
 }
 
@@ -87,36 +89,36 @@ ap_status inputs_fingerprint(const inputs *in, const ap_plan *plan, ap_error *er
   return AP_OK;
 }
 
-ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inputs *out_inputs) {
+ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err, inputs *in) {
   enum { MOST_NOTES = 4 };
-  *out_inputs = (inputs){.is_resumed = c->resume != NULL};
   if (!c->input)
     return AP_OK;
-  AP_TRY(ap_tensor_file_open(c->input, err, &out_inputs->file));
-  out_inputs->path = ap_tensor_file_name(out_inputs->file);
-  if (strcmp(c->input, "-") == 0 || stat(c->input, &out_inputs->opened) != 0)
-    out_inputs->opened = (struct stat){0};
+  AP_TRY(ap_tensor_file_open(c->input, err, &in->file));
+  in->path = ap_tensor_file_name(in->file);
+  if (strcmp(c->input, "-") == 0 || stat(c->input, &in->opened) != 0)
+    in->opened = (struct stat){0};
   int64_t converted = 0;
   ap_tensor_info info;
   for (int64_t i = 0; ap_plan_tensor(plan, i, &info); i++) {
-    if (!is_fed(out_inputs, &info))
+    if (!is_fed(in, &info))
       continue;
     ap_stored_tensor stored;
-    AP_TRY(ap_tensor_file_find(out_inputs->file, info.name, err, &stored));
-    AP_TRY(check_shape(out_inputs, &info, &stored, err));
-    out_inputs->has_batches |= has_batches(&info, &stored);
+    AP_TRY(ap_tensor_file_find(in->file, info.name, err, &stored));
+    AP_TRY(check_shape(in, &info, &stored, err));
+    in->has_batches |= has_batches(&info, &stored);
     if (!c->is_follower && needs_converting(&info, &stored) && converted++ < MOST_NOTES)
       fprintf(stderr, "note: converting '%s' from %s to %s\n", ap_name_phrase(info.name).text,
               stored.dtype, ap_stored_dtype_name(info.dtype));
   }
   if (!c->is_follower && converted > MOST_NOTES)
     fprintf(stderr, "note: converting %" PRId64 " more\n", converted - MOST_NOTES);
-  return inputs_seek(out_inputs, c, plan, 0, err);
+  return inputs_seek(in, c, plan, 0, err);
 }
 
 void inputs_close(inputs *in) {
   ap_tensor_file_close(in->file);
   ap_checkpoint_close(in->checkpoint);
+  ap_arena_release(&in->arena);
 }
 
 /* A file that was replaced by a rename lives on, and so does one that was only touched. */

@@ -1,10 +1,11 @@
-/* Where a run's inputs and parameters come from: the file of --input, or the seed. With --resume,
- * the parameters come from the checkpoint. */
+/* Where a run's inputs, parameters and buffers come from: the file of --input, or the seed. With
+ * --resume, the parameters come from the checkpoint, and so do the buffers that it has. */
 #ifndef AP_TOOLS_AUTOPAR_INPUTS_H
 #define AP_TOOLS_AUTOPAR_INPUTS_H
 
 #include <sys/stat.h>
 
+#include "base/map.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/plan/plan.h"
@@ -17,13 +18,15 @@ typedef struct inputs {
   int64_t first_batch;  /* of the file, for the run's first step */
   bool has_batches;     /* one for each step */
   bool is_resumed;
+  ap_arena arena;
+  ap_map resumed_buffers;    /* by name */
   ap_checkpoint *checkpoint; /* kept for the runs of --check; otherwise NULL */
 } inputs;
 
-/* Holds the file to the plan before any work starts, and notes what will be converted. Whether or
- * not it fails, the caller ends with inputs_close(). */
+/* Holds the file to the plan before any work starts, and notes what will be converted. `in` comes
+ * from resume_prepare(). Whether or not either fails, the caller ends with inputs_close(). */
 AP_NODISCARD ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err,
-                                   inputs *out_inputs);
+                                   inputs *in);
 void inputs_close(inputs *in);
 
 /* Makes `first_batch` the run's first, if enough follow it. */

@@ -33,8 +33,8 @@ static ap_status try_writing(const char *path, ap_error *err) {
 }
 
 static bool is_written(const command *c, const ap_plan *plan, ap_binding_role role) {
-  return role == AP_BINDING_RESULT || (role == AP_BINDING_PARAM && plan->trains) ||
-         (role == AP_BINDING_GRADIENT && c->grads);
+  return role == AP_BINDING_RESULT || role == AP_BINDING_BUFFER ||
+         (role == AP_BINDING_PARAM && plan->trains) || (role == AP_BINDING_GRADIENT && c->grads);
 }
 
 ap_status outputs_prepare(outputs *out, const command *c, const ap_plan *plan, ap_error *err) {

@@ -12,15 +12,54 @@
 
 static const char batches_note[] = "run.batches", first_step_note[] = "run.batches-from-step";
 
-static ap_status check_resumed(const command *c, const ap_plan *plan, ap_arena *arena,
+static ap_status list_resumed_buffers(const command *c, const ap_plan *plan,
+                                      const ap_checkpoint_sources *sources, inputs *in,
+                                      ap_error *err) {
+  int64_t absent = 0;
+  for (int64_t i = 0; i < plan->num_tensors; i++) {
+    const char *name = ap_tensor_binding(plan, i)->name;
+    if (ap_tensor_binding(plan, i)->role != AP_BINDING_BUFFER)
+      continue;
+    if (sources->saved[i] || sources->noted[i]) {
+      if (!ap_map_insert(&in->resumed_buffers, &in->arena, name, strlen(name), 0, NULL))
+        return ap_out_of_memory(err);
+    } else if (absent++ == 0 && !c->is_follower) {
+      fprintf(stderr, "note: buffers that the checkpoint lacks, such as '%s', start %s\n",
+              ap_name_phrase(name).text, c->input ? "from --input" : "from seeded values");
+    }
+  }
+  return AP_OK;
+}
+
+/* The program may have left out an ap.buffer, and would then read a stale or seeded value. */
+static void note_unused_buffers(const ap_checkpoint_index *index, const inputs *in) {
+  for (int64_t i = 0; i < index->num_tensors; i++) {
+    const char *name = index->tensors[i].name;
+    if (index->tensors[i].role == AP_BINDING_BUFFER &&
+        !ap_map_find(&in->resumed_buffers, name, strlen(name))) {
+      fprintf(stderr,
+              "note: the checkpoint's buffers that are no ap.buffer here, such as '%s', are not "
+              "loaded\n",
+              ap_name_phrase(name).text);
+      return;
+    }
+  }
+}
+
+static ap_status check_resumed(const command *c, const ap_plan *plan, ap_arena *arena, inputs *in,
                                ap_error *err) {
   ap_checkpoint_index index;
-  const ap_saved_tensor **saved;
+  ap_checkpoint_sources sources;
   AP_TRY(ap_folder_read_index(c->resume, arena, err, &index));
-  ap_status status = ap_checkpoint_match(&index, plan, arena, err, &saved);
-  if (status != AP_OK)
+  ap_status status = ap_checkpoint_match(&index, plan, arena, err, &sources);
+  if (status != AP_OK) {
     ap_error_prefix(err, "%s", c->resume);
-  return status;
+    return status;
+  }
+  AP_TRY(list_resumed_buffers(c, plan, &sources, in, err));
+  if (!c->is_follower)
+    note_unused_buffers(&index, in);
+  return AP_OK;
 }
 
 /* A run that trains nothing has most likely been given --checkpoint for --resume. */
@@ -43,9 +82,10 @@ static ap_status check_replaced(const command *c, const ap_plan *plan, ap_arena 
   return AP_OK;
 }
 
-ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err) {
+ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err, inputs *out_inputs) {
   ap_arena arena = {0};
-  ap_status status = c->resume ? check_resumed(c, plan, &arena, err) : AP_OK;
+  *out_inputs = (inputs){.is_resumed = c->resume != NULL};
+  ap_status status = c->resume ? check_resumed(c, plan, &arena, out_inputs, err) : AP_OK;
   if (status == AP_OK && c->checkpoint)
     status = check_replaced(c, plan, &arena, err);
   ap_arena_release(&arena);

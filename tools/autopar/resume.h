@@ -5,8 +5,10 @@
 #include "tools/autopar/inputs.h"
 
 /* Refuses what the index alone shows to be wrong, before any kernel is built. Makes the folder of
- * --checkpoint, since other files may be meant for it. */
-AP_NODISCARD ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err);
+ * --checkpoint, since other files may be meant for it. Starts `*out_inputs` with what the
+ * checkpoint gives. */
+AP_NODISCARD ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err,
+                                      inputs *out_inputs);
 
 /* Loads the checkpoint of --resume, finds the input's next batch, and tries the folder of
  * --checkpoint. */

@@ -72,7 +72,7 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
   const ap_plan *plan = s->plan;
   if (!c->is_follower)
     note_idle_flags(c, plan);
-  AP_TRY(resume_prepare(c, plan, err));
+  AP_TRY(resume_prepare(c, plan, err, &r->inputs));
   AP_TRY(inputs_open(c, plan, err, &r->inputs));
   AP_TRY(outputs_prepare(&r->outputs, c, plan, err));
   if (c->check && !c->is_follower)

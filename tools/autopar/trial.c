@@ -46,7 +46,8 @@ static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_er
   for (int64_t tensor = 0; tensor < t->plan->num_tensors; tensor++) {
     bool fed;
     AP_TRY(inputs_feed(in, t->plan, t->session, tensor, step, err, &fed));
-    bool is_loaded = step == 0 && ap_tensor_binding(t->plan, tensor)->role == AP_BINDING_PARAM;
+    ap_binding_role role = ap_tensor_binding(t->plan, tensor)->role;
+    bool is_loaded = step == 0 && (role == AP_BINDING_PARAM || role == AP_BINDING_BUFFER);
     if ((fed || is_loaded) && t->nudge)
       AP_TRY(nudge_tensor(t, tensor, err));
   }

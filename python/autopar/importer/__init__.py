@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ..errors import Error
 from . import views
 from .capture import PREFIX, capture
-from .graph import HELD_AS, Value, constant, plain_torch, stamp
+from .graph import HELD_AS, Value, broadcast, cast, constant, plain_torch, stamp
 from .inputs import Inputs
 from .lowering import lower_graph
 from .patterns import recognise_patterns
@@ -102,6 +102,13 @@ def _placeholders(
     return values
 
 
+def _stored_in(buffer: Source, value: Value) -> Value:
+    """The export leaves out the last copy into a buffer, which may convert and broadcast."""
+    stored = broadcast(cast(value, buffer.tensor.dtype), buffer.tensor.shape)
+    stamp(stored, value.origin)
+    return stored
+
+
 def import_model(model: nn.Module, example: Mapping[str, Any]) -> Program:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
@@ -117,9 +124,10 @@ def import_model(model: nn.Module, example: Mapping[str, Any]) -> Program:
 
     results = {"loss": views.reshape(loss, ())}
     stamp(results["loss"], loss.origin)
-    for name, value in zip(written, buffers, strict=True):
-        results[f"{held[name].name}.next"] = value
-    with plain_torch():
-        recognise_patterns(results.values())
     sources = [*given, *dict.fromkeys(held.values())]
-    return Program(inputs, sources, results, captured.checkpointed)
+    program = Program(inputs, sources, results, captured.checkpointed)
+    with plain_torch():
+        for name, value in zip(written, buffers, strict=True):
+            held[name].next = _stored_in(held[name], value)
+        recognise_patterns(program.outputs)
+    return program

@@ -16,7 +16,7 @@ MAX_PARTS = 12  # a product that is cut finer is no fusion of projections
 
 def _users_of(program: Program) -> dict[Value, list[Value]]:
     users: dict[Value, list[Value]] = defaultdict(list)
-    returned = Value("return", (), program.results["loss"].dtype, tuple(program.results.values()))
+    returned = Value("return", (), program.results["loss"].dtype, tuple(program.outputs))
     for value in [*in_order(returned.operands), returned]:
         for operand in value.operands:
             users[operand].append(value)

@@ -63,7 +63,7 @@ def _bound_of(value: Value) -> int | None:
 @plain_torch()
 def find_index_limits(program: Program) -> list[IndexLimit]:
     limits = []
-    for value in in_order(program.results.values()):
+    for value in in_order(program.outputs):
         if (bound := _bound_of(value)) is None:
             continue
         index, is_label = value.operands[-1], value.op == "cross_entropy"

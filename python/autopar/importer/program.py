@@ -24,6 +24,7 @@ class Source:
     kind: Kind
     tensor: Tensor
     is_trained: bool = False
+    next: Value | None = None  # of a buffer that the model writes
     group: int | None = None  # its row of the optimizer's hyperparameters
     # The arguments that hold it, side by side along `dim`. Only a fused weight has several.
     parts: dict[str, Value] = field(default_factory=dict)
@@ -45,8 +46,13 @@ class Source:
 class Program:
     inputs: Inputs
     sources: list[Source]
-    results: dict[str, Value]  # the loss, and then NAME.next for each buffer that the model writes
+    results: dict[str, Value]  # the loss comes first
     checkpointed: list[str]
+
+    @property
+    def outputs(self) -> list[Value]:
+        """All that a step must compute."""
+        return [*self.results.values(), *(x.next for x in self.sources if x.next is not None)]
 
     def of_kind(self, *kinds: Kind) -> list[Source]:
         return [source for source in self.sources if source.kind in kinds]

@@ -139,6 +139,10 @@ class _Writer:
             self.written[value] = self.constant(value)
         return self.written[value]
 
+    def update(self, buffer: Value, next: Value) -> None:
+        old, new = self.read(buffer), self.read(next)
+        self.lines.append(f"  ap.update {old.name}, {new.name} : {old.type}, {new.type}")
+
     def compute(self, value: Value) -> _Written:
         self.origin = value.origin or Origin()
         operands, attrs = list(map(self.read, value.operands)), value.attrs
@@ -153,6 +157,8 @@ class _Writer:
 
 
 def _marks(source: Source) -> list[str]:
+    if source.next is not None:
+        return ["ap.buffer"]
     if not source.is_trained:
         return ["ap.batch"] if source.kind is Kind.BATCH else []
     return ["ap.param"] + ([] if source.group is None else [_attribute("ap.group", source.group)])
@@ -167,9 +173,12 @@ def write_program(program: Program, inline_limit: int) -> Text:
             writer.written[part] = writer.argument(
                 name, _type(part.shape, part.dtype), _marks(source)
             )
-    for value in in_order(program.results.values()):
+    for value in in_order(program.outputs):
         if value.operands:
             writer.written[value] = writer.compute(value)
+    for source in program.sources:
+        if source.next is not None:
+            writer.update(source.parts[source.name], source.next)
     results = {name: writer.read(value) for name, value in program.results.items()}
     declared = (f"{x.type} {{{_attribute('ap.name', name)}}}" for name, x in results.items())
     names, types = (

@@ -191,7 +191,8 @@ START_TEST(an_index_is_held_to_its_format) {
       "\"block\": [3], \"shards\": [1, 1]}], ";
   static const char *const rows[][3] = {
       {"\"step\": 3", "\"step\": 4", NULL},
-      {"\"version\": 1", "\"version\": 2", "has version 2, and this autopar reads up to version 1"},
+      {"\"version\": 1", "\"version\": 3", "has version 3, and this autopar reads up to version 2"},
+      {"\"state\"", "\"result\"", "name or type"},
       {"\"step\": 3", "\"step\": -1", "its step"},
       {"autopar-rank", "../autopar-rank", "a shard's entry"},
       {"F32", "F64", "name or type"},
