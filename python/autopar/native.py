@@ -63,6 +63,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ap_session_open": [c_int, c_void_p, POINTER(_SessionConfig), _ERR, _OUT],
     "ap_session_close": [None, c_void_p],
     "ap_session_first_rank": [c_int64, c_void_p],
+    "ap_session_warning": [c_char_p, c_void_p, c_int64],
     "ap_session_feed": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
     "ap_session_fetch_everywhere": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
     "ap_session_step": [c_int, c_void_p, c_double, _ERR, POINTER(c_double)],
@@ -169,13 +170,20 @@ def _close(session: c_void_p, plan: Plan, process: int) -> None:
 
 class Session:
     def __init__(self, plan: Plan, seed: int, timeout: float) -> None:
-        self._plan = plan
+        self._plan, self._warnings_taken = plan, 0
         self._handle = _made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
         self.close = weakref.finalize(self, _close, self._handle, plan, os.getpid())
 
     @property
     def first_rank(self) -> int:
         return int(_call("ap_session_first_rank", self._handle))
+
+    def new_warnings(self) -> list[str]:
+        texts = []
+        while text := _call("ap_session_warning", self._handle, self._warnings_taken):
+            texts.append(text.decode(errors="replace"))
+            self._warnings_taken += 1
+        return texts
 
     def feed(self, role: int, name: str, tensor: Tensor) -> None:
         index, info = self._plan.tensors[role, name]

@@ -137,6 +137,8 @@ class Trainer:
         loss = session.step(optimizer.learning_rate if optimizer else self._plan.learning_rate)
         if optimizer:
             optimizer.count_step()
+        for warning in session.new_warnings():
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return loss
 
     def state_dict(self) -> dict[str, Tensor]:

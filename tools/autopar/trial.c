@@ -93,6 +93,13 @@ static ap_status save_and_listen(trial *t, const command *c, const inputs *in, a
   return news == INPUT_WAS_REWRITTEN ? refuse_rewritten(in, err) : AP_OK;
 }
 
+static void show_new_warnings(trial *t, const command *c) {
+  for (const char *warning; (warning = ap_session_warning(t->session, t->warnings_shown));
+       t->warnings_shown++)
+    if (!c->is_follower && !t->is_reference)
+      fprintf(stderr, "note: %s\n", warning);
+}
+
 static ap_status take_step(trial *t, const command *c, const inputs *in, progress *shown,
                            ap_error *err) {
   progress_begin_step(shown);
@@ -107,6 +114,9 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
   double loss, factor = lr_schedule_factor(&c->lr_schedule, done, shown->last);
   AP_TRY(ap_session_step(t->session, factor * ap_plan_learning_rate(t->plan), err, &loss));
   t->steps_taken++;
+  if (ap_session_warning(t->session, t->warnings_shown))
+    progress_clear(shown);
+  show_new_warnings(t, c);
   if (t->shows_progress)
     progress_show(shown, done + 1, loss, ap_session_skipped(t->session));
   if (t->is_reference)
@@ -122,6 +132,7 @@ ap_status trial_open(trial *t, const command *c, ap_error *err) {
   ap_session_config config = {
       .seed = c->seed, .timeout_seconds = c->timeout_seconds, .ignores_launcher = t->is_reference};
   AP_TRY(ap_session_open(t->plan, &config, err, &t->session));
+  show_new_warnings(t, c);
   return launch_compare_flags(t->session, c, err);
 }
 

@@ -14,8 +14,9 @@ typedef struct trial {
   ap_session *session; /* set by trial_open(); the caller closes it, even on failure */
   bool has_warned;     /* that it is too slow to stop for its launcher */
   int64_t steps_taken;
-  int64_t doubted_step; /* counted from 0: the last that got a save for its batch's sake, or 0 */
-  int64_t signal;       /* one that asked some process to stop, or 0 */
+  int64_t doubted_step;   /* counted from 0: the last that got a save for its batch's sake, or 0 */
+  int64_t signal;         /* one that asked some process to stop, or 0 */
+  int64_t warnings_shown; /* of the session */
 } trial;
 
 /* What rank 0 tells the processes that wait for its check, besides tensors to fetch. */
