@@ -156,7 +156,7 @@ START_TEST(each_step_gets_its_own_batch) {
   ap_error err;
   command c = {.steps = 3, .input = test_path("in.safetensors")};
   ap_plan *plan = elementwise("y[i] * 1000 + x[i]");
-  inputs in;
+  inputs in = {0};
   trial run = {.plan = plan};
   float y[64];
   write_batches(c.input, 2, (int64_t[]){3, 64});
