@@ -267,7 +267,8 @@ static double workspace_bytes(const ap_op *op) {
   double bytes = SLACK + (num_inputs(op) > MASK ? mask_copy_bytes(op) : 0);
   if (!is_backward(op))
     return bytes;
-  bytes += queries * (depth + 8) * sizeof(float); /* dq in f32, and a few numbers for each row */
+  /* dq in f32, which some engines keep a second time, and a few numbers for each row. */
+  bytes += queries * (2 * depth + 8) * sizeof(float);
   if (q->shape[HEADS] > k->shape[HEADS])
     bytes += 2 * keys * depth * sizeof(uint16_t); /* dk and dv for each query head */
   return bytes;

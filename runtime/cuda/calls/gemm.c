@@ -1,148 +1,221 @@
-/* Matrix products through cuBLAS.
- *
- * cuBLAS is column-major, and a row-major matrix read that way is its transpose. So it is asked for
- * result^T = b^T a^T: the operands swap places and keep their transpose flags. */
-#include <cublas_v2.h>
-#include <inttypes.h>
+/* The row for "matmul". A product is prepared by going through its gemms without running them, and
+ * finding a way to do each shape and alignment that occurs. */
+#include <string.h>
 
+#include "base/checked.h"
+#include "runtime/cuda/calls/cublas.h"
 #include "runtime/cuda/device.h"
-#include "runtime/device/product.h"
 
-#define AP_CUBLAS_FUNCTIONS(X)                                                                     \
-  X(cublasCreate)                                                                                  \
-  X(cublasDestroy)                                                                                 \
-  X(cublasGemmStridedBatchedEx)                                                                    \
-  X(cublasGetStatusString)                                                                         \
-  X(cublasSetMathMode)                                                                             \
-  X(cublasSetStream)                                                                               \
-  X(cublasSetWorkspace)
+/* Kernels may give a dim of their grid to a dim of the gemm, so longer ones may find no algorithm.
+ */
+enum { GRID_LIMIT = UINT16_MAX };
 
-#define CUBLAS_SYMBOL(name) {AP_QUOTED(name), offsetof(ap_cublas, name)},
+typedef enum method { WHOLE, BIAS_FIRST, HALVE_M, HALVE_N, HALVE_K, HALVE_BATCH } method;
 
-typedef struct ap_cuda_blas {
-  AP_CUBLAS_FUNCTIONS(AP_FUNCTION_POINTER)
-  cublasHandle_t handles[AP_NUM_STREAMS]; /* streams must not share a workspace */
-  char *workspaces;
-  bool is_open;
-} ap_cublas;
+/* All in which the gemms of one product differ, but for `accumulate`. */
+typedef struct variant {
+  int64_t m, n, k, batch;
+  uint32_t alignments[4]; /* 0 for no bias */
+} variant;
+
+typedef struct way {
+  variant variant;
+  method method;
+  ap_algorithm algorithm; /* for WHOLE */
+} way;
 
 typedef struct prepared_product {
   ap_product product;
   bool allow_tf32;
+  ap_arena *arena; /* while it is being prepared */
+  AP_VEC(way) ways;
 } prepared_product;
-
-static ap_status check(const ap_cublas *cublas, cublasStatus_t result, const char *call,
-                       ap_error *err) {
-  if (result == CUBLAS_STATUS_SUCCESS)
-    return AP_OK;
-  return ap_fail(err, result == CUBLAS_STATUS_ALLOC_FAILED ? AP_NO_MEMORY : AP_FAILED,
-                 "%s failed: %s", call, cublas->cublasGetStatusString(result));
-}
-
-#define CALL(cublas, err, function, ...)                                                           \
-  check((cublas), (cublas)->function(__VA_ARGS__), #function, (err))
-
-/* What cuBLAS's guide recommends. */
-static int64_t workspace_bytes(const ap_gpu *gpu) {
-  return gpu->capability >= 90 ? 32 << 20 : 4 << 20;
-}
-
-static ap_status open_handle(ap_cuda_device *device, ap_stream which, void *workspace,
-                             ap_error *err) {
-  ap_cublas *cublas = device->handles.blas;
-  cublasHandle_t handle;
-  AP_TRY(CALL(cublas, err, cublasCreate, &handle));
-  cublas->handles[which] = handle;
-  /* In this order, because setting the stream forgets the workspace. With a workspace of its own
-   * and atomics off, as they are by default, a handle gives the same bits in every run. */
-  AP_TRY(CALL(cublas, err, cublasSetStream, handle, device->streams[which].handle));
-  AP_TRY(CALL(cublas, err, cublasSetWorkspace, handle, workspace,
-              (size_t)workspace_bytes(device->gpu)));
-  return CALL(cublas, err, cublasSetMathMode, handle,
-              CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
-}
-
-/* The stride of a single row means nothing, yet cuBLAS holds it to the row's length. */
-static int64_t leading_dim(int64_t rows, int64_t columns, bool transposed, int64_t row_stride) {
-  int64_t stored_rows = transposed ? columns : rows, stored_columns = transposed ? rows : columns;
-  return stored_rows == 1 ? stored_columns : row_stride;
-}
-
-static ap_status multiply(ap_device *base, ap_stream stream, void *context, const ap_gemm *gemm,
-                          ap_error *err) {
-  ap_cuda_device *device = (ap_cuda_device *)base;
-  int64_t lda = leading_dim(gemm->m, gemm->k, gemm->transpose_a, gemm->a_row_stride);
-  int64_t ldb = leading_dim(gemm->k, gemm->n, gemm->transpose_b, gemm->b_row_stride);
-  int64_t ldc = leading_dim(gemm->m, gemm->n, false, gemm->result_row_stride);
-  const int64_t sizes[] = {gemm->m, gemm->n, gemm->k, gemm->batch, lda, ldb, ldc};
-  for (int i = 0; i < AP_COUNT(sizes); i++)
-    if (sizes[i] > INT32_MAX)
-      return ap_fail(err, AP_UNAVAILABLE,
-                     "a matrix product has a dim or a row of %" PRId64
-                     " elements on one GPU, and cuBLAS takes at most %d",
-                     sizes[i], INT32_MAX);
-
-  cudaDataType type = gemm->dtype == AP_BF16 ? CUDA_R_16BF : CUDA_R_32F;
-  cublasComputeType_t arithmetic =
-      gemm->dtype == AP_F32 && ((prepared_product *)context)->allow_tf32
-          ? CUBLAS_COMPUTE_32F_FAST_TF32
-          : CUBLAS_COMPUTE_32F;
-  const float alpha = 1, beta = gemm->accumulate ? 1 : 0;
-  AP_TRY(ap_cuda_admit(device, stream, err));
-  return CALL(device->handles.blas, err, cublasGemmStridedBatchedEx,
-              device->handles.blas->handles[stream], gemm->transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N,
-              gemm->transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N, (int)gemm->n, (int)gemm->m,
-              (int)gemm->k, &alpha, gemm->b, type, (int)ldb, gemm->b_batch_stride, gemm->a, type,
-              (int)lda, gemm->a_batch_stride, &beta, gemm->result,
-              gemm->result_dtype == AP_BF16 ? CUDA_R_16BF : CUDA_R_32F, (int)ldc,
-              gemm->result_batch_stride, (int)gemm->batch, arithmetic, CUBLAS_GEMM_DEFAULT);
-}
-
-static ap_status open_blas(ap_cuda_device *device, ap_error *err) {
-  static const ap_symbol symbols[] = {AP_CUBLAS_FUNCTIONS(CUBLAS_SYMBOL)};
-  void *library;
-  if (device->handles.blas && device->handles.blas->is_open)
-    return AP_OK;
-  ap_cuda_close_blas(&device->base);
-  AP_TRY(ap_open_library("cuBLAS", "libcublas", CUBLAS_VER_MAJOR,
-                         "set CUDA_HOME to the CUDA toolkit", err, &library));
-  AP_TRY_NEW(&device->arena, device->handles.blas, 1, err);
-  ap_cublas *cublas = device->handles.blas;
-  AP_TRY(ap_bind_symbols(library, "cuBLAS", symbols, AP_COUNT(symbols), err, cublas));
-  int64_t bytes = workspace_bytes(device->gpu);
-  AP_TRY(ap_cuda_allocate(&device->base, AP_NUM_STREAMS * bytes, err, &cublas->workspaces));
-  for (int i = 0; i < AP_NUM_STREAMS; i++)
-    AP_TRY(open_handle(device, (ap_stream)i, cublas->workspaces + i * bytes, err));
-  cublas->is_open = true;
-  return AP_OK;
-}
 
 void ap_cuda_close_blas(ap_device *base) {
   ap_cuda_device *device = (ap_cuda_device *)base;
-  const ap_cublas *cublas = device->handles.blas;
-  for (int i = 0; cublas && i < AP_NUM_STREAMS && cublas->handles[i]; i++)
-    cublas->cublasDestroy(cublas->handles[i]);
-  if (cublas)
-    ap_cuda_deallocate(base, cublas->workspaces, AP_NUM_STREAMS * workspace_bytes(device->gpu));
+  const ap_cuda_blas *blas = device->handles.blas;
+  if (!blas)
+    return;
+  blas->cublas.cublasLtDestroy(blas->handle);
+  base->table->deallocate(base, blas->workspaces, AP_NUM_STREAMS * blas->workspace_bytes);
   device->handles.blas = NULL;
 }
 
-static ap_status prepare(ap_device *base, const ap_library_call *call, ap_arena *arena,
+static ap_status open_blas(ap_cuda_device *device, ap_error *err) {
+  AP_TRY(ap_cuda_activate(device, err));
+  if (device->handles.blas)
+    return AP_OK;
+  ap_cuda_blas *blas;
+  AP_TRY_NEW(&device->arena, blas, 1, err);
+  AP_TRY(ap_cublas_load(err, &blas->cublas));
+  AP_TRY(AP_CUBLAS_CALL(&blas->cublas, err, cublasLtCreate, &blas->handle));
+  device->handles.blas = blas;
+  blas->workspace_bytes = device->gpu->capability >= 90 ? 32 << 20 : 4 << 20; /* NVIDIA's advice */
+  ap_status status = device->base.table->allocate(
+      &device->base, AP_NUM_STREAMS * blas->workspace_bytes, err, &blas->workspaces);
+  if (status != AP_OK)
+    ap_cuda_close_blas(&device->base);
+  return status;
+}
+
+static variant variant_of(const ap_gemm *g) {
+  return (variant){g->m,
+                   g->n,
+                   g->k,
+                   g->batch,
+                   {ap_alignment_of(g->a), ap_alignment_of(g->b), ap_alignment_of(g->result),
+                    g->bias ? ap_alignment_of(g->bias) : 0}};
+}
+
+static const way *find_way(const prepared_product *p, const ap_gemm *gemm) {
+  variant wanted = variant_of(gemm);
+  for (int64_t i = 0; i < p->ways.count; i++)
+    if (memcmp(&p->ways.items[i].variant, &wanted, sizeof wanted) == 0)
+      return &p->ways.items[i];
+  return NULL;
+}
+
+/* Halves the longest dim if it is longer than `limit`. */
+static method halve_above(const ap_gemm *g, int64_t limit) {
+  int64_t longest = ap_max(ap_max(g->m, g->n), ap_max(g->k, g->batch));
+  return longest <= limit      ? WHOLE
+         : longest == g->batch ? HALVE_BATCH
+         : longest == g->m     ? HALVE_M
+         : longest == g->n     ? HALVE_N
+                               : HALVE_K;
+}
+
+/* cuBLASLt's sizes are 64-bit, but its kernels' are not. Rows that far apart go one at a time. */
+static method fit_32_bits(const ap_gemm *g) {
+  if (g->a_row_stride > INT32_MAX && (g->transpose_a ? g->k : g->m) > 1)
+    return g->transpose_a ? HALVE_K : HALVE_M;
+  if (g->b_row_stride > INT32_MAX && (g->transpose_b ? g->n : g->k) > 1)
+    return g->transpose_b ? HALVE_N : HALVE_K;
+  return g->result_row_stride > INT32_MAX && g->m > 1 ? HALVE_M : halve_above(g, INT32_MAX);
+}
+
+static ap_status add_way(const ap_cuda_blas *blas, prepared_product *p, const ap_gemm *gemm,
+                         ap_error *err) {
+  AP_TRY_PUSH(p->arena, &p->ways, err,
+              (way){.variant = variant_of(gemm), .method = fit_32_bits(gemm)});
+  way *added = &p->ways.items[p->ways.count - 1];
+  if (added->method != WHOLE)
+    return AP_OK;
+  ap_status status = ap_algorithm_choose(blas, gemm, p->allow_tf32, &added->algorithm, err);
+  if (status != AP_UNAVAILABLE)
+    return status;
+  added->method = halve_above(gemm, GRID_LIMIT);
+  if (added->method == WHOLE && gemm->bias)
+    added->method = BIAS_FIRST;
+  return added->method == WHOLE ? status : AP_OK;
+}
+
+/* Returns the second half, which starts as aligned as the first unless the dim is short. */
+static ap_gemm halve(ap_gemm *g, method how) {
+  ap_gemm rest = *g;
+  int64_t *const firsts[] = {&g->m, &g->n, &g->k, &g->batch};
+  int64_t *const rests[] = {&rest.m, &rest.n, &rest.k, &rest.batch};
+  const int64_t a_steps[] = {g->transpose_a ? 1 : g->a_row_stride, 0,
+                             g->transpose_a ? g->a_row_stride : 1, g->a_batch_stride};
+  const int64_t b_steps[] = {0, g->transpose_b ? g->b_row_stride : 1,
+                             g->transpose_b ? 1 : g->b_row_stride, g->b_batch_stride};
+  const int64_t result_steps[] = {g->result_row_stride, 1, 0, g->result_batch_stride};
+  int dim = (int)how - HALVE_M;
+  int64_t half = *firsts[dim] / 2;
+  half = half > AP_BUFFER_ALIGNMENT ? ap_round_up(half, AP_BUFFER_ALIGNMENT) : half;
+  *firsts[dim] = half;
+  *rests[dim] -= half;
+  int64_t bytes = half * ap_dtype_bytes(g->dtype);
+  int64_t result_bytes = half * ap_dtype_bytes(g->result_dtype);
+  rest.a = (const char *)g->a + a_steps[dim] * bytes;
+  rest.b = (const char *)g->b + b_steps[dim] * bytes;
+  rest.result = (char *)g->result + result_steps[dim] * result_bytes;
+  if (g->bias && how == HALVE_N)
+    rest.bias = (const char *)g->bias + result_bytes;
+  if (how == HALVE_K) {
+    rest.accumulate = true;
+    rest.bias = NULL;
+  }
+  return rest;
+}
+
+static ap_status spread_bias(ap_device *device, ap_stream stream, const ap_gemm *g, ap_error *err) {
+  ap_copy copy = {.dtype = g->result_dtype,
+                  .reduces = g->accumulate,
+                  .reduction = AP_SUM,
+                  .rank = 3,
+                  .extents = {g->batch, g->m, g->n},
+                  .source_strides = {0, 0, 1},
+                  .target_strides = {g->result_batch_stride, g->result_row_stride, 1},
+                  .source = g->bias,
+                  .target = g->result};
+  return device->table->copy(device, stream, &copy, err);
+}
+
+/* Runs a gemm or, while the product is being prepared, only sees that it has a way. */
+static ap_status multiply(ap_device *base, ap_stream stream, void *context, const ap_gemm *gemm,
+                          ap_error *err) {
+  ap_cuda_device *device = (ap_cuda_device *)base;
+  const ap_cuda_blas *blas = device->handles.blas;
+  prepared_product *p = context;
+  if (p->arena && !find_way(p, gemm))
+    AP_TRY(add_way(blas, p, gemm, err));
+  const way *found = find_way(p, gemm);
+  if (!found)
+    return ap_fail(err, AP_INVALID, "a product's tensors are not aligned to %d bytes",
+                   AP_BUFFER_ALIGNMENT);
+  ap_gemm part = *gemm;
+  if (found->method == BIAS_FIRST) {
+    AP_TRY(p->arena ? AP_OK : spread_bias(base, stream, gemm, err));
+    part.bias = NULL;
+    part.accumulate = true;
+    return multiply(base, stream, p, &part, err);
+  }
+  if (found->method != WHOLE) {
+    ap_gemm rest = halve(&part, found->method);
+    AP_TRY(multiply(base, stream, p, &part, err));
+    return multiply(base, stream, p, &rest, err);
+  }
+  if (p->arena)
+    return AP_OK;
+  AP_TRY(ap_cuda_admit(device, stream, err));
+  return ap_algorithm_run(blas, &found->algorithm, gemm,
+                          blas->workspaces + stream * blas->workspace_bytes,
+                          device->streams[stream].handle, err);
+}
+
+static void release(ap_device *device, void *prepared) {
+  prepared_product *p = prepared;
+  for (int64_t i = 0; i < p->ways.count; i++)
+    ap_algorithm_release(((ap_cuda_device *)device)->handles.blas, &p->ways.items[i].algorithm);
+}
+
+static ap_status run(ap_device *device, ap_stream stream, void *prepared, void *const *data,
+                     int64_t micro_batch, ap_error *err) {
+  prepared_product *p = prepared;
+  return ap_run_product(device, stream, &p->product, data, micro_batch, multiply, p, err);
+}
+
+static ap_status prepare(ap_device *device, const ap_library_call *call, ap_arena *arena,
                          ap_error *err, void **out_prepared) {
   prepared_product *p;
-  AP_TRY(open_blas((ap_cuda_device *)base, err));
   AP_TRY_NEW(arena, p, 1, err);
   AP_TRY(ap_product_of(call, err, &p->product));
-  p->allow_tf32 = call->allow_tf32;
   *out_prepared = p;
-  return p->product.has_bias ? ap_fail(err, AP_UNAVAILABLE, "cuBLAS adds no bias to a product")
-                             : AP_OK;
+  if (p->product.zeroed_bytes > 0)
+    return AP_OK;
+  AP_TRY(open_blas((ap_cuda_device *)device, err));
+  p->allow_tf32 = call->allow_tf32;
+  p->arena = arena;
+  /* Any address that is aligned like the tensors will do, since nothing reads it. */
+  void *anywhere = ((ap_cuda_device *)device)->handles.blas->workspaces;
+  void *const data[AP_PRODUCT_TENSORS] = {anywhere, anywhere, anywhere, anywhere};
+  ap_status status = run(device, AP_STREAM_COMPUTE, p, data, 0, err);
+  p->arena = NULL;
+  if (status != AP_OK)
+    release(device, p);
+  return status;
 }
 
-static ap_status run(ap_device *base, ap_stream stream, void *prepared, void *const *data,
-                     int64_t micro_batch, ap_error *err) {
-  return ap_run_product(base, stream, &((prepared_product *)prepared)->product, data, micro_batch,
-                        multiply, prepared, err);
-}
-
-const ap_library ap_cuda_matmul = {.name = AP_MATMUL, .prepare = prepare, .run = run};
+const ap_library ap_cuda_matmul = {
+    .name = AP_MATMUL, .prepare = prepare, .run = run, .release = release};

@@ -1,5 +1,9 @@
 #include "runtime/cuda/calls/table.h"
 
-const ap_library *const ap_cuda_libraries[] = {&ap_cuda_matmul, NULL};
+const ap_library *const ap_cuda_libraries[] = {&ap_cuda_matmul, &ap_cuda_attention,
+                                               &ap_cuda_attention_backward, NULL};
 
-void ap_cuda_close_handles(ap_device *device) { ap_cuda_close_blas(device); }
+void ap_cuda_close_handles(ap_device *device) {
+  ap_cuda_close_dnn(device);
+  ap_cuda_close_blas(device);
+}

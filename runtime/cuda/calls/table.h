@@ -7,13 +7,15 @@
 /* Part of a device. Starts as zeros. */
 typedef struct ap_cuda_handles {
   struct ap_cuda_blas *blas;
+  struct ap_cuda_dnn *dnn;
 } ap_cuda_handles;
 
 extern const ap_library *const ap_cuda_libraries[];
-extern const ap_library ap_cuda_matmul;
+extern const ap_library ap_cuda_matmul, ap_cuda_attention, ap_cuda_attention_backward;
 
 /* With the device's context current and its streams drained. */
 void ap_cuda_close_handles(ap_device *device);
-void ap_cuda_close_blas(ap_device *device);
+void ap_cuda_close_blas(ap_device *base);
+void ap_cuda_close_dnn(ap_device *base);
 
 #endif

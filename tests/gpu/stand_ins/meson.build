@@ -1,7 +1,7 @@
 # Never installed. Sanitizers would lose track of the fibers, and plain programs load these too.
 stand_in_options = ['b_sanitize=none']
 cuda_major = cc.get_define('CUDA_VERSION', prefix: '#include <cuda.h>', dependencies: cuda_headers).to_int() / 1000
-cublas_major = cc.get_define('CUBLAS_VER_MAJOR', prefix: '#include <cublas_v2.h>', dependencies: cuda_headers)
+cublas_major = cc.get_define('CUBLAS_VER_MAJOR', prefix: '#include <cublasLt.h>', dependencies: cuda_headers)
 
 fake_driver = shared_library(
   'cuda',
@@ -21,7 +21,7 @@ fake_nvrtc = shared_library(
   override_options: stand_in_options,
 )
 fake_cublas = shared_library(
-  'cublas',
+  'cublasLt',
   'cublas.c',
   soversion: cublas_major,
   include_directories: includes,
@@ -41,5 +41,16 @@ fake_nccl = shared_library(
 )
 
 stand_ins = [fake_driver, fake_nvrtc, fake_cublas, fake_nccl]
+if has_cudnn
+  stand_ins += shared_library(
+    'cudnn',
+    files('cudnn.c', 'cudnn_descriptors.c', 'cudnn_graphs.c', 'cudnn_ops.c'),
+    soversion: cc.get_define('CUDNN_MAJOR', prefix: '#include <cudnn_version.h>', dependencies: cuda_headers),
+    include_directories: includes,
+    link_with: fake_driver,
+    dependencies: [cuda_headers, libm, dependency('openblas', include_type: 'system')],
+    override_options: stand_in_options + ['optimization=2'],
+  )
+endif
 stand_ins_folder = meson.current_build_dir()
 alias_target('stand-ins', stand_ins)

@@ -1,0 +1,247 @@
+/* The device code of attention_masks.h. A warp takes a row, and each lane eight of its columns.
+ * That is far from the tensor cores' speed, but a row that is not extreme costs one load, and one
+ * that is all -infinity or has no gradient little more. */
+typedef long long i64;
+typedef unsigned short bf16;
+#define INLINE static __device__ __forceinline__
+#define ALL_LANES 0xffffffffu
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
+#define FOR_8(i) _Pragma("unroll") for (int i = 0; i < 8; i++)
+#define THREAD ((i64)blockIdx.x * blockDim.x + threadIdx.x)
+#define THREADS ((i64)gridDim.x * blockDim.x)
+#define FOR_THREADS(i, count) for (i64 i = THREAD; i < (count); i += THREADS)
+#define FOR_WARPS(i, count) for (i64 i = THREAD / 32; i < (count); i += THREADS / 32)
+
+/* As ap_attention_slot. */
+enum { Q, K, V, MASK, OUT, LSE, DOUT, DQ, DK, DV, SAFE_MASK, SAFE_LSE, ROW_FACTS, SLOTS };
+
+/* As in attention_masks.c. */
+struct sizes {
+  i64 batch, heads, kv_heads, queries, keys, depth, first_query, causal, mask_elements;
+  i64 strides[DV + 1][4];
+  float scale;
+};
+enum { KEYS_PER_WARP = 16 };
+
+struct call {
+  void *slots[SLOTS];
+  const sizes &n;
+};
+
+struct row {
+  i64 batch, head, index;
+};
+
+struct columns {
+  float at[8];
+};
+
+/* weight = exp(score - top) norm, and dscore = weight (dout v - delta). A norm of 0 marks a row
+ * that has nothing to add. */
+struct alignas(16) row_facts {
+  float top, norm, delta, padding;
+};
+
+/* Below -88, cuDNN's backward pass overflows in the padding of a short tile of keys. */
+INLINE bool is_extreme(float lse) { return lse < -64.0f || lse > 4096.0f; }
+
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE float widen(unsigned bits) { return __uint_as_float(bits << 16); }
+
+INLINE unsigned narrow(float value) {
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE i64 query_rows(const sizes &n) { return n.batch * n.heads * n.queries; }
+
+INLINE row query_row(const sizes &n, i64 i) {
+  return {i / n.queries / n.heads, i / n.queries % n.heads, i % n.queries};
+}
+
+INLINE row key_row(const sizes &n, row query, i64 key) {
+  return {query.batch, query.head / (n.heads / n.kv_heads), key};
+}
+
+INLINE bf16 *start_of(const call &c, int slot, row r) {
+  const i64 *strides = c.n.strides[slot];
+  return (bf16 *)c.slots[slot] + r.batch * strides[0] + r.head * strides[1] + r.index * strides[2];
+}
+
+INLINE columns load(const call &c, int slot, row r) {
+  uint4 pack = {0, 0, 0, 0};
+  if (lane() * 8 < c.n.depth)
+    pack = ((const uint4 *)start_of(c, slot, r))[lane()];
+  const unsigned words[] = {pack.x, pack.y, pack.z, pack.w};
+  columns x;
+  FOR_8(i) x.at[i] = widen(words[i / 2] >> i % 2 * 16);
+  return x;
+}
+
+INLINE void store(const call &c, int slot, row r, const columns &x, float factor) {
+  unsigned words[4] = {};
+  FOR_8(i) words[i / 2] |= narrow(x.at[i] * factor) << i % 2 * 16;
+  if (lane() * 8 < c.n.depth)
+    ((uint4 *)start_of(c, slot, r))[lane()] = uint4{words[0], words[1], words[2], words[3]};
+}
+
+/* sum = sum * kept + x * weight */
+INLINE void add_to(columns &sum, float kept, const columns &x, float weight) {
+  FOR_8(i) sum.at[i] = fmaf(x.at[i], weight, sum.at[i] * kept);
+}
+
+/* The same bits in every lane, and in every kernel. */
+INLINE float dot(const columns &x, const columns &y) {
+  float sum = 0.0f;
+  FOR_8(i) sum = fmaf(x.at[i], y.at[i], sum);
+  for (int flipped = 16; flipped > 0; flipped /= 2)
+    sum += __shfl_xor_sync(ALL_LANES, sum, flipped);
+  return sum;
+}
+
+INLINE float mask_of(const call &c, row query, i64 key) {
+  if (key >= c.n.keys || (c.n.causal && key > c.n.first_query + query.index))
+    return MINUS_INFINITY;
+  return widen(start_of(c, MASK, query)[key * c.n.strides[MASK][3]]);
+}
+
+/* Calls visit(index, mask) for those of `first` to `first` + 31 that are not hidden. Each lane
+ * brings the mask of one. */
+template <typename Visit> INLINE void for_visible(i64 first, float mask, Visit visit) {
+  for (unsigned rest = __ballot_sync(ALL_LANES, mask != MINUS_INFINITY); rest; rest &= rest - 1)
+    visit(first + __ffs(rest) - 1, __shfl_sync(ALL_LANES, mask, __ffs(rest) - 1));
+}
+
+struct softmax {
+  float top, total;
+};
+
+/* Calls add(key, kept, weight) for each visible key: its weight against the largest score so far,
+ * and what the earlier weights must be multiplied by. */
+template <typename Add> INLINE softmax weigh_keys(const call &c, row query, Add add) {
+  const columns q = load(c, Q, query);
+  const i64 past = c.n.first_query + query.index + 1;
+  const i64 end = c.n.causal && past < c.n.keys ? past : c.n.keys;
+  softmax s = {MINUS_INFINITY, 0.0f};
+  for (i64 first = 0; first < end; first += 32)
+    for_visible(first, mask_of(c, query, first + lane()), [&](i64 index, float mask) {
+      const row key = key_row(c.n, query, index);
+      const float score = fmaf(dot(q, load(c, K, key)), c.n.scale, mask);
+      const float top = fmaxf(s.top, score), kept = expf(s.top - top), weight = expf(score - top);
+      s = {top, fmaf(s.total, kept, weight)};
+      add(key, kept, weight);
+    });
+  return s;
+}
+
+INLINE float inverse(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
+
+INLINE void make_safe(const call &c) {
+  const unsigned limit = 0x4980u /* 2^20 */, infinity = 0x7f80u, sign = 0x8000u;
+  FOR_THREADS(i, c.n.mask_elements) {
+    const unsigned bits = ((const bf16 *)c.slots[MASK])[c.n.strides[MASK][3] ? i : i / c.n.keys];
+    const bool is_large = (bits & ~sign) > limit && (bits & ~sign) <= infinity;
+    ((bf16 *)c.slots[SAFE_MASK])[i] = is_large ? (bits & sign) | limit : bits;
+  }
+  FOR_THREADS(i, c.slots[SAFE_LSE] ? query_rows(c.n) : 0) {
+    const float lse = ((const float *)c.slots[LSE])[i];
+    ((float *)c.slots[SAFE_LSE])[i] = is_extreme(lse) ? 1e30f : lse;
+  }
+}
+
+INLINE void redo_out(const call &c) {
+  float *lse = (float *)c.slots[LSE];
+  FOR_WARPS(i, query_rows(c.n)) {
+    if (!is_extreme(lse[i]))
+      continue;
+    const row query = query_row(c.n, i);
+    columns out = {};
+    const softmax s = weigh_keys(c, query, [&](row key, float kept, float weight) {
+      add_to(out, kept, load(c, V, key), weight);
+    });
+    store(c, OUT, query, out, inverse(s.total));
+    __syncwarp();
+    if (lane() == 0)
+      lse[i] = s.top + logf(s.total);
+  }
+}
+
+INLINE bool is_zero(const columns &x) {
+  bool has_any = false;
+  FOR_8(i) has_any |= x.at[i] != 0.0f;
+  return __ballot_sync(ALL_LANES, has_any) == 0;
+}
+
+INLINE row_facts redo_dq_row(const call &c, row query) {
+  const columns dout = load(c, DOUT, query);
+  if (is_zero(dout))
+    return {};
+  const float delta = dot(dout, load(c, OUT, query));
+  columns dq = {};
+  const softmax s = weigh_keys(c, query, [&](row key, float kept, float weight) {
+    add_to(dq, kept, load(c, K, key), weight * (dot(dout, load(c, V, key)) - delta));
+  });
+  store(c, DQ, query, dq, inverse(s.total) * c.n.scale);
+  return {s.top, inverse(s.total), delta};
+}
+
+INLINE void redo_dq(const call &c) {
+  FOR_WARPS(i, query_rows(c.n)) {
+    const float lse = ((const float *)c.slots[LSE])[i];
+    row_facts facts = {};
+    if (is_extreme(lse) && lse != MINUS_INFINITY)
+      facts = redo_dq_row(c, query_row(c.n, i));
+    if (lane() == 0)
+      ((row_facts *)c.slots[ROW_FACTS])[i] = facts;
+  }
+}
+
+/* The rows that read a key/value head follow each other. Those with something to add lie between
+ * `first` and `end`. */
+struct readers {
+  i64 first, end;
+};
+
+INLINE readers find_readers(const call &c, i64 kv_plane) {
+  const row_facts *facts = (const row_facts *)c.slots[ROW_FACTS];
+  const i64 count = c.n.heads / c.n.kv_heads * c.n.queries, end = (kv_plane + 1) * count;
+  readers found = {end, 0};
+  for (i64 first = end - count; first < end; first += 32)
+    if (__ballot_sync(ALL_LANES, first + lane() < end && facts[first + lane()].norm != 0.0f))
+      found = {first < found.first ? first : found.first, first + 32 < end ? first + 32 : end};
+  return found;
+}
+
+INLINE void add_to_key(const call &c, row key, readers rows) {
+  const row_facts *all_facts = (const row_facts *)c.slots[ROW_FACTS];
+  const columns k = load(c, K, key), v = load(c, V, key);
+  columns dk = load(c, DK, key), dv = load(c, DV, key);
+  for (i64 first = rows.first; first < rows.end; first += 32) {
+    const i64 own = first + lane();
+    const bool adds = own < rows.end && all_facts[own].norm != 0.0f;
+    const float own_mask = adds ? mask_of(c, query_row(c.n, own), key.index) : MINUS_INFINITY;
+    for_visible(first, own_mask, [&](i64 i, float mask) {
+      const row query = query_row(c.n, i);
+      const row_facts facts = all_facts[i];
+      const columns q = load(c, Q, query), dout = load(c, DOUT, query);
+      const float weight = expf(fmaf(dot(q, k), c.n.scale, mask) - facts.top) * facts.norm;
+      add_to(dv, 1.0f, dout, weight);
+      add_to(dk, 1.0f, q, weight * (dot(dout, v) - facts.delta) * c.n.scale);
+    });
+  }
+  store(c, DK, key, dk, 1.0f);
+  store(c, DV, key, dv, 1.0f);
+}
+
+/* A warp takes several keys, so that looking for readers costs little beside cuDNN's own work. */
+INLINE void add_dk_dv(const call &c) {
+  const i64 runs = (c.n.keys + KEYS_PER_WARP - 1) / KEYS_PER_WARP;
+  FOR_WARPS(i, c.n.batch * c.n.kv_heads * runs) {
+    const i64 plane = i / runs, first = i % runs * KEYS_PER_WARP;
+    const readers rows = find_readers(c, plane);
+    if (rows.first >= rows.end)
+      continue;
+    for (i64 key = first; key < first + KEYS_PER_WARP && key < c.n.keys; key++)
+      add_to_key(c, {plane / c.n.kv_heads, plane % c.n.kv_heads, key}, rows);
+  }
+}

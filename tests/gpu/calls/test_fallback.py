@@ -1,0 +1,64 @@
+"""Attention through the command on the stand-ins: cuDNN, its fallback, and the two mixed."""
+
+import json
+
+import numpy as np
+import pytest
+from harness import Autopar, Run, assert_close, assert_same_bits, each_rank, load, save
+from padded import PROGRAM, SPLITS, TRAIN
+
+TOLERANCE = 0.01  # two roundings to bf16
+
+
+def train(folder, *flags, hidden=-1e9):
+    """The first sequence is all padding, the second has some, and the third none."""
+    random = np.random.default_rng(0)
+    heads = {"q": 4, "k": 2, "v": 2, "weights": 4}
+    inputs = {name: random.normal(size=(3, 21, count, 16)) for name, count in heads.items()}
+    is_padding = np.arange(21) < np.array([21, 8, 0]).reshape(3, 1, 1, 1)
+    inputs["mask"] = np.where(is_padding, hidden, 0)
+    output = folder / "output"
+    _, messages = Autopar(folder).succeed(
+        *("run", PROGRAM, *TRAIN, *flags, "--grads", "--output", output),
+        *("--input", save(folder / "input", inputs), "--report", folder / "report"),
+    )
+    tensors = load(output)
+    del tensors["loss"]  # a sum that nearly cancels
+    return Run(tensors, json.loads((folder / "report").read_text()), messages)
+
+
+def attention_calls(run):
+    return {calls["attention"] for calls in each_rank(run.report, "library_calls")}
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("hidden", [-np.inf, -1e9])
+def test_cudnn_agrees_with_the_cpu(tmp_path, split, hidden):
+    found = train(tmp_path, "--target=cuda", *SPLITS[split], hidden=hidden)
+    assert attention_calls(found) == {2}
+    assert "cuDNN" not in found.messages
+    assert_close(found.tensors, train(tmp_path, hidden=hidden).tensors, TOLERANCE)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, -1e9])
+def test_the_generated_backward_pass_follows_cudnns_forward_pass(tmp_path, hidden):
+    flags = ["--target=cuda", "--deterministic"]
+    found = train(tmp_path, *flags, hidden=hidden)
+    assert attention_calls(found) == {1}
+    assert_close(found.tensors, train(tmp_path, hidden=hidden).tensors, TOLERANCE)
+    assert_same_bits(train(tmp_path, *flags, hidden=hidden).tensors, found.tensors)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "note"),
+    [
+        ("AUTOPAR_CUDNN", "/no/libcudnn.so.9", "found no cuDNN"),
+        ("FAKE_CUDNN_VERSION", "91000", "found cuDNN 9.10.0"),
+        ("FAKE_CUDNN_VERSION", "91400", "the backward pass of cuDNN 9.14.0"),
+    ],
+)
+def test_a_missing_or_old_cudnn_gets_one_note(tmp_path, monkeypatch, variable, value, note):
+    monkeypatch.setenv(variable, value)
+    found = train(tmp_path, "--target=cuda", *SPLITS["uneven-batch"])
+    assert found.messages.count(note) == 1, found.messages
+    assert_close(found.tensors, train(tmp_path).tensors, TOLERANCE)

@@ -1,0 +1,86 @@
+"""The real cuDNN compiles our graphs, with no device. $AUTOPAR_REAL_CUDNN is real_cudnn.c."""
+
+import os
+import subprocess
+
+import pytest
+from harness import Autopar
+from llama import DP, TP, Llama
+from padded import PROGRAM, SPLITS, TRAIN
+
+CAPABILITIES = [80, 90, 100]
+# Every layer makes the same calls, so one stands for all.
+LLAMA_8B = Llama(1, 4096, 14336, 32, 8, 128256, seq=8192, batch=32)
+LLAMA_70B = Llama(1, 8192, 28672, 64, 8, 128256, seq=8192, batch=32)
+DATA_PARALLEL = ["--mesh=dp=8", *DP, "--zero=3", "--micro-batches=4"]
+
+
+def tensor_parallel(ranks):
+    return [f"--mesh=dp=2,tp={ranks}", *DP, *TP, "--sequence-parallel=tp", "--micro-batches=8"]
+
+
+# With the batch, the heads and the key/value heads of a call.
+LLAMAS = [
+    (LLAMA_8B, DATA_PARALLEL, "batch=1 heads=32/8"),
+    (LLAMA_8B, tensor_parallel(4), "batch=2 heads=8/2"),
+    (LLAMA_70B, DATA_PARALLEL, "batch=1 heads=64/8"),
+    (LLAMA_70B, tensor_parallel(8), "batch=2 heads=8/1"),
+    (Llama(), ["--mesh=dp=2,tp=2", *DP, *TP], "batch=4 heads=2/1"),
+]
+
+
+def compile_graphs(capability, *plans):
+    command = [os.environ["AUTOPAR_REAL_CUDNN"], str(capability), *plans]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+
+
+def compiled(capability, *plans):
+    done = compile_graphs(capability, *plans)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def write_plan(autopar, name, program, *flags):
+    autopar.succeed("compile", program, *TRAIN, "--target=cuda", *flags, "-o", name)
+    return autopar.folder / name
+
+
+@pytest.fixture(scope="module")
+def autopar(tmp_path_factory):
+    return Autopar(tmp_path_factory.mktemp("plans"))
+
+
+@pytest.fixture(scope="module")
+def llama_plans(autopar):
+    return [
+        write_plan(autopar, f"llama{i}", model.write(autopar), *flags)
+        for i, (model, flags, _) in enumerate(LLAMAS)
+    ]
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_cases_of_the_unit_tests(capability):
+    lines = compiled(capability)
+    assert "compiled forward" in lines and "compiled backward" in lines
+    assert f"mask kernels for sm_{capability}" in lines
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_llamas(llama_plans, capability):
+    lines = compiled(capability, *llama_plans)
+    for model, _, block in LLAMAS:
+        sizes = f"queries={model.seq} keys={model.seq} depth={model.hidden // model.heads}"
+        for direction in ("forward", "backward"):
+            assert f"compiled {direction} {block} {sizes}" in lines
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_program_with_padding(autopar, capability):
+    plans = [write_plan(autopar, name, PROGRAM, *flags) for name, flags in SPLITS.items()]
+    assert compiled(capability, *plans).count("compiled backward") >= len(plans)
+
+
+def test_a_graph_that_cudnn_refuses_fails_the_check(llama_plans):
+    done = compile_graphs(990, llama_plans[-1])
+    assert done.returncode == 1
+    assert "refused forward" in done.stdout and "on sm_990" in done.stderr

@@ -1,0 +1,42 @@
+/* A graph that the cuDNN stand-in was given, as plain values, so that queued work can hold a copy.
+ */
+#ifndef AP_TESTS_GPU_STAND_INS_CUDNN_OPS_H
+#define AP_TESTS_GPU_STAND_INS_CUDNN_OPS_H
+
+#include <cudnn_graph.h>
+
+#include "tests/gpu/stand_ins/fake_gpu.h"
+
+enum { FAKE_RANK = 4, FAKE_MAX_OPS = 40, FAKE_MAX_TENSORS = 64, FAKE_NO_TENSOR = -1 };
+
+typedef struct fake_tensor {
+  int64_t id, alignment, dims[FAKE_RANK], strides[FAKE_RANK];
+  cudnnDataType_t type;
+  bool is_virtual, is_by_value, is_written;
+  /* Set when the graph is run. */
+  void *data;
+  float value;
+} fake_tensor;
+
+typedef struct fake_op {
+  cudnnBackendDescriptorType_t kind;
+  int mode; /* of a pointwise op or a reduction */
+  int64_t axis;
+  int operands[3], result;
+} fake_op;
+
+typedef struct fake_op_graph {
+  int num_ops, num_tensors;
+  fake_op ops[FAKE_MAX_OPS];
+  fake_tensor tensors[FAKE_MAX_TENSORS];
+} fake_op_graph;
+
+/* From its first element to past its last. */
+int64_t fake_tensor_span(const fake_tensor *tensor);
+
+/* Whether the op is modelled and its tensors fit each other. Complains if not. */
+bool fake_op_is_valid(const fake_op_graph *graph, const fake_op *op);
+/* Evaluates the ops in order, in f32, and rounds each result to its type. */
+void fake_evaluate(const fake_op_graph *graph);
+
+#endif
