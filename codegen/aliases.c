@@ -5,6 +5,9 @@
  * operands of a concat that are runs of its result are made there. */
 #include "codegen/schedule.h"
 
+/* A smaller slice is copied, rather than keep all of its operand alive. */
+enum { MOST_PARTS = 16 };
+
 static bool keeps_last_dim(const ap_value *value) {
   if (!value->op || !value->op->def->permutes)
     return false;
@@ -55,6 +58,78 @@ ap_strided_value ap_strided_value_of(const ap_schedule *s, const ap_value *value
   return found;
 }
 
+/* Where index `start` of a dim begins in the block of `whole`, if a range of that dim is one
+ * aligned run of bytes, at the same place on every rank. Otherwise -1. */
+static int64_t run_offset(const ap_type *whole, int dim, int64_t start) {
+  int64_t offset = start * ap_dtype_bytes(whole->dtype);
+  for (int i = 0; i < whole->rank; i++) {
+    int64_t parts = ap_mesh_parts(whole->layout.mesh, whole->layout.dims[i]);
+    if (i < dim    ? ap_type_block_extent(whole, i) != 1
+        : i == dim ? parts != 1
+                   : whole->shape[i] % parts != 0)
+      return -1;
+    offset *= i > dim ? ap_type_block_extent(whole, i) : 1;
+  }
+  return offset % AP_BUFFER_ALIGNMENT == 0 ? offset : -1;
+}
+
+static const ap_value *before_reshapes(const ap_schedule *s, const ap_value *value) {
+  while (value->op && value->op->def->form == AP_FORM_RESHAPE)
+    value = ap_operand_value(s, value->op, 0);
+  return value;
+}
+
+static void choose_slice(ap_schedule *s, const ap_op *op) {
+  ap_value *whole = ap_operand_value(s, op, 0), *part = ap_result_value(s, op, 0);
+  const ap_value *source = before_reshapes(s, whole);
+  int dim = 0, cut_dims = 0;
+  for (int i = 0; i < part->type->rank; i++)
+    if (part->type->shape[i] != whole->type->shape[i]) {
+      dim = i;
+      cut_dims++;
+    }
+  /* An argument may be updated before the slice is read. */
+  if (cut_dims != 1 || !part->in_memory || !source->in_memory || !source->op ||
+      source->transposed || part->type->shape[dim] * MOST_PARTS < whole->type->shape[dim])
+    return;
+  int64_t offset = run_offset(whole->type, dim, ap_attr_of(op, "starts")->dims.at[dim]);
+  if (offset < 0)
+    return;
+  ap_put_in_memory(s, whole);
+  part->part_of = whole;
+  part->offset = offset;
+  part->needs_no_stage = true;
+}
+
+static bool can_be_made_in(const ap_op *concat, const ap_value *part) {
+  ap_job_key job = ap_job_of(concat->handle);
+  ap_op_form form = part->op ? part->op->def->form : AP_FORM_MARKER;
+  return (form == AP_FORM_CONTRACT || form == AP_FORM_COLLECTIVE) && !part->part_of &&
+         ap_type_elements(part->type) > 0 && ap_is_in_job(part->op->handle, &job);
+}
+
+static void choose_concat(ap_schedule *s, const ap_op *op) {
+  ap_value *whole = ap_result_value(s, op, 0);
+  int dim = (int)ap_attr_of(op, "dim")->number, placed = 0;
+  for (int64_t start = 0; placed < op->num_operands; placed++) {
+    ap_value *part = ap_operand_value(s, op, placed);
+    int64_t offset = run_offset(whole->type, dim, start);
+    if (offset < 0 || !can_be_made_in(op, part))
+      break;
+    part->part_of = whole;
+    part->offset = offset;
+    start += part->type->shape[dim];
+  }
+  if (placed == op->num_operands) {
+    whole->is_stored = whole->in_memory = whole->needs_no_stage = true;
+    return;
+  }
+  for (int i = 0; i < placed; i++) {
+    ap_operand_value(s, op, i)->part_of = NULL;
+    ap_operand_value(s, op, i)->offset = 0;
+  }
+}
+
 void ap_choose_aliases(ap_schedule *s) {
   for (const ap_op *op = s->ops; op < s->ops + s->num_ops; op++)
     for (int i = 0; i < op->num_operands; i++)
@@ -63,4 +138,8 @@ void ap_choose_aliases(ap_schedule *s) {
   for (const ap_op *op = s->ops; op < s->ops + s->num_ops; op++)
     if (op->def->permutes && keeps_last_dim(ap_result_value(s, op, 0)))
       choose_strided_result(s, ap_result_value(s, op, 0));
+    else if (op->def->slices)
+      choose_slice(s, op);
+    else if (op->def->joins)
+      choose_concat(s, op);
 }

@@ -1,11 +1,14 @@
 /* A tensor is live from the write that makes it to its last use. Buffers at one offset that are
  * used together, such as a reshape and its operand, hold one tensor. A plan does not say which
  * writes add to a tensor; they are taken to be those that follow a write to the same buffer, or a
- * read of it in the same job, except for the buffer's very first. */
+ * read of it in the same job, except for the buffer's very first when that does not accumulate. */
 #include "runtime/explain/memory.h"
+
+#include <string.h>
 
 #include "base/checked.h"
 #include "base/map.h"
+#include "runtime/plan/calls.h"
 #include "runtime/plan/query.h"
 
 /* A longer step is sampled. */
@@ -38,6 +41,15 @@ static int64_t slots_of(const ap_plan_program *program, const ap_buffer *buffer)
              : 1;
 }
 
+static bool accumulates(const ap_instruction *instruction) {
+  for (int i = 0; i < instruction->num_cuts; i++)
+    if (instruction->cuts[i].size == AP_MICRO_BATCH_CUT)
+      return true;
+  return instruction->opcode == AP_OP_CALL && strcmp(instruction->name, AP_MATMUL) == 0 &&
+         instruction->numbers.count > AP_MATMUL_ACCUMULATES &&
+         instruction->numbers.items[AP_MATMUL_ACCUMULATES] != 0;
+}
+
 static void use(const tracker *t, int64_t job, const ap_instruction *instruction, int operand,
                 int64_t number) {
   int64_t buffer = instruction->buffers[operand], bytes = t->program->buffers[buffer].bytes;
@@ -49,7 +61,7 @@ static void use(const tracker *t, int64_t job, const ap_instruction *instruction
     t->first_uses[buffer] = instruction;
   bool reads = operand < instruction->num_read;
   bool adds = l->buffer == buffer && (!l->was_read || l->job == job) &&
-              t->first_uses[buffer] != instruction;
+              (t->first_uses[buffer] != instruction || accumulates(instruction));
   if (!reads && !adds && l->last != number)
     end_life(t, l);
   l->buffer = buffer;

@@ -117,14 +117,24 @@ def test_a_weight_of_three_stages_stays_one_weight(autopar, schedule):
     assert len({run.tensors[f"out{1 + stage}"].tobytes() for stage in range(3)}) == 1
 
 
-def test_a_plan_does_not_grow_with_dp(autopar):
-    def plan_bytes(dp):
-        plan = autopar.folder / "plan"
-        autopar.succeed(
-            *("compile", Llama(layers=4, batch=4 * dp).write(autopar), "-o", plan),
-            *(f"--mesh=pp=4,dp={dp},tp=2", *DP, *TP, "--pipeline-axis=pp", "--micro-batches=4"),
-            *("--optimizer=adamw", "--zero=1", "--zero-axis=dp"),
-        )
-        return plan.stat().st_size
+def plan_bytes(autopar, dp, micro_batches, *flags):
+    """The weights are wide enough to split evenly, since ragged blocks need kernels of their own."""
+    sizes = {"hidden": 2048, "ffn": 4096, "vocab": 1024, "heads": 16}
+    model = Llama(layers=8, batch=dp * micro_batches, **sizes)
+    plan = autopar.folder / "plan"
+    autopar.succeed(
+        *("compile", model.write(autopar), "-o", plan, f"--micro-batches={micro_batches}", *flags),
+        *(f"--mesh=pp=4,dp={dp},tp=2", *DP, *TP, "--pipeline-axis=pp"),
+        *("--optimizer=adamw", "--zero=1", "--zero-axis=dp"),
+    )
+    return plan.stat().st_size
 
-    assert plan_bytes(512) < 1.05 * plan_bytes(2)
+
+def test_a_plan_does_not_grow_with_dp(autopar):
+    assert plan_bytes(autopar, 512, 4) < 1.05 * plan_bytes(autopar, 2, 4)
+
+
+@pytest.mark.parametrize("schedule", ["fthenb", "1f1b", "zb", "vpp --chunks 2"])
+def test_a_plan_does_not_grow_with_its_micro_batches(autopar, schedule):
+    flags = ("--schedule", *schedule.split())
+    assert plan_bytes(autopar, 2, 2048, *flags) < 1.05 * plan_bytes(autopar, 2, 16, *flags)
