@@ -154,14 +154,28 @@ static bool measure(const ap_schedule *s, ap_value *value) {
   return fits && value->num_ops <= MAX_FUSED_OPS;
 }
 
-/* Computing it again reads no more than loading it would. */
+/* Stored, it is written once, and all users but the one that makes it read it. Its leaves may be
+ * kept for a later job only if they are no larger. */
+static bool moves_less_unstored(const ap_value *value, double leaf_bytes) {
+  double bytes = (double)ap_type_block_bytes(value->type), users = (double)value->num_users;
+  ap_job_key job = ap_job_of(value->op->handle);
+  return leaf_bytes <= bytes ||
+         (ap_is_in_job(value->last_user->handle, &job) && (users - 1) * leaf_bytes < users * bytes);
+}
+
 static bool is_cheap_to_repeat(const ap_value *value) {
   int large = 0;
-  for (int i = 0; i < value->num_leaves; i++)
-    large +=
-        ap_type_block_elements(value->leaves[i]->type) > ap_type_block_elements(value->type) / 2;
-  return value->arithmetic == 0 || (large <= 1 && value->arithmetic <= MAX_REPEATED_ARITHMETIC &&
-                                    !value->op->def->stored_operands);
+  double bytes = 0;
+  for (int i = 0; i < value->num_leaves; i++) {
+    const ap_type *leaf = value->leaves[i]->type;
+    if (ap_type_block_elements(leaf) > ap_type_block_elements(value->type) / 2) {
+      large++;
+      bytes += (double)ap_type_block_bytes(leaf);
+    }
+  }
+  return value->arithmetic == 0 ||
+         ((large <= 1 || moves_less_unstored(value, bytes)) &&
+          value->arithmetic <= MAX_REPEATED_ARITHMETIC && !value->op->def->stored_operands);
 }
 
 static void decide(const ap_schedule *s, const ap_op *op) {
