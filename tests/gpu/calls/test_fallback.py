@@ -62,3 +62,11 @@ def test_a_missing_or_old_cudnn_gets_one_note(tmp_path, monkeypatch, variable, v
     found = train(tmp_path, "--target=cuda", *SPLITS["uneven-batch"])
     assert found.messages.count(note) == 1, found.messages
     assert_close(found.tensors, train(tmp_path).tensors, TOLERANCE)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_generated_kernels_take_the_calls_arguments(tmp_path, monkeypatch, split):
+    monkeypatch.setenv("FAKE_CUDNN_ENGINES", "0")
+    found = train(tmp_path, "--target=cuda", *SPLITS[split])
+    assert attention_calls(found) == {0}
+    assert_close(found.tensors, train(tmp_path).tensors, TOLERANCE)
