@@ -181,6 +181,8 @@ static ap_status add_call(ap_schedule *s, const tensor_list *tensors,
                                                        request->num_numbers, sizeof(int64_t))};
   if (!call->spec || !call->numbers.items)
     return ap_out_of_memory(s->err);
+  if (request->workspace_bytes > 0 && fallback->count > 0 && fallback->scratch_bytes == 0)
+    return ap_fail(s->err, AP_FAILED, "the kernels of '%s' do not take its workspace", call->name);
   AP_TRY(add_scratch(s, &action, ap_max(request->workspace_bytes, fallback->scratch_bytes)));
   AP_TRY(name_kernels(s, &action, fallback->kernels, fallback->count));
   AP_TRY_PUSH(s->arena, &s->actions, s->err, action);

@@ -168,6 +168,8 @@ static ap_status attention(const ap_attention *a, ap_arena *arena, ap_error *err
   ap_kernel_buffer room[AP_MAX_TEMPLATE_BUFFERS];
   ap_writer w = ap_writer_start(&idiom, ap_attention_signature(a, room), arena, out);
   if (!a->backward) {
+    /* As the fallback of a library call, it is given that call's workspace. */
+    out->scratch_bytes = a->dtype == AP_BF16 && !a->has_dropout;
     write_attention(&w, a, OUT);
     return ap_writer_finish(&w, err);
   }
