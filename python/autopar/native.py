@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import dlpack
 from .errors import Error
 
 MAX_DIMS = 12
@@ -66,6 +67,9 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ap_session_warning": [c_char_p, c_void_p, c_int64],
     "ap_session_feed": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
     "ap_session_fetch_everywhere": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
+    "ap_session_feed_dlpack": [c_int, c_void_p, c_int64, c_void_p, _ERR],
+    "ap_session_fetch_dlpack": [c_int, c_void_p, c_int64, c_void_p, _ERR],
+    "ap_session_agree": [c_int, c_void_p, c_int64, _ERR, POINTER(c_int64)],
     "ap_session_step": [c_int, c_void_p, c_double, _ERR, POINTER(c_double)],
     "ap_session_report": [c_int, c_void_p, c_int64, c_double, _ERR, _OUT],
     "ap_session_save": [c_int, c_void_p, c_char_p, _ERR],
@@ -133,7 +137,8 @@ def option_names() -> list[str]:
 
 class Plan:
     def __init__(self, source: str, name: str, settings: Iterable[tuple[str, str]]) -> None:
-        self.name = name
+        settings = list(settings)
+        self.name, self.is_for_gpus = name, ("target", "cuda") in settings
         options, text = _made_by("ap_options_create"), source.encode()
         try:
             for option, value in settings:
@@ -173,6 +178,13 @@ class Session:
         self._plan, self._warnings_taken = plan, 0
         self._handle = _made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
         self.close = weakref.finalize(self, _close, self._handle, plan, os.getpid())
+        self._is_one_process = self.agree(self.first_rank) == 0
+
+    def agree(self, own: int) -> int:
+        """The largest of all the processes' numbers."""
+        largest = c_int64()
+        _call("ap_session_agree", self._handle, own, byref(largest))
+        return largest.value
 
     @property
     def first_rank(self) -> int:
@@ -187,14 +199,28 @@ class Session:
 
     def feed(self, role: int, name: str, tensor: Tensor) -> None:
         index, info = self._plan.tensors[role, name]
-        dense = tensor.detach().to("cpu", DTYPES[info.dtype]).resolve_neg().contiguous()
-        _call("ap_session_feed", self._handle, index, dense.data_ptr(), dense.nbytes)
+        stays = tensor.is_cuda and self._plan.is_for_gpus
+        dense = tensor.detach().to(tensor.device if stays else "cpu", DTYPES[info.dtype])
+        dense = dense.resolve_neg().contiguous()
+        if not stays:
+            _call("ap_session_feed", self._handle, index, dense.data_ptr(), dense.nbytes)
+            return
+        with dlpack.lent(dense) as buffer:
+            _call("ap_session_feed_dlpack", self._handle, index, buffer)
 
-    def fetch(self, role: int, name: str) -> Tensor:
+    def fetch(self, role: int, name: str, device: torch.device | str = "cpu") -> Tensor:
+        """Under a launcher it passes through the host, so that every process gets it."""
         index, info = self._plan.tensors[role, name]
-        tensor = torch.empty(info.shape[: info.rank], dtype=DTYPES[info.dtype], device="cpu")
+        stays = torch.device(device).type == "cuda" and self._plan.is_for_gpus
+        stays = stays and self._is_one_process
+        shape, dtype = info.shape[: info.rank], DTYPES[info.dtype]
+        tensor = torch.empty(shape, dtype=dtype, device=device if stays else "cpu")
+        if stays:
+            with dlpack.lent(tensor) as buffer:
+                _call("ap_session_fetch_dlpack", self._handle, index, buffer)
+            return tensor
         _call("ap_session_fetch_everywhere", self._handle, index, tensor.data_ptr(), tensor.nbytes)
-        return tensor
+        return tensor.to(device)
 
     def step(self, learning_rate: float) -> float:
         loss = c_double()
