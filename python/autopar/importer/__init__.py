@@ -1,6 +1,6 @@
 """From a PyTorch model to an autopar program."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -109,7 +109,10 @@ def _stored_in(buffer: Source, value: Value) -> Value:
     return stored
 
 
-def import_model(model: nn.Module, example: Mapping[str, Any]) -> Program:
+def import_model(
+    model: nn.Module, example: Mapping[str, Any], kept: Collection[str] = ()
+) -> Program:
+    """`kept` names buffers that become arguments although the model does not write them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
     inputs = Inputs(example)
@@ -117,7 +120,7 @@ def import_model(model: nn.Module, example: Mapping[str, Any]) -> Program:
     captured = capture(model, inputs)
     exported = captured.program
     loss_node, written = _outputs(exported, model)
-    held = _model_sources(model, set(written))
+    held = _model_sources(model, {*written, *kept})
     values = _placeholders(exported, given, held)
     with plain_torch():
         loss, *buffers = lower_graph(captured, values, [loss_node, *written.values()])
