@@ -11,7 +11,7 @@ e2e_settings = {
 
 foreach topic : [
   'checkpoints', 'dropout', 'explain', 'files', 'gradients', 'llama', 'lost_work', 'memory',
-  'optimizers', 'pipeline', 'pitfalls', 'property', 'refusals',
+  'optimizers', 'overlap', 'pipeline', 'pitfalls', 'property', 'refusals',
   'benchmark', 'kernel_cache', 'limits', 'names', 'tensor_files',
 ]
   test(

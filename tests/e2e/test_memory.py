@@ -146,6 +146,31 @@ def test_each_weight_is_gathered_once_in_the_dtype_that_its_users_need(autopar):
     assert received("tied", *zero(1)) - received("tied") <= 2 * (5 * 6 + 3 * 36) / 2
 
 
+REMEMBERS_ITS_WEIGHT = """
+!T = tensor<4x4xf32>
+func.func @main(%x: !T {ap.batch, ap.name = "x"}, %w: !T {ap.param, ap.name = "w"},
+                %b: !T {ap.buffer, ap.name = "b"}) -> (tensor<f32>, !T {ap.name = "before"}) {
+  %0 = ap.matmul %x, %w : (!T, !T) -> !T
+  %1 = ap.reduce %0 {kind = "sum", dims = [0, 1]} : (!T) -> tensor<f32>
+  ap.update %b, %w : !T, !T
+  return %1, %b : tensor<f32>, !T
+}
+"""
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_buffer_gets_a_weight_in_f32(autopar, stage, micro_batches):
+    values = np.random.default_rng(0).standard_normal((3, 4, 4), np.float32)
+    flags = ["--mesh=dp=2", "--shard=x=dp,_", *zero(stage), f"--micro-batches={micro_batches}"]
+    run = autopar.run(
+        autopar.write(REMEMBERS_ITS_WEIGHT),
+        *(*flags, BF16, "--optimizer=sgd", "--steps=2"),
+        inputs=dict(zip("xwb", values, strict=True)),
+    )
+    assert np.array_equal(run.tensors["before"], values[1])
+
+
 def test_a_checkpoint_of_whole_weights_resumes_with_split_ones(autopar):
     words, inputs = on_two_ranks(autopar, "llama")
     words += ["--optimizer=adamw", "--lr=0.01", BF16]
