@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times `autopar compile` beside XLA's partitioning passes, and as layers and ranks grow.
+"""Times `autopar compile` beside XLA's passes, and as layers, ranks and micro-batches grow.
 
 Our time is that of the whole process, from reading the text to writing the plan, which holds its
 kernels as source. The cases take turns, and each reports its median.
@@ -20,7 +20,7 @@ from commands import output_of
 from results import Target, table, table_of_targets
 
 HERE = Path(__file__).resolve().parent
-PEER_TARGET, LAYERS_TARGET, RANKS_TARGET = 10, 12, 1.5
+PEER_TARGET, LAYERS_TARGET, RANKS_TARGET, MICRO_BATCHES_TARGET = 10, 12, 1.5, 2
 DP, TP, WIDE_DP = 8, 8, 2048
 LLAMA_70B = llama.Size(80, 8192, 28672, heads=64, kv_heads=8, vocab=128256, seq=4096, batch=64)
 LLAMA_405B = llama.Size(
@@ -28,8 +28,7 @@ LLAMA_405B = llama.Size(
 )
 ZERO3 = f"{llama.DP_SHARDS} {llama.TP_SHARDS} --zero 3 --zero-axis dp {llama.ADAMW_FLAGS}"
 PIPELINE = (
-    "--pipeline-axis pp --micro-batches 16 --sequence-parallel tp --recompute model.layers.*"
-    " --amp bf16 --target cuda"
+    "--pipeline-axis pp --sequence-parallel tp --recompute model.layers.* --amp bf16 --target cuda"
 )
 
 
@@ -42,6 +41,7 @@ class Case:
     times: list[float] = field(default_factory=list)
     cpu_times: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    plan_bytes: int = 0
 
     @property
     def seconds(self) -> float:
@@ -50,6 +50,7 @@ class Case:
     def row(self) -> list[str]:
         cpu = statistics.median(self.cpu_times)
         figures = [f"{self.seconds:.3f}", f"{cpu:.3f}", f"{self.peak_bytes / 1e6:.0f}"]
+        figures.append(f"{self.plan_bytes / 1e6:.2f}")
         return [self.title, str(self.size.layers), self.mesh, *figures]
 
 
@@ -67,6 +68,7 @@ def measure(cases: list[Case], build: Path, rounds: int, folder: Path) -> None:
         plan = program.with_suffix(".plan")
         commands.append([build / "tools/autopar", "compile", program, "-o", plan, *flags])
         case.peak_bytes = int(output_of(sys.executable, HERE / "peak_memory.py", *commands[-1]))
+        case.plan_bytes = plan.stat().st_size
     for _ in range(rounds):
         for case, command in zip(cases, commands, strict=True):
             start, cpu = time.perf_counter(), cpu_of_children()
@@ -82,6 +84,16 @@ def growth_target(work: str, small: Case, large: Case, limit: float) -> Target:
         f"at most {limit}x the compile time and memory",
         f"{slower:.2f}x the time, {larger:.2f}x the memory",
         max(slower, larger) <= limit,
+    )
+
+
+def micro_batches_target(few: Case, many: Case) -> Target:
+    slower, larger = many.seconds / few.seconds, many.plan_bytes / few.plan_bytes
+    return Target(
+        "llama_405b, 16 to 2,048 micro-batches",
+        f"at most {MICRO_BATCHES_TARGET}x the compile time and the plan",
+        f"{slower:.2f}x the time, {larger:.2f}x the plan",
+        max(slower, larger) <= MICRO_BATCHES_TARGET,
     )
 
 
@@ -124,8 +136,16 @@ def main() -> None:
     deep = Case("ten times its layers", replace(LLAMA_70B, layers=800), mesh)
     narrow = Case(f"its batch at {WIDE_DP} rows", big_batch, mesh)
     wide = Case("the same on 16,384 ranks", big_batch, f"dp={WIDE_DP},tp={TP}")
-    piped = Case("llama_405b, 16 micro-batches", LLAMA_405B, "pp=16,dp=128,tp=8", PIPELINE)
-    cases = [base, shallow, deep, narrow, wide, piped]
+    few, many = (
+        Case(
+            f"llama_405b, {count:,} micro-batches",
+            replace(LLAMA_405B, batch=2 * count),
+            "pp=8,dp=2,tp=8",
+            f"{PIPELINE} --micro-batches {count}",
+        )
+        for count in (16, 2048)
+    )
+    cases = [base, shallow, deep, narrow, wide, few, many]
     with tempfile.TemporaryDirectory() as folder:
         measure(cases, args.build, args.rounds, Path(folder))
 
@@ -133,6 +153,7 @@ def main() -> None:
         growth_target("llama_70b, 8 to 80 layers", shallow, base, LAYERS_TARGET),
         growth_target("llama_70b, 80 to 800 layers", base, deep, LAYERS_TARGET),
         growth_target("llama_70b, 64 to 16,384 ranks", narrow, wide, RANKS_TARGET),
+        micro_batches_target(few, many),
     ]
     heads = [
         "Compiled with ZeRO-3 and AdamW",
@@ -141,6 +162,7 @@ def main() -> None:
         "Seconds",
         "CPU seconds",
         "Peak MB",
+        "Plan, MB",
     ]
     sections = [table(heads, [case.row() for case in cases])]
     if args.peer_python:

@@ -76,6 +76,8 @@ class Size:
 
 
 SMALL = Size(layers=4, hidden=512, ffn=1408, heads=8, kv_heads=4, vocab=8192, seq=256, batch=8)
+# Large enough to fill a GPU, in about 30 GB.
+LARGE = Size(layers=8, hidden=2048, ffn=7168, heads=16, kv_heads=4, vocab=32000, seq=4096, batch=4)
 TINY = Size(layers=4, hidden=64, ffn=160, heads=8, kv_heads=4, vocab=256, seq=32, batch=16)
 
 
@@ -160,4 +162,5 @@ def peer_arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--ranks", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
+    parser.add_argument("--amp", action="store_true", help="bf16 autocast; PyTorch only")
     return parser

@@ -160,7 +160,8 @@ def build_step(args: argparse.Namespace, rank: int) -> Callable[[], Tensor]:
 
     def step() -> Tensor:
         with loss_parallel() if splits_logits else contextlib.nullcontext():
-            loss = cross_entropy(model(ids).flatten(0, 1), labels.flatten())
+            with torch.autocast(args.device, torch.bfloat16, enabled=args.amp):
+                loss = cross_entropy(model(ids).flatten(0, 1), labels.flatten())
             torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()

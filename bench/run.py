@@ -25,7 +25,7 @@ from results import Target, table_of_targets
 from sides import HERE, PEERS, Model, Work, write_model
 
 SPEED_TARGETS = {"dp": 1.1, "zero3": 1.1, "tp": 1.25, "sequence": 1.25}
-LIMIT_TARGET, OVERHEAD_TARGET = 0.82, 3
+LIMIT_TARGET, OVERHEAD_TARGET, GPU_TARGET = 0.82, 3, 1.1
 # Rounding errors grow as the tiny model learns its batch, and the losses must still agree.
 OVERHEAD_STEPS = 40
 
@@ -49,15 +49,18 @@ class Bench:
 
     @cached_property
     def model(self) -> Model:
-        if not self.args.program:
-            return self.generated(llama.SMALL, "llama_small")
-        return write_model(self.args.program.read_text(), self.folder / "program")
+        if self.args.program:
+            return write_model(self.args.program.read_text(), self.folder / "program")
+        if self.args.device == "cuda":
+            return self.generated(llama.LARGE, "llama_large")
+        return self.generated(llama.SMALL, "llama_small")
 
     def work(self, model: Model, strategy: str) -> tuple[Work, str]:
         """And its title, which the progress line shows."""
         ranks = 1 if strategy == "one" else self.args.ranks
         autopar = self.args.build / "tools/autopar"
-        work = Work(model, strategy, ranks, self.args.device, autopar, self.peer_python)
+        device, amp = self.args.device, self.args.amp
+        work = Work(model, strategy, ranks, device, autopar, self.peer_python, amp)
         title = f"{model.program.parent.name}, {work.title}"
         print(f"  {title}", file=sys.stderr, flush=True)
         return work, title
@@ -65,13 +68,15 @@ class Bench:
     def step(self) -> None:
         args = self.args
         for strategy in args.strategies:
-            has_targets = args.device == "cpu" and strategy in SPEED_TARGETS
+            has_targets = args.device == "cpu" and strategy in SPEED_TARGETS and not args.amp
             work, title = self.work(self.model, strategy)
             race = step_time.race(work, title, args.peers, args.steps, args.rounds, has_targets)
             self.races.append(race)
             if has_targets:
                 self.targets.append(race.speed_target(SPEED_TARGETS[strategy]))
                 self.targets.append(race.limit_target(LIMIT_TARGET))
+            elif args.device == "cuda":
+                self.targets.append(race.speed_target(GPU_TARGET))
 
     def overhead(self) -> None:
         work, title = self.work(self.generated(llama.TINY, "llama_tiny"), "tp")
@@ -137,9 +142,10 @@ def read_arguments() -> argparse.Namespace:
     add("--peer-python", type=Path, help="a Python that has torch, jax and numpy")
     add("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="in step and overhead")
     add("--strategies", nargs="+", choices=llama.STRATEGIES, default=list(SPEED_TARGETS))
-    add("--program", type=Path, help="a Llama from write-llama, in place of llama_small")
+    add("--program", type=Path, help="a Llama from write-llama, in place of the default")
     add("--ranks", type=count, default=2, help="default: %(default)s")
     add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--amp", action="store_true", help="bf16, beside PyTorch's autocast")
     add("--steps", type=count, default=3, help="timed steps in a turn; default: %(default)s")
     add("--rounds", type=count, default=2, help="turns of each side; default: %(default)s")
     add("--build", type=Path, default=build, help="default: %(default)s")
@@ -149,6 +155,8 @@ def read_arguments() -> argparse.Namespace:
     args.chart = args.chart or args.build / "step-time.svg"
     if args.device == "cuda" and args.only != ["step"]:
         parser.error("on GPUs, only step is measured")
+    if args.amp and "jax" in args.peers:
+        parser.error("--amp needs --peers without jax")
     for path in (args.build / "tools/autopar", args.program, args.chart.parent):
         if path and not path.exists():
             parser.error(f"{path} does not exist")

@@ -11,7 +11,7 @@ from commands import first_cores, output_of, pinned_to
 from llama import Timing
 
 HERE = Path(__file__).resolve().parent
-LOSS_TOLERANCE = 1e-4
+LOSS_TOLERANCE, BF16_LOSS_TOLERANCE = 1e-4, 2e-2
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,12 @@ class Work:
     device: str
     autopar: Path
     peer_python: Path
+    amp: bool = False
 
     @property
     def title(self) -> str:
         names = {"one": "1 rank", "dp": "dp={}", "tp": "tp={}", "zero3": "dp={}, ZeRO-3"}
-        return names.get(self.strategy, "tp={}, sequence").format(self.ranks)
+        return names.get(self.strategy, "tp={}, sequence").format(self.ranks) + ", bf16" * self.amp
 
     @property
     def report(self) -> Path:
@@ -73,6 +74,7 @@ class Work:
             *(self.autopar, verb, self.model.program, "--target", self.device),
             *llama.ADAMW_FLAGS.split(),
             *llama.STRATEGIES[self.strategy].format(ranks=self.ranks).split(),
+            *["--amp=bf16"] * self.amp,
         ]
 
     def command(self, side: str, steps: int) -> list[object]:
@@ -85,6 +87,7 @@ class Work:
             *(self.peer_python, "-B", HERE / peer.script, self.model.tensors, self.report),
             *("--strategy", self.strategy, "--ranks", self.ranks, "--device", self.device),
             *("--steps", steps, *peer.flags),
+            *["--amp"] * self.amp,
         ]
 
     def read_report(self, side: str) -> Timing:
@@ -108,7 +111,7 @@ class Work:
     def compare_losses(self, ours: Timing, peer: str, theirs: Timing) -> float:
         """Returns the largest relative difference, and ends the benchmark if it is too large."""
         error = float(np.max(np.abs(np.array(ours.losses, float) / theirs.losses - 1)))
-        if not error <= LOSS_TOLERANCE:
+        if not error <= (BF16_LOSS_TOLERANCE if self.amp else LOSS_TOLERANCE):
             raise SystemExit(
                 f"{self.title}: the losses differ.\n"
                 f"autopar: {ours.losses}\n{PEERS[peer].title}: {theirs.losses}"
