@@ -4,6 +4,9 @@
 Where autopar is built, `scripts/gpu-check` does it all. For another machine, copy the folder that
 `scripts/gpu-check --prepare FOLDER` makes and run FOLDER/gpu-check there. That holds the binaries
 and the CPU's answers, and needs only Python and NVIDIA's libraries.
+
+The most telling checks come first. With --quick, the slow ones between them and the timing are left
+out.
 """
 
 import argparse
@@ -20,13 +23,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import xml.etree.ElementTree as ET
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 SCRIPT = Path(__file__).resolve()
-TOLERANCE = 1e-4  # Of a tensor's norm, as for --check.
+TOLERANCE, BF16_TOLERANCE = 1e-4, 3e-2  # Of a tensor's norm.
 PATIENCE_SECONDS = 900
 
 # Paths in the build folder. The runtime's tests come with the GPUs that each needs.
@@ -39,11 +43,17 @@ KERNEL_TESTS = [
     f"tests/unit/spelling/spelling_{topic}_test"
     for topic in ("loops", "math", "attention", "scatter")
 ]
-BINARIES = [AUTOPAR, "tools/autopar-opt", "examples/write-llama", *RUNTIME_TESTS, *KERNEL_TESTS]
-SOURCES = ["tests/gpu/block.mlir", "tests/e2e/**/*", "examples/*.mlir", "bench/*.py"]
+LIBRARY_TESTS = ["tests/gpu/calls/attention_test", "tests/gpu/calls/products_test"]
+SESSION_TESTS: dict[str, int] = {}
+WRITE_LLAMA, CHECK_CUBINS = "examples/write-llama", "tests/unit/spelling/check_cubins.py"
+BINARIES = [AUTOPAR, "tools/autopar-opt", WRITE_LLAMA, "lib/libautopar.so.0"]
+BINARIES += [*RUNTIME_TESTS, *KERNEL_TESTS, *LIBRARY_TESTS, *SESSION_TESTS]
+SOURCES = ["tests/gpu/block.mlir", "tests/e2e/**/*", "examples/*.mlir", "bench/*.py", CHECK_CUBINS]
+SOURCES += ["python/**/*.py", "tests/python/*.py"]
 # A copy of one of these could clash with the machine's own, which NVIDIA's libraries need too.
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 
+LLAMA = "--layers 1 --hidden 64 --ffn 96 --heads 4 --kv-heads 2 --vocab 64 --seq 128 --batch 2"
 DP = "--shard ids=dp,_ --shard labels=dp,_"
 TP = "--shard table=tp,_ --shard query=_,tp --shard key=_,tp --shard up=_,tp --shard down=tp,_"
 
@@ -53,10 +63,14 @@ class Case:
     name: str
     ranks: int
     flags: str
+    program: str = "tests/gpu/block.mlir"
+
+    @property
+    def is_bf16(self) -> bool:
+        return "--amp" in self.flags
 
     def words(self, bundle: Path) -> list[str]:
-        program = bundle / "tests/gpu/block.mlir"
-        return [str(program), "--steps", "3", "--grads", *shlex.split(self.flags)]
+        return [str(bundle / self.program), "--steps", "3", "--grads", *shlex.split(self.flags)]
 
     def answer(self, bundle: Path) -> Path:
         return bundle / "answers" / f"{self.name}.safetensors"
@@ -64,6 +78,7 @@ class Case:
 
 CASES = [
     Case("adamw", 1, "--optimizer adamw --clip-norm 1"),
+    Case("llama-bf16", 1, "--optimizer sgd --amp bf16 --micro-batches 2", "llama.mlir"),
     Case("tp2", 2, f"--optimizer sgd --momentum 0.9 --mesh tp=2 {TP}"),
     Case("dp2-tp2", 4, f"--optimizer adamw --clip-norm 1 --mesh dp=2,tp=2 {DP} {TP}"),
 ]
@@ -132,6 +147,9 @@ def prepare(bundle: Path) -> None:
     for source in (path for pattern in SOURCES for path in root.glob(pattern) if path.is_file()):
         shutil.copy(source, with_folder(bundle / source.relative_to(root)))
     shutil.copy(build / "examples/llama.mlir", bundle / "build/examples")
+    (bundle / "llama.mlir").write_text(run(build / WRITE_LLAMA, *LLAMA.split()))
+    if (build / "cuda-tools").is_dir():
+        shutil.copytree(build / "cuda-tools", bundle / "build/cuda-tools", dirs_exist_ok=True)
     shutil.copy(SCRIPT, bundle / "gpu-check")
     for case in CASES:
         answer = with_folder(case.answer(bundle))
@@ -149,13 +167,13 @@ def read_tensors(path: Path) -> dict[str, array.array]:
     }
 
 
-def compare(output: Path, answer: Path) -> str:
-    got, wanted = read_tensors(output), read_tensors(answer)
+def compare(output: Path, case: Case, bundle: Path) -> str:
+    got, wanted = read_tensors(output), read_tensors(case.answer(bundle))
     if got.keys() != wanted.keys():
         raise Failed(f"the output has {sorted(got)}, not {sorted(wanted)}")
     errors = {name: math.dist(got[name], wanted[name]) / math.hypot(*wanted[name]) for name in got}
     for name, error in errors.items():
-        if not error <= TOLERANCE:
+        if not error <= (BF16_TOLERANCE if case.is_bf16 else TOLERANCE):
             raise Failed(f"'{name}' differs from the CPU's by {error:.2g} of its norm")
     return f"within {max(errors.values()):.1g} of the CPU"
 
@@ -220,30 +238,54 @@ class Checker:
         for name, gpus in RUNTIME_TESTS.items():
             yield Path(name).name, functools.partial(self.unit_test, name, gpus)
 
+    def libraries(self) -> Checks:
+        for name in LIBRARY_TESTS:
+            yield Path(name).name, functools.partial(self.unit_test, name, 1)
+
+    def sessions(self) -> Checks:
+        for name, gpus in SESSION_TESTS.items():
+            yield Path(name).name, functools.partial(self.unit_test, name, gpus)
+
     def kernels(self) -> Checks:
         for name in KERNEL_TESTS:
             yield Path(name).name, functools.partial(self.unit_test, name, 1)
 
-    def run_twice(self, case: Case) -> str:
-        """Once through NVRTC and the cache, and once from a plan with a cubin."""
+    def run_fast_path(self, case: Case, words: list[str]) -> str:
+        """Nothing may fall back: bf16 attention is cuDNN's, and later steps are replayed."""
+        output, path = self.scratch / f"{case.name}.fast", self.scratch / "report"
+        notes = re.findall(
+            "note: (.*)", run(self.autopar, "run", *words, "--output", output, "--report", path)
+        )
+        remark, report = compare(output, case, self.bundle), json.loads(path.read_text())
+        if notes:
+            raise Failed(f"the numbers are right, but {notes[0]}")
+        if not all(step.get("replayed") for step in report["steps"][1:]):
+            raise Failed("the steps were not replayed as a graph")
+        if case.is_bf16 and not report["ranks"][0]["library_calls"]["attention"]:
+            raise Failed("attention did not go to cuDNN")
+        return remark
+
+    def run_case(self, case: Case) -> str:
+        """Through NVRTC and a graph, and then from a plan with a cubin, call by call."""
         self.gpus.need(case.ranks)
         words = [*case.words(self.bundle), "--target", "cuda"]
-        plan, first, second = (self.scratch / name for name in ("plan", "first", "second"))
+        remark = self.run_fast_path(case, words)
+        words += ["--deterministic"] * case.is_bf16
+        plan, first, second = (self.scratch / f"{case.name}.{x}" for x in ("plan", "1", "2"))
         run(self.autopar, "run", *words, "--output", first)
-        remark = compare(first, case.answer(self.bundle))
         run(self.autopar, "compile", *words, "--arch", self.gpus.arch, "-o", plan)
-        run(self.autopar, "run", plan, *words[1:], "--output", second)
+        run(self.autopar, "run", plan, *words[1:], "--output", second, AUTOPAR_CUDA_GRAPHS="0")
         if first.read_bytes() != second.read_bytes():
             raise Failed("two runs gave different bits")
         return f"{remark}, and the same bits twice"
 
     def answers(self) -> Checks:
         for case in CASES:
-            yield case.name, functools.partial(self.run_twice, case)
+            yield case.name, functools.partial(self.run_case, case)
 
-    def run_pytest(self, tests: Path) -> str:
+    def run_pytest(self, tests: Path, *modules: str) -> str:
         """A test that is refused for having more ranks than there are GPUs is no failure."""
-        need_modules("pytest", "numpy")
+        need_modules("pytest", *modules)
         try:
             run(self.autopar, "run", *CASES[0].words(self.bundle))
         except Failed as failure:
@@ -269,7 +311,24 @@ class Checker:
 
     def end_to_end(self) -> Checks:
         for tests in sorted(self.bundle.glob("tests/e2e/test_*.py")):
-            yield tests.name, functools.partial(self.run_pytest, tests)
+            yield tests.name, functools.partial(self.run_pytest, tests, "numpy")
+
+    def python(self) -> Checks:
+        tests = self.bundle / "tests/python/on_gpus.py"
+        yield "parallelize", functools.partial(self.run_pytest, tests, "torch")
+
+    def read_cubins(self) -> None:
+        build = self.bundle / "build"
+        if not (build / "cuda-tools").is_dir():
+            raise Skipped("there is no disassembler; `meson test cubins` installs it")
+        if self.gpus.are_stand_ins:
+            raise Skipped("the stand-ins make no machine code")
+        words = [sys.executable, "-B", self.bundle / CHECK_CUBINS, "--tools", build / "cuda-tools"]
+        words += ["--autopar", self.autopar, "--write-llama", build / WRITE_LLAMA]
+        run(*words, "--arch", self.gpus.arch)
+
+    def cubins(self) -> Checks:
+        yield self.gpus.arch, self.read_cubins
 
     def share_one_gpu(self, case: Case) -> str:
         """NCCL refuses two ranks on a GPU unless it takes them for different hosts."""
@@ -290,7 +349,7 @@ class Checker:
                 for rank in range(case.ranks)
             ]
         )
-        return compare(output, case.answer(self.bundle))
+        return compare(output, case, self.bundle)
 
     def one_gpu(self) -> Checks:
         for case in CASES:
@@ -339,24 +398,29 @@ class Checker:
         ):
             raise Skipped("this PyTorch cannot use the GPU")
         words = [sys.executable, "-B", self.bundle / "bench/run.py", "--device", "cuda"]
-        words += ["--peer-python", sys.executable, "--peers", "eager", "--steps", "20"]
-        words += ["--chart", os.devnull]
+        words += ["--peer-python", sys.executable, "--peers", "eager", "compile", "--amp"]
+        words += ["--steps", "10", "--rounds", "1", "--chart", os.devnull]
         return "\n" + run(*words, "--strategies", strategy, "--ranks", str(ranks))
 
     def step_time(self) -> Checks:
-        for strategy, ranks in {"one": 1, "dp": 2, "tp": 2}.items():
+        for strategy, ranks in {"dp": 2, "tp": 2, "one": 1}.items():
             yield strategy, functools.partial(self.time_step, strategy, ranks)
 
 
 STEPS = {
-    "conformance": Checker.conformance,
-    "kernels": Checker.kernels,
     "answers": Checker.answers,
-    "end-to-end": Checker.end_to_end,
+    "libraries": Checker.libraries,
+    "kernels": Checker.kernels,
+    "sessions": Checker.sessions,
+    "python": Checker.python,
     "one-gpu": Checker.one_gpu,
+    "conformance": Checker.conformance,
+    "cubins": Checker.cubins,
+    "end-to-end": Checker.end_to_end,
     "sanitizer": Checker.sanitizer,
     "step-time": Checker.step_time,
 }
+SLOW_STEPS = ("conformance", "cubins", "end-to-end", "sanitizer")
 
 
 def set_environment(bundle: Path) -> None:
@@ -367,6 +431,9 @@ def set_environment(bundle: Path) -> None:
     paths = [os.environ.get("LD_LIBRARY_PATH"), bundle / "lib", *folders]
     os.environ["LD_LIBRARY_PATH"] = ":".join(str(path) for path in paths if path)
     os.environ["AUTOPAR_BUILD_DIR"] = str(bundle / "build")
+    os.environ["AUTOPAR_LIBRARY_DIR"] = str(bundle / "build/lib")
+    paths = [bundle / "python", os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = ":".join(str(path) for path in paths if path)
     os.environ["AUTOPAR_TEST_TARGET"] = "cuda"
     os.environ["AUTOPAR_TEST_FLAGS"] = "--target cuda"
     os.environ.setdefault("AUTOPAR_TEST_CASES", "60")
@@ -378,6 +445,7 @@ def check(bundle: Path, scratch: Path, gpus: Gpus, steps: list[str]) -> bool:
     counts = {"passed": 0, "skipped": 0, "FAILED": 0}
     for step in steps:
         for name, action in STEPS[step](Checker(bundle, scratch, gpus)):
+            start = time.monotonic()
             try:
                 outcome, remark = "passed", action()
             except Skipped as reason:
@@ -385,7 +453,8 @@ def check(bundle: Path, scratch: Path, gpus: Gpus, steps: list[str]) -> bool:
             except Failed as failure:
                 outcome, remark = "FAILED", failure
             counts[outcome] += 1
-            print(f"{outcome:8} {step}: {name}" + (f": {remark}" if remark else ""), flush=True)
+            line = f"{time.monotonic() - start:4.0f} s  {outcome:8} {step}: {name}"
+            print(line + (f": {remark}" if remark else ""), flush=True)
     print(", ".join(f"{count} {outcome.lower()}" for outcome, count in counts.items()))
     if gpus.are_stand_ins:
         print("These are the stand-ins: nothing ran on a GPU.")
@@ -398,8 +467,9 @@ def main() -> int:
     )
     parser.add_argument("--prepare", type=Path, metavar="FOLDER")
     parser.add_argument("--only", default=",".join(STEPS), help="default: %(default)s")
+    parser.add_argument("--quick", action="store_true", help=f"leave out {', '.join(SLOW_STEPS)}")
     arguments = parser.parse_args()
-    steps = arguments.only.split(",")
+    steps = [x for x in arguments.only.split(",") if not (arguments.quick and x in SLOW_STEPS)]
     if not set(steps) <= STEPS.keys():
         parser.error(f"--only takes some of {','.join(STEPS)}")
     try:
