@@ -14,8 +14,8 @@ AP_NODISCARD ap_status ap_check_structure(const ap_plan *plan, ap_error *err);
 /* Lists the plan's tensors. The copies of each agree in shape and dtype. */
 AP_NODISCARD ap_status ap_link_copies(ap_plan *plan, ap_arena *scratch, ap_error *err);
 
-/* Only the jobs of micro-batches use rings, and their other buffers lie clear of them. Derives the
- * leases, which must fit the pool. */
+/* Only the jobs of micro-batches use rings, and their other buffers lie clear of them. A fixed ring
+ * has a slot for each micro-batch in flight. Derives the leases, which must fit the pool. */
 AP_NODISCARD ap_status ap_check_rings(ap_plan *plan, ap_plan_program *program, ap_arena *scratch,
                                       ap_error *err);
 

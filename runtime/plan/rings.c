@@ -1,6 +1,6 @@
 /* Keeps rings apart from the rest of the arena while micro-batches run, so that two buffers of such
- * jobs share bytes only if they lie in the same space. The other checks rely on that. Then finds
- * the leased slots. */
+ * jobs share bytes only if they lie in the same space. The other checks rely on that. Then follows
+ * the jobs, to see that the fixed rings have enough slots and to find the leased ones. */
 #include <inttypes.h>
 
 #include "base/map.h"
@@ -47,10 +47,12 @@ enum { MOST_LEASES = 1 << 24 };
 typedef AP_VEC(int64_t) ring_list;
 
 typedef struct lessor {
+  const ap_plan *plan;
   ap_plan_program *program;
   ap_arena *scratch;
-  ap_map lists;       /* by run of instructions: the leased rings that it uses */
+  ap_map lists;       /* by run of instructions: the rings that it uses */
   int64_t *listed_in; /* by ring: the number of the latest list that has it */
+  int64_t **holders;  /* by fixed ring and slot: the latest micro-batch to use it */
   AP_VEC(ap_lease) leases;
 } lessor;
 
@@ -66,12 +68,25 @@ static ap_status list_rings(lessor *l, const ap_job *job, ap_error *err,
   for (int64_t i = job->first; added && i < job->first + job->count; i++)
     for (int j = 0; j < program->instructions[i].num_buffers; j++) {
       const ap_buffer *buffer = ap_operand(program, &program->instructions[i], j);
-      if (buffer->space != AP_SPACE_RING || !program->rings[buffer->index].is_leased ||
-          l->listed_in[buffer->index] == l->lists.count)
+      if (buffer->space != AP_SPACE_RING || l->listed_in[buffer->index] == l->lists.count)
         continue;
       l->listed_in[buffer->index] = l->lists.count;
       AP_TRY_PUSH(l->scratch, list, err, buffer->index);
     }
+  return AP_OK;
+}
+
+/* Micro-batches take a slot in their order, so one that comes back to it finds another's bytes. */
+static ap_status take_slot(const lessor *l, int64_t ring, const ap_job *job, ap_error *err) {
+  int64_t slots = l->program->rings[ring].slots;
+  int64_t *holder = &l->holders[ring][job->micro_batch % slots];
+  if (job->micro_batch < *holder)
+    return ap_fail(err, AP_INVALID,
+                   "program %td: ring %" PRId64 " has too few slots (%" PRId64 "): job %td needs "
+                   "that of micro-batch %" PRId64 ", which micro-batch %" PRId64 " has taken",
+                   l->program - l->plan->programs, ring, slots, job - l->program->jobs,
+                   job->micro_batch, *holder);
+  *holder = job->micro_batch;
   return AP_OK;
 }
 
@@ -82,6 +97,10 @@ static ap_status add_uses(lessor *l, int64_t index, ap_error *err) {
   AP_TRY(list_rings(l, job, err, &list));
   for (int64_t i = 0; i < list->count; i++) {
     const ap_ring *ring = &l->program->rings[list->items[i]];
+    if (!ring->is_leased) {
+      AP_TRY(take_slot(l, list->items[i], job, err));
+      continue;
+    }
     int64_t *number = &ring->leases[job->micro_batch];
     if (*number == 0) {
       AP_TRY_PUSH(l->scratch, &l->leases, err,
@@ -93,9 +112,9 @@ static ap_status add_uses(lessor *l, int64_t index, ap_error *err) {
   return AP_OK;
 }
 
-static ap_status find_leases(ap_plan *plan, ap_plan_program *program, ap_arena *scratch,
-                             ap_error *err) {
-  lessor l = {.program = program, .scratch = scratch};
+static ap_status find_slots(ap_plan *plan, ap_plan_program *program, ap_arena *scratch,
+                            ap_error *err) {
+  lessor l = {.plan = plan, .program = program, .scratch = scratch};
   int64_t last_micro_batch = 0, bytes;
   for (int64_t i = 0; i < program->num_jobs; i++)
     last_micro_batch = ap_max(last_micro_batch, program->jobs[i].micro_batch);
@@ -103,8 +122,12 @@ static ap_status find_leases(ap_plan *plan, ap_plan_program *program, ap_arena *
     return ap_fail(err, AP_INVALID,
                    "program %td has too many micro-batches for its jobs or its rings",
                    program - plan->programs);
-  for (ap_ring *ring = program->rings; ring < program->rings + program->num_rings; ring++)
+  AP_TRY_NEW(scratch, l.holders, program->num_rings, err);
+  for (int64_t i = 0; i < program->num_rings; i++) {
+    ap_ring *ring = &program->rings[i];
     AP_TRY_NEW(&plan->arena, ring->leases, ring->is_leased ? last_micro_batch + 1 : 0, err);
+    AP_TRY_NEW(scratch, l.holders[i], ap_min(ring->slots, last_micro_batch + 1), err);
+  }
   AP_TRY_NEW(scratch, l.listed_in, program->num_rings, err);
   for (int64_t i = 0; i < program->num_jobs; i++)
     AP_TRY(add_uses(&l, i, err));
@@ -125,5 +148,5 @@ ap_status ap_check_rings(ap_plan *plan, ap_plan_program *program, ap_arena *scra
   if (program->num_rings == 0)
     return AP_OK;
   AP_TRY(check_apart(plan, program, scratch, err));
-  return find_leases(plan, program, scratch, err);
+  return find_slots(plan, program, scratch, err);
 }

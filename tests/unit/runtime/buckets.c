@@ -155,6 +155,29 @@ START_TEST(a_group_agrees_on_its_buckets) {
 }
 END_TEST
 
+/* Three messages between two stages. The bits say which of them each stage joins to the next. */
+START_TEST(both_ends_of_a_transfer_bucket_it_alike) {
+  const int joins[] = {_i / 4, _i % 4};
+  sketch s = {0};
+  const ap_mesh *from = sketch_mesh(&s, "x1", NULL), *to = sketch_mesh(&s, "x1", (int64_t[]){1});
+  for (int i = 0; i < MEMBERS; i++) {
+    int64_t source = sketch_tensor(&s, sketch_type(from, AP_F32, "4"));
+    sketch_collective(&s, AP_STEP_EXCHANGE, source,
+                      sketch_tensor(&s, sketch_type(to, AP_F32, "4")));
+  }
+  ap_plan *plan = sketch_finish(&s);
+  for (int end = 0; end < AP_COUNT(joins); end++)
+    for (int i = 0; i < MEMBERS; i++)
+      plan->programs[end].instructions[i].joins_next = joins[end] >> i & 1;
+  ap_error err;
+  if (joins[0] == joins[1])
+    ASSERT_OK(ap_plan_check(plan, &err));
+  else
+    ASSERT_REFUSED(ap_plan_check(plan, &err), "programs 0 and 1 bucket their messages differently");
+  ap_plan_destroy(plan);
+}
+END_TEST
+
 Suite *test_suite(void) {
   Suite *suite = suite_create("buckets");
   TCase *tests = tcase_create("buckets");
@@ -164,6 +187,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, a_bucket_of_exchanges_may_have_several_partners);
   tcase_add_test(tests, unsound_buckets_are_refused);
   tcase_add_test(tests, a_group_agrees_on_its_buckets);
+  tcase_add_loop_test(tests, both_ends_of_a_transfer_bucket_it_alike, 0, 16);
   suite_add_tcase(suite, tests);
   return suite;
 }

@@ -7,7 +7,7 @@ runtime_test_environment = {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'ke
 # These run on the target that AUTOPAR_TEST_TARGET names.
 conformance_sources = files('conformance_device.c', 'conformance_transport.c', 'rig.c')
 runtime_tests = {'conformance': executable('conformance', conformance_sources, dependencies: sketch)}
-foreach name : ['buckets', 'collectives', 'matmul']
+foreach name : ['buckets', 'calls', 'collectives', 'job_loops', 'matmul', 'rings']
   runtime_tests += {name: executable(name, name + '.c', dependencies: sketch)}
 endforeach
 
