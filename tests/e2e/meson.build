@@ -12,6 +12,7 @@ e2e_settings = {
 foreach topic : [
   'checkpoints', 'dropout', 'explain', 'files', 'gradients', 'llama', 'lost_work', 'memory',
   'optimizers', 'overlap', 'pipeline', 'pitfalls', 'property', 'refusals',
+  'aliases', 'stored_plans',
   'benchmark', 'kernel_cache', 'limits', 'names', 'tensor_files',
 ]
   test(
@@ -43,6 +44,7 @@ if not has_cuda
 endif
 
 e2e_runs = files(
+  'test_aliases.py',
   'test_dropout.py',
   'test_gradients.py',
   'test_llama.py',
@@ -51,6 +53,7 @@ e2e_runs = files(
   'test_pipeline.py',
   'test_pitfalls.py',
   'test_property.py',
+  'test_stored_plans.py',
 )
 # These two are the longest, so they start first.
 test(

@@ -170,3 +170,62 @@ def test_the_page_has_every_job_and_about_the_planned_memory(autopar, flags):
     peaks = re.findall(r"rank \d ([\d.]+) MB", page.text)
     for peak, rank in zip(peaks, report["ranks"], strict=True):
         assert 0.8 * rank["peak_bytes"] <= float(peak) * 1e6 <= rank["peak_bytes"] + 5000
+
+
+def attention(dtype="bf16", depth=8, attrs="causal"):
+    """Two attentions in a row, on lines 3 and 4."""
+    tensor = f"tensor<4x2x16x{depth}x{dtype}>"
+    types = f"{{{attrs}}} : ({tensor}, {tensor}, {tensor}) -> {tensor}"
+    return f"""func.func @main(%x: {tensor} {{ap.batch}}, %w: {tensor} {{ap.param}})
+        -> tensor<f32> {{
+      %0 = ap.attention %x, %w, %w {types}
+      %1 = ap.attention %0, %x, %x {types}
+      %2 = ap.cast %1 : ({tensor}) -> {tensor.replace(dtype, "f32")}
+      %3 = ap.reduce %2 {{kind = "sum", dims = [0, 1, 2, 3]}}
+          : ({tensor.replace(dtype, "f32")}) -> tensor<f32>
+      return %3 : tensor<f32>
+    }}"""
+
+
+FALLBACKS = "Ops that run in a generated kernel instead of a library"
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        ({"dtype": "f32"}, "cuDNN takes bf16"),
+        ({"depth": 12}, "cuDNN takes a depth that is a multiple of 8"),
+        ({"attrs": "p = 0.5"}, "cuDNN's dropout would draw other masks"),
+    ],
+)
+def test_a_fallback_is_listed_with_its_count_place_and_reason(autopar, kind, reason):
+    program, flags = autopar.write(attention(**kind)), ("--target=cuda", "--micro-batches=2")
+    autopar.succeed("compile", program, *flags, "-o", "a.plan")
+    table = explain(autopar, "a.plan", "--html", "page.html").split(FALLBACKS)[1]
+    assert re.search(r"^ +4 +program.mlir:3\n +" + reason, table, re.MULTILINE)
+    assert reason in Page(autopar.folder / "page.html").text
+    assert not autopar.explain("a.plan")["ranks"][0]["library_calls"].get("attention")
+    assert FALLBACKS not in explain(autopar, program, "--target=cpu")
+
+
+def test_attention_in_the_library_is_counted_and_is_no_fallback(autopar):
+    program, flags = autopar.write(attention()), ("--target=cuda", "--micro-batches=2")
+    assert FALLBACKS not in explain(autopar, program, *flags)
+    assert autopar.explain(program, *flags)["ranks"][0]["library_calls"]["attention"] == 4
+
+
+def test_calls_launches_and_kernel_bytes_match_a_count_by_hand(autopar):
+    """Each of two kernels reads and writes 6x4 floats, and the first reads a row of 4 too."""
+    x, w = "tensor<6x4xf32>", "tensor<4x4xf32>"
+    program = autopar.write(f"""func.func @main(%x: {x}, %w: {w}, %row: tensor<4xf32>) -> {x} {{
+      %0 = ap.matmul %x, %w : ({x}, {w}) -> {x}
+      %1 = ap.mul %0, %row : ({x}, tensor<4xf32>) -> {x}
+      %2 = ap.tanh %1 : ({x}) -> {x}
+      %3 = ap.matmul %2, %w : ({x}, {w}) -> {x}
+      %4 = ap.relu %3 : ({x}) -> {x}
+      return %4 : {x}
+    }}""")
+    (rank,) = autopar.run(program).report["ranks"]
+    assert {name: count for name, count in rank["library_calls"].items() if count} == {"matmul": 2}
+    assert rank["launches"] == 2
+    assert rank["kernel_bytes"] == 4 * ((24 + 4 + 24) + (24 + 24))
