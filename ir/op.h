@@ -143,7 +143,6 @@ typedef struct ap_op_def {
   int (*element)(ap_element *element, const ap_op *op, const ap_index *at);
   bool repeats_operand;     /* a view that may read an element many times */
   unsigned stored_operands; /* bit i: operand i is read from memory, never computed in place */
-  void (*spec)(const ap_op *op, ap_text *out_spec);
   void (*kernel)(ap_element *element, const ap_op *op, ap_own_kernel *out_kernel);
   /* The library call that does the op, with any kernel of its own as the fallback. */
   void (*call)(const ap_op *op, ap_call_request *request);

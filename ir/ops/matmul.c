@@ -143,15 +143,6 @@ static void product_rule(const ap_op *op, ap_rule *rule) {
   rule->is_heavy = true;
 }
 
-static void print_letters(ap_text *text, const char *a, const char *b, const char *result) {
-  ap_text_printf(text, "%s,%s->%s", a, b, result);
-}
-
-static void product_spec(const ap_op *op, ap_text *out_spec) {
-  letters spec = letters_of(op);
-  print_letters(out_spec, spec.of[0], spec.of[1], spec.of[2]);
-}
-
 static void product_call(const ap_op *op, ap_call_request *request) {
   letters spec = letters_of(op);
   request->name = AP_MATMUL;
@@ -165,7 +156,7 @@ static void product_gradient(ap_backward *g) {
     if (!ap_wants(g, i))
       continue;
     ap_text text = {0};
-    print_letters(&text, spec.of[2], spec.of[1 - i], spec.of[i]);
+    ap_text_printf(&text, "%s,%s->%s", spec.of[2], spec.of[1 - i], spec.of[i]);
     if (ap_builder_check(b, text.failed ? ap_out_of_memory(&b->program->error) : AP_OK))
       g->grads[i] =
           AP_BUILD(b, "ap.contract", AP_OPERANDS(g->grad, g->operands[1 - i]),
@@ -201,7 +192,6 @@ const ap_op_def ap_matmul_rows[] = {
      .shape = matmul_shape,
      .rule = product_rule,
      .gradient = product_gradient,
-     .spec = product_spec,
      .call = product_call,
      .hint = matmul_hint,
      .flops = matmul_flops,
@@ -213,7 +203,6 @@ const ap_op_def ap_matmul_rows[] = {
      .shape = contract_shape,
      .rule = product_rule,
      .gradient = product_gradient,
-     .spec = product_spec,
      .call = product_call},
     {0},
 };

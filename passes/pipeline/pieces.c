@@ -8,6 +8,7 @@
 #include <math.h>
 
 #include "base/checked.h"
+#include "ir/call.h"
 #include "ir/rule.h"
 #include "passes/pipeline/overlap.h"
 
@@ -300,24 +301,23 @@ static MlirValue piece_of(ap_builder *b, const cut *k, MlirValue value, int dim,
 
 /* The product's letters, with one more for the parts of the dim that is cut. */
 static MlirAttribute piece_spec(ap_builder *b, const cut *k, const product *p) {
-  ap_text whole = {0}, piece = {0};
-  p->op.def->spec(&p->op, &whole);
+  static const char *const endings[] = {",", "->", ""};
+  ap_call_request whole = {0};
+  ap_text piece = {0};
+  p->op.def->call(&p->op, &whole);
   char letter = 'z';
-  while (!whole.failed && strchr(whole.data, letter))
+  while (memchr(whole.letters, letter, sizeof whole.letters))
     letter = letter == 'a' ? 'Z' : (char)(letter - 1);
-  for (int at = 0, tensor = 0, dim = 0; !whole.failed && whole.data[at]; at++, dim++) {
-    if (k->parts > 1 && dim == p->trail.dims[tensor])
-      ap_text_printf(&piece, "%c", letter);
-    ap_text_printf(&piece, "%c", whole.data[at]);
-    if (whole.data[at] == ',' || whole.data[at] == '>') {
-      tensor++;
-      dim = -1;
+  for (int tensor = 0; tensor < AP_COUNT(endings); tensor++) {
+    for (int dim = 0; whole.letters[tensor][dim]; dim++) {
+      if (k->parts > 1 && dim == p->trail.dims[tensor])
+        ap_text_append(&piece, &letter, 1);
+      ap_text_append(&piece, &whole.letters[tensor][dim], 1);
     }
+    ap_text_puts(&piece, endings[tensor]);
   }
-  bool failed = whole.failed || piece.failed;
-  ap_builder_check(b, failed ? ap_out_of_memory(&b->program->error) : AP_OK);
-  MlirAttribute spec = ap_string_attr(b->program->context, failed ? "" : piece.data);
-  ap_text_release(&whole);
+  ap_builder_check(b, piece.failed ? ap_out_of_memory(&b->program->error) : AP_OK);
+  MlirAttribute spec = ap_string_attr(b->program->context, piece.failed ? "" : piece.data);
   ap_text_release(&piece);
   return spec;
 }
