@@ -13,6 +13,7 @@ runtime_sources = files(
   'device/cpu_small_gemm.c',
   'device/kernel_cache.c',
   'device/library.c',
+  'device/openblas.c',
   'device/product.c',
   'device/strided.c',
   'executor/call.c',

@@ -9,6 +9,7 @@
 #include "base/checked.h"
 #include "runtime/device/cpu_blas.h"
 #include "runtime/device/cpu_kernels.h"
+#include "runtime/device/openblas.h"
 #include "runtime/host/elements.h"
 #include "runtime/host/machine.h"
 #include "runtime/host/team.h"
@@ -331,8 +332,12 @@ static ap_status build(ap_backend *base, const ap_plan *plan, ap_error *err,
 }
 
 static void keep_context(ap_backend *backend, void (*function)(void *argument), void *argument) {
-  (void)backend;
+  bool has_blas = ((cpu_backend *)backend)->blas.sgemm;
+  if (has_blas)
+    ap_openblas_pause_threads();
   function(argument);
+  if (has_blas)
+    ap_openblas_resume_threads();
 }
 
 static void close_backend(ap_backend *base) {

@@ -1,6 +1,5 @@
 #include "runtime/device/cpu_blas.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -9,73 +8,20 @@
 
 #include "base/checked.h"
 #include "runtime/device/cpu_small_gemm.h"
+#include "runtime/device/openblas.h"
 #include "runtime/host/elements.h"
 
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 }; /* from the CBLAS standard */
 enum { FEWEST_BUFFERS = 50, SHARE_MULTIPLE = 16 };
 enum { SMALLEST_BUFFER_BYTES = 16 << 20 }; /* of OpenBLAS, on a 64-bit machine */
 
-static bool find(void *library, const char *name, void *out_function) {
-  void *symbol = dlsym(library, name);
-  memcpy(out_function, &symbol, sizeof symbol);
-  return symbol;
-}
-
-static void *load_without_threads(void) {
-  static const char name[] = "OPENBLAS_NUM_THREADS";
-  const char *value = getenv(name);
-  char *saved = value ? strdup(value) : NULL;
-  setenv(name, "1", 1);
-  void *library = dlopen("libopenblas.so.0", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-  if (saved)
-    setenv(name, saved, 1);
-  else
-    unsetenv(name);
-  free(saved);
-  return library;
-}
-
-/* NULL if OpenBLAS's own choice suits the processor. */
-static const char *better_core(const char *chosen) {
-#if defined(__x86_64__)
-  static const char *const old_cores[] = {"Katmai",  "Prescott",    "Core2",    "Atom",
-                                          "Nehalem", "Sandybridge", "Barcelona"};
-  bool is_old = false;
-  for (int i = 0; i < AP_COUNT(old_cores); i++)
-    is_old |= strcmp(chosen, old_cores[i]) == 0;
-  if ((is_old || strcmp(chosen, "Zen") == 0) && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
-    return "SkylakeX";
-  if (is_old && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    return "Haswell";
-#endif
-  (void)chosen;
-  return NULL;
-}
-
-/* OpenBLAS goes by model number, and runs its oldest kernels on a processor newer than itself. */
-static void choose_core(void *library) {
-  static const char name[] = "OPENBLAS_CORETYPE";
-  const char *(*core_name)(void);
-  void (*forget_core)(void), (*detect_core)(void);
-  if (getenv(name) || !find(library, "openblas_get_corename", &core_name) ||
-      !find(library, "gotoblas_dynamic_quit", &forget_core) ||
-      !find(library, "gotoblas_dynamic_init", &detect_core))
-    return;
-  const char *core = better_core(core_name());
-  if (!core || setenv(name, core, 1) != 0)
-    return;
-  forget_core();
-  detect_core();
-  unsetenv(name);
-}
-
 /* A build for one thread may lack locks. Any other has two buffers for each thread it allows. */
 static int64_t most_callers(void *library) {
   static const char label[] = "MAX_THREADS=";
   const char *(*configuration)(void);
-  const char *threads =
-      find(library, "openblas_get_config", &configuration) ? strstr(configuration(), label) : NULL;
+  const char *threads = ap_openblas_find(library, "openblas_get_config", &configuration)
+                            ? strstr(configuration(), label)
+                            : NULL;
   return threads ? ap_max(2 * strtol(threads + strlen(label), NULL, 10), FEWEST_BUFFERS) : 1;
 }
 
@@ -83,8 +29,8 @@ static int64_t most_callers(void *library) {
  * miss the TLB and fill the cache unevenly. This is only advice, so it may fail. */
 static void advise_huge_pages(void *library, int64_t callers) {
   void *(*borrow)(int), (*give_back)(void *);
-  if (!find(library, "blas_memory_alloc", &borrow) ||
-      !find(library, "blas_memory_free", &give_back))
+  if (!ap_openblas_find(library, "blas_memory_alloc", &borrow) ||
+      !ap_openblas_find(library, "blas_memory_free", &give_back))
     return;
   void *buffers[FEWEST_BUFFERS / 2];
   int count = 0;
@@ -95,26 +41,21 @@ static void advise_huge_pages(void *library, int64_t callers) {
 }
 
 ap_status ap_blas_open(ap_blas *blas, int64_t cores, bool is_large, ap_error *err) {
-  void *library = load_without_threads();
-  void (*set_threads)(int);
-  if (!library || !find(library, "openblas_set_num_threads", &set_threads) ||
-      !find(library, "cblas_sgemm", &blas->sgemm))
-    return ap_fail(err, AP_UNAVAILABLE,
-                   "matrix products on the CPU need OpenBLAS (on Debian, libopenblas0): %s",
-                   dlerror());
-  set_threads(1);
-  choose_core(library);
+  void *library;
+  AP_TRY(ap_openblas_retain(err, &library));
+  ap_openblas_find(library, "cblas_sgemm", &blas->sgemm);
   int64_t callers = ap_min(cores, most_callers(library));
   if (is_large)
     advise_huge_pages(library, callers);
   sem_init(&blas->callers, 0, (unsigned)callers);
-  dlclose(library);
   return AP_OK;
 }
 
 void ap_blas_close(ap_blas *blas) {
-  if (blas->sgemm)
-    sem_destroy(&blas->callers);
+  if (!blas->sgemm)
+    return;
+  sem_destroy(&blas->callers);
+  ap_openblas_release();
 }
 
 bool ap_blas_accepts(const ap_gemm *g) {

@@ -1,5 +1,5 @@
-/* Matrix products through OpenBLAS, which is loaded only when a plan needs it and never runs
- * threads of its own: each worker multiplies its share alone. */
+/* Matrix products through OpenBLAS, which is loaded only when a plan needs it and runs no
+ * threads of its own for us: each worker multiplies its share alone. */
 #ifndef AP_RUNTIME_DEVICE_CPU_BLAS_H
 #define AP_RUNTIME_DEVICE_CPU_BLAS_H
 
@@ -18,8 +18,7 @@ typedef struct ap_blas {
   sem_t callers; /* OpenBLAS has buffers for only so many at once */
 } ap_blas;
 
-/* Sets environment variables for a moment, since OpenBLAS takes its settings no other way.
- * `is_large` says that the work is worth a few more megabytes for each core. */
+/* `is_large` says that the work is worth a few more megabytes for each core. */
 AP_NODISCARD ap_status ap_blas_open(ap_blas *blas, int64_t cores, bool is_large, ap_error *err);
 void ap_blas_close(ap_blas *blas);
 
