@@ -76,6 +76,7 @@ runtime_sources = files(
   'session/step.c',
   'session/together.c',
   'session/trace.c',
+  'session/turns.c',
   'transport/launcher.c',
   'transport/threads.c',
   'transport/waits.c',

@@ -54,13 +54,15 @@ typedef struct ap_session_config {
  * like one of zeros.
  *
  * Borrows `plan`, which must outlive the session. The caller owns `*out_session` and frees it with
- * ap_session_close(). On failure `*out_session` is NULL. A session is for one thread at a time.
+ * ap_session_close(). On failure `*out_session` is NULL. Any thread may use a session; a call waits
+ * for one that another thread is making. In a forked child, each call that can fail does.
  * Under a launcher, every process makes the same calls in the same order. The session starts MPI
  * if it needs it and the caller has not; MPI then ends when the process exits with status 0. */
 AP_NODISCARD ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config,
                                        ap_error *err, ap_session **out_session);
 
-/* Accepts NULL. */
+/* Accepts NULL. Waits for a call that another thread is making; none may follow it. Does nothing in
+ * a forked child. */
 void ap_session_close(ap_session *session);
 
 /* Makes `plan` the one that the session's other calls mean: the one that steps run and whose
@@ -71,7 +73,8 @@ void ap_session_close(ap_session *session);
  * name, and must give it one shape and layout. They share inputs that are alike too. Their other
  * memory is one arena, as large as the largest of them needs, so a plan's results and gradients
  * last only until another plan is run, added or dropped. If any plan trains, the steps of those
- * that do not are left out of ap_session_steps_done() and the report's steps.
+ * that do not are left out of ap_session_steps_done() and the report's steps, and the count
+ * starts from 0 when the first one that trains is added.
  *
  * A refusal leaves the state, and the plan in use, as they were. */
 AP_NODISCARD ap_status ap_session_use_plan(ap_session *session, const ap_plan *plan, ap_error *err);

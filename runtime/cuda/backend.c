@@ -61,7 +61,6 @@ void ap_cuda_device_close(ap_device *base) {
     destroy_events(driver, 1, &device->fence);
     if (device->first_module)
       ap_cuda_free_module(device, device->first_module);
-    driver->cuCtxSetCurrent(NULL);
     driver->cuDevicePrimaryCtxRelease(device->gpu->handle);
   }
   ap_arena_release(&device->arena);
@@ -88,6 +87,8 @@ static ap_status open_device(ap_backend *base, int64_t local_index, ap_error *er
   return status;
 }
 
+/* Setting a context replaces the top of the thread's stack. Nothing else may set NULL, which pops.
+ */
 static void keep_context(ap_backend *base, void (*function)(void *argument), void *argument) {
   const ap_driver *driver = &((ap_cuda_backend *)base)->driver;
   CUcontext callers = NULL;

@@ -4,12 +4,12 @@ if get_option('cuda').allowed()
   cuda_headers = subproject('nccl').get_variable('nccl_dep')
 endif
 has_cuda = cuda_headers.found()
-foreach header : ['cuda.h', 'nvrtc.h', 'cublas_v2.h']
+foreach header : ['cuda.h', 'nvrtc.h', 'cublasLt.h']
   has_cuda = has_cuda and cc.has_header(header, dependencies: cuda_headers)
 endforeach
 has_cuda = get_option('cuda').require(
   has_cuda,
-  error_message: 'the headers of CUDA, NVRTC, cuBLAS and NCCL were not all found; set CUDA_HOME',
+  error_message: 'the headers of CUDA, NVRTC, cuBLASLt and NCCL were not all found; set CUDA_HOME',
 ).allowed()
 
 if has_cuda

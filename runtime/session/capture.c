@@ -18,10 +18,38 @@ static bool is_wanted(const ap_session *session) {
   return wanted;
 }
 
+typedef struct capture {
+  ap_status status;
+  ap_error err;
+} capture;
+
+/* A failure inside NCCL takes the communicators with it, so eager steps cannot follow. */
 static ap_status capture_rank(ap_session *session, ap_executor *executor, void *context,
                               ap_error *err) {
-  (void)session, (void)context;
-  return ap_executor_capture(executor, err);
+  capture *own = (capture *)context + (executor - session->ranks);
+  own->status = ap_executor_capture(executor, &own->err);
+  if (own->status == AP_OK || executor->endpoint->table->drain(executor->endpoint, err) == AP_OK)
+    return AP_OK;
+  *err = own->err;
+  ap_error_prefix(err, "capturing a CUDA graph, which AUTOPAR_CUDA_GRAPHS=0 turns off");
+  return own->status;
+}
+
+static ap_status tell_outcome(ap_session *session, ap_executor *executor, void *context,
+                              ap_error *err) {
+  const capture *own = (capture *)context + (executor - session->ranks);
+  *err = own->err;
+  return own->status;
+}
+
+static ap_status capture_all(ap_session *session, ap_error *err) {
+  capture *captures = calloc((size_t)session->num_ranks, sizeof *captures);
+  ap_status status =
+      captures ? ap_session_each_rank(session, capture_rank, captures, err) : ap_out_of_memory(err);
+  if (status == AP_OK)
+    status = ap_session_attempt(session, tell_outcome, captures, err);
+  free(captures);
+  return status;
 }
 
 static void drop_graph(void *context, int64_t member, int64_t members) {
@@ -36,7 +64,7 @@ ap_status ap_session_capture(ap_session *session, ap_error *err) {
   hosted->has_tried_capture = true;
   int64_t any_declines;
   AP_TRY(ap_session_agree(session, !is_wanted(session), err, &any_declines));
-  ap_status status = any_declines ? AP_OK : ap_session_attempt(session, capture_rank, NULL, err);
+  ap_status status = any_declines ? AP_OK : capture_all(session, err);
   if (status == AP_OK || session->failed)
     return status;
   ap_session_run_team(session, drop_graph, session);

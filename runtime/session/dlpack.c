@@ -161,6 +161,7 @@ static ap_status transfer(ap_session *session, int64_t tensor, const lent_tensor
 
 ap_status ap_session_feed_dlpack(ap_session *session, int64_t tensor, const DLTensor *buffer,
                                  ap_error *err) {
+  AP_TAKE_TURN(session, err);
   lent_tensor lent;
   AP_TRY(borrow(session, tensor, buffer, false, err, &lent));
   return transfer(session, tensor, &lent, true, err);
@@ -168,6 +169,7 @@ ap_status ap_session_feed_dlpack(ap_session *session, int64_t tensor, const DLTe
 
 ap_status ap_session_fetch_dlpack(ap_session *session, int64_t tensor, const DLTensor *buffer,
                                   ap_error *err) {
+  AP_TAKE_TURN(session, err);
   lent_tensor lent;
   AP_TRY(borrow(session, tensor, buffer, true, err, &lent));
   return transfer(session, tensor, &lent, false, err);
@@ -185,6 +187,7 @@ static bool step_writes(const ap_plan *plan, int64_t tensor) {
 
 ap_status ap_session_bind(ap_session *session, int64_t tensor, const DLTensor *buffer,
                           ap_error *err) {
+  AP_TAKE_TURN(session, err);
   const ap_plan *plan = session->plan;
   AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
   if (!session->hosted->lent)

@@ -197,6 +197,7 @@ ap_status ap_session_feed_runs(ap_session *session, int64_t tensor, const ap_ele
 
 ap_status ap_session_feed(ap_session *session, int64_t tensor, const void *data, int64_t bytes,
                           ap_error *err) {
+  AP_TAKE_TURN(session, err);
   AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
   if (!data && bytes > 0)
     return ap_fail(err, AP_INVALID, "there is no data for '%s'",
@@ -208,6 +209,7 @@ ap_status ap_session_feed(ap_session *session, int64_t tensor, const void *data,
 
 /* The first copy says how to seed them all. */
 ap_status ap_session_feed_seeded(ap_session *session, int64_t tensor, ap_error *err) {
+  AP_TAKE_TURN(session, err);
   AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
   const ap_binding *binding = ap_tensor_binding(session->plan, tensor);
   seeded values = {

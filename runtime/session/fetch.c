@@ -100,6 +100,7 @@ ap_status ap_session_check_fetchable(const ap_session *session, int64_t tensor, 
 
 ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int64_t bytes,
                            ap_error *err) {
+  AP_TAKE_TURN(session, err);
   AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
   const ap_plan *plan = session->plan;
   AP_TRY(ap_session_check_fetchable(session, tensor, err));
@@ -116,6 +117,7 @@ ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int6
 
 ap_status ap_session_fetch_everywhere(ap_session *session, int64_t tensor, void *data,
                                       int64_t bytes, ap_error *err) {
+  AP_TAKE_TURN(session, err);
   AP_TRY(ap_session_fetch(session, tensor, data, bytes, err));
   return ap_session_broadcast(session, data, bytes, err);
 }

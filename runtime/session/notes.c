@@ -12,6 +12,7 @@ static ap_setting *find_note(const ap_session *session, const char *name) {
 }
 
 const char *ap_session_note(const ap_session *session, const char *name) {
+  AP_AWAIT_TURN(session);
   const ap_setting *note = find_note(session, name);
   return note ? note->value : NULL;
 }
@@ -31,6 +32,7 @@ ap_status ap_session_add_note(ap_session *session, ap_setting note, ap_error *er
 
 ap_status ap_session_set_note(ap_session *session, const char *name, const char *value,
                               ap_error *err) {
+  AP_TAKE_TURN(session, err);
   if (value)
     AP_TRY(ap_session_add_note(session, (ap_setting){name, value}, err));
   ap_setting *earlier = find_note(session, name);

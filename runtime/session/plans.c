@@ -78,7 +78,8 @@ void ap_plans_size_arenas(ap_session *session) {
     hosted->is_prepared = false;
 }
 
-/* The old arena goes first, since the two together might not fit. */
+/* The old arena goes first, since the two together might not fit. Before it go the graphs, for
+ * which NCCL keeps its buffers registered. */
 static ap_status resize_arena(ap_session *session, int64_t member, int64_t more_bytes,
                               ap_error *err) {
   ap_member *m = &session->members[member];
@@ -86,6 +87,8 @@ static ap_status resize_arena(ap_session *session, int64_t member, int64_t more_
   int64_t bytes = session->arena_bytes[session->first_rank + member];
   if (bytes == m->arena_bytes)
     return table->check_room(m->device, more_bytes, err);
+  for (ap_hosted_plan *hosted = session->plans; hosted; hosted = hosted->next)
+    ap_executor_drop_graph(&hosted->ranks[member]);
   table->deallocate(m->device, m->arena, m->arena_bytes);
   m->arena = NULL;
   m->arena_bytes = 0;
@@ -116,6 +119,9 @@ ap_status ap_plans_commit(ap_session *session, ap_error *err) {
   ap_hosted_plan *hosted = session->hosted;
   ap_held_commit(hosted);
   hosted->is_prepared = true;
+  /* The optimizer's state starts here, and AdamW's bias correction counts from its start. */
+  if (hosted->plan->trains && !session->trains)
+    session->steps.count = session->steps_before = 0;
   session->trains |= hosted->plan->trains;
   for (int64_t i = 0; i < session->num_ranks; i++)
     if (hosted->ranks[i].libraries.note)
@@ -124,6 +130,8 @@ ap_status ap_plans_commit(ap_session *session, ap_error *err) {
 }
 
 ap_status ap_plans_prepare(ap_session *session, ap_error *err) {
+  for (int64_t i = 0; session->is_traced && i < session->num_ranks; i++)
+    AP_TRY(ap_executor_start_timing(&session->ranks[i], err));
   if (session->hosted->is_prepared)
     return AP_OK;
   AP_TRY(ap_session_each_rank(session, prepare_rank, NULL, err));
@@ -218,6 +226,7 @@ static ap_hosted_plan *find_plan(const ap_session *session, const ap_plan *plan)
 }
 
 ap_status ap_session_use_plan(ap_session *session, const ap_plan *plan, ap_error *err) {
+  AP_TAKE_TURN(session, err);
   ap_hosted_plan *known = find_plan(session, plan), *previous = session->hosted;
   AP_TRY(ap_session_check_alive(session, err));
   if (!plan)
@@ -238,6 +247,7 @@ ap_status ap_session_use_plan(ap_session *session, const ap_plan *plan, ap_error
 }
 
 ap_status ap_session_drop_plan(ap_session *session, const ap_plan *plan, ap_error *err) {
+  AP_TAKE_TURN(session, err);
   ap_hosted_plan *hosted = find_plan(session, plan);
   AP_TRY(ap_session_check_alive(session, err));
   if (!hosted)

@@ -111,7 +111,7 @@ static json_t *describe_steps(report *r) {
     const ap_step_record *step = &r->session->steps.items[i];
     json_t *entry =
         json_pack("{sosf}", "loss", number_or_null(step->loss), "seconds", step->seconds);
-    if (r->plan->trains)
+    if (r->session->trains)
       r->failed |= json_object_set_new(entry, "lr", number_or_null(step->learning_rate));
     if (step->skipped)
       r->failed |= json_object_set_new(entry, "skipped", json_true());
@@ -166,6 +166,8 @@ ap_status ap_plan_report(const ap_plan *plan, int64_t rank, double compile_secon
 
 ap_status ap_session_report(ap_session *session, int64_t rank, double compile_seconds,
                             ap_error *err, char **out_json) {
+  *out_json = NULL;
+  AP_TAKE_TURN(session, err);
   return write_report((report){.plan = session->plan, .session = session}, rank, compile_seconds,
                       err, out_json);
 }

@@ -75,11 +75,13 @@ ap_status ap_session_warn(ap_session *session, const char *text, ap_error *err) 
 }
 
 const char *ap_session_warning(const ap_session *session, int64_t index) {
+  AP_AWAIT_TURN(session);
   return index >= 0 && index < session->warnings.count ? session->warnings.items[index] : NULL;
 }
 
 ap_status ap_session_each_rank(ap_session *session, ap_rank_task *task, void *context,
                                ap_error *err) {
+  AP_TAKE_TURN(session, err);
   AP_TRY(ap_session_check_alive(session, err));
   rank_run e = {.session = session, .task = task, .context = context, .err = err};
   ap_session_run_team(session, run_on_rank, &e);
@@ -183,6 +185,7 @@ ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, 
   ap_session *session = *out_session = calloc(1, sizeof *session);
   if (!session)
     return ap_out_of_memory(err);
+  ap_turns_init(&session->turns);
   session->plan = plan;
   session->config = config ? *config : (ap_session_config){0};
   session->board = (ap_wait_board)AP_WAIT_BOARD_INIT;
@@ -220,7 +223,8 @@ static void close_device(void *context, int64_t index, int64_t members) {
 
 /* No rank's memory goes while another's transport may still reach it. */
 void ap_session_close(ap_session *session) {
-  if (!session)
+  ap_turns *turn = session ? ap_turn_begin(&session->turns) : NULL;
+  if (!turn)
     return;
   if (session->team) {
     ap_session_run_team(session, close_endpoint, session);
@@ -237,5 +241,7 @@ void ap_session_close(ap_session *session) {
   ap_session_clear_notes(session);
   ap_arena_release(&session->groupings.arena);
   ap_arena_release(&session->arena);
+  ap_turn_end(&turn);
+  ap_turns_release(turn);
   free(session);
 }

@@ -8,6 +8,7 @@
 #include "autopar/runtime.h"
 #include "runtime/host/team.h"
 #include "runtime/session/held.h"
+#include "runtime/session/turns.h"
 
 /* The scalars that the session reads after each step. */
 enum { AP_LOSS, AP_SKIPPED, AP_NUM_SCALARS };
@@ -57,7 +58,9 @@ struct ap_session {
   const ap_hosted_plan *has_results; /* in the arena; NULL if none has */
   ap_pool *pools;
   bool trains; /* some plan does, or did: then only such plans' steps count */
+  bool is_traced;
 
+  ap_turns turns;
   ap_session_config config;
   ap_arena arena;
   ap_groupings groupings;
@@ -107,7 +110,7 @@ AP_NODISCARD ap_status ap_plans_add(ap_session *session, const ap_plan *plan, ap
 void ap_plans_size_arenas(ap_session *session);
 AP_NODISCARD ap_rank_task ap_plans_load_rank;
 AP_NODISCARD ap_status ap_plans_commit(ap_session *session, ap_error *err);
-/* Before a step: prepares the plan in use again, if the arena has moved. */
+/* Before a step: prepares the plan in use again, if the arena has moved, and for a trace. */
 AP_NODISCARD ap_status ap_plans_prepare(ap_session *session, ap_error *err);
 /* Before a step: on GPUs, captures the plan in use, once it has had one eager step. */
 AP_NODISCARD ap_status ap_session_capture(ap_session *session, ap_error *err);

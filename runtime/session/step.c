@@ -115,8 +115,9 @@ static ap_status explain_fault(ap_session *session, const ap_control *fault, ap_
 
 ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *err,
                           double *out_loss) {
-  const ap_plan *plan = session->plan;
   *out_loss = NAN;
+  AP_TAKE_TURN(session, err);
+  const ap_plan *plan = session->plan;
   AP_TRY(ap_session_read_bound(session, err));
   for (int64_t i = 0; i < plan->num_tensors; i++) {
     ap_binding_role role = ap_tensor_binding(plan, i)->role;
@@ -148,9 +149,11 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
 }
 
 int64_t ap_session_steps_done(const ap_session *session) {
+  AP_AWAIT_TURN(session);
   return session->steps_before + session->steps.count;
 }
 
 bool ap_session_skipped(const ap_session *session) {
+  AP_AWAIT_TURN(session);
   return session->steps.count > 0 && session->steps.items[session->steps.count - 1].skipped;
 }

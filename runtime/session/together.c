@@ -26,6 +26,7 @@ ap_status ap_session_share(ap_session *session, void *entries, int64_t bytes, ap
 
 ap_status ap_session_agree(ap_session *session, int64_t own, ap_error *err, int64_t *out_largest) {
   *out_largest = own;
+  AP_TAKE_TURN(session, err);
   if (!session->launcher)
     return AP_OK;
   session->votes[session->first_rank] = own;

@@ -17,8 +17,8 @@ typedef struct trace {
 } trace;
 
 ap_status ap_session_start_trace(ap_session *session, ap_error *err) {
-  for (int64_t i = 0; i < session->num_ranks; i++)
-    AP_TRY(ap_executor_start_timing(&session->ranks[i], err));
+  AP_TAKE_TURN(session, err);
+  session->is_traced = true;
   return AP_OK;
 }
 
@@ -117,6 +117,7 @@ static void write_events(trace *t, const ap_session *session) {
 }
 
 ap_status ap_session_write_trace(const ap_session *session, const char *path, ap_error *err) {
+  AP_TAKE_TURN(session, err);
   trace t = {.origin = INFINITY};
   for (int64_t i = 0; i < session->num_ranks; i++) {
     const double *times = session->ranks[i].times;
