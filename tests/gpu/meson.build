@@ -18,7 +18,7 @@ rig = declare_dependency(
   link_with: static_library('gpu-rig', 'rig.c', dependencies: [unit_main, runtime]),
   dependencies: [unit_main, runtime],
 )
-foreach topic : ['backend', 'launcher', 'nccl', 'stand_ins']
+foreach topic : ['backend', 'capture_rules', 'launcher', 'nccl', 'stand_ins']
   program = executable(topic + '_test', topic + '_test.c', dependencies: rig)
   test(topic, program, suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 600)
 endforeach
@@ -27,8 +27,34 @@ foreach name : ['conformance', 'buckets', 'collectives', 'matmul']
   test(name, runtime_tests[name], suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 600)
 endforeach
 
-test('declared', embed_tests['declared'], suite: 'gpu', env: on_stand_ins, depends: stand_ins,
-     timeout: 600)
+# These use only the public API and the driver's. The last needs the stand-ins; the others also run
+# on real GPUs.
+embedders = {}
+foreach topic : ['declared', 'plans', 'process']
+  embedders += {topic: embed_tests[topic]}
+endforeach
+foreach topic : ['graphs', 'device_tensors', 'host_calls']
+  embedders += {
+    topic: executable(
+      topic + '_test',
+      [topic + '_test.c', 'caller.c'],
+      c_args: '-DAP_TEST_BLOCK="@0@"'.format(meson.current_source_dir() / 'block.mlir'),
+      dependencies: [embedder, cuda_headers],
+    ),
+  }
+endforeach
+foreach topic, program : embedders
+  test(topic, program, suite: 'gpu', env: on_stand_ins, depends: stand_ins, timeout: 900)
+endforeach
+
+if open_mpi.found() and mpirun.found()
+  launched = environment(gpu_settings + launched_settings + {'AUTOPAR_TEST_TARGET': 'cuda'})
+  launched.prepend('LD_LIBRARY_PATH', stand_ins_folder)
+  foreach topic : ['plans', 'device_tensors']
+    test(topic + '-processes', mpirun, args: [as_four_ranks, embedders[topic]],
+         suite: ['gpu', 'mpi'], env: launched, depends: stand_ins, timeout: 900)
+  endforeach
+endif
 
 toolkit_test = executable('toolkit_test', 'toolkit_test.c', dependencies: rig)
 test('toolkit', toolkit_test, suite: 'gpu', env: gpu_settings, timeout: 600)

@@ -9,7 +9,9 @@
 static struct CUctx_st contexts[FAKE_MAX_GPUS];
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_initialized;
-static _Thread_local CUcontext current;
+enum { MOST_PUSHED = 16 };
+static _Thread_local CUcontext stack[MOST_PUSHED];
+static _Thread_local int depth;
 
 void fake_complain(const char *format, ...) {
   char message[512];
@@ -35,7 +37,7 @@ void *fake_allocate(size_t bytes) {
 }
 
 int fake_capability(void) { return (int)fake_setting("FAKE_GPU_CAPABILITY", 80); }
-CUcontext fake_current_context(void) { return current; }
+CUcontext fake_current_context(void) { return depth > 0 ? stack[depth - 1] : NULL; }
 int fake_gpu_of(CUcontext context) { return context->gpu; }
 
 /* The GPU that has this ordinal, or -1. A list of visible ones ends at its first wrong entry. */
@@ -127,7 +129,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
 }
 
 CUresult cuCtxGetCurrent(CUcontext *pctx) {
-  *pctx = current;
+  *pctx = fake_current_context();
   return is_initialized ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
@@ -150,8 +152,25 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *att
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxPushCurrent(CUcontext ctx) {
+  if (!ctx || depth == MOST_PUSHED)
+    return CUDA_ERROR_INVALID_VALUE;
+  stack[depth++] = ctx;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *pctx) {
+  if (depth == 0)
+    return CUDA_ERROR_INVALID_CONTEXT;
+  *pctx = stack[--depth];
+  return CUDA_SUCCESS;
+}
+
+/* Replaces the top of the stack, or for NULL pops it. */
 CUresult cuCtxSetCurrent(CUcontext ctx) {
-  current = ctx;
+  depth -= depth > 0;
+  if (ctx)
+    stack[depth++] = ctx;
   return is_initialized ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 

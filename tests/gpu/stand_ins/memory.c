@@ -80,6 +80,7 @@ static void drop(CUcontext context, fake_allocation **link) {
 
 CUresult cuMemFree(CUdeviceptr dptr) {
   FAKE_ENTER(context);
+  FAKE_TRY(fake_refuse_in_capture(NULL, __func__));
   CUresult result = fake_synchronize(context);
   pthread_mutex_lock(&context->lock);
   fake_allocation **link = &context->allocations;

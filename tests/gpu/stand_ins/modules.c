@@ -74,6 +74,7 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
   const fake_kernel *kernel = dlsym(hmod->library, symbol);
   if (!kernel)
     return CUDA_ERROR_NOT_FOUND;
+  FAKE_TRY(fake_load_kernel(context, (uintptr_t)kernel));
   CUfunction function = fake_allocate(sizeof *function);
   *function = (struct CUfunc_st){.next = hmod->functions,
                                  .module = hmod,

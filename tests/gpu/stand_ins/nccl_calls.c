@@ -134,6 +134,8 @@ static ncclResult_t add_to_group(fake_comm *comm, CUstream stream, bool reads, b
   if (result != ncclSuccess)
     return result;
   call.signature.is_captured = fake_is_capturing(stream);
+  if (call.signature.is_captured && fake_setting("FAKE_NCCL_WITHOUT_GRAPHS", 0))
+    return fake_nccl_refuse(ncclInvalidUsage, "this NCCL cannot be captured");
   if (call.signature.is_captured && !comm->has_connected)
     return fake_nccl_refuse(ncclUnhandledCudaError, "a communicator cannot connect in a capture");
   const fake_signature *signature = &call.signature;
