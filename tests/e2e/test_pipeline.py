@@ -118,7 +118,7 @@ def test_a_weight_of_three_stages_stays_one_weight(autopar, schedule):
 
 
 def plan_bytes(autopar, dp, micro_batches, *flags):
-    """The weights are wide enough to split evenly, since ragged blocks need kernels of their own."""
+    """The weights split evenly, since ragged blocks need kernels of their own."""
     sizes = {"hidden": 2048, "ffn": 4096, "vocab": 1024, "heads": 16}
     model = Llama(layers=8, batch=dp * micro_batches, **sizes)
     plan = autopar.folder / "plan"
