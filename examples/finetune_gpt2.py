@@ -7,6 +7,7 @@ It also runs under `mpirun -np 4`.
 """
 
 import argparse
+import copy
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -66,12 +67,8 @@ def main() -> None:
     # Seeded, so that all processes under mpirun draw the same batches.
     passages, draws = tokens.unfold(0, args.length, 1), torch.Generator().manual_seed(0)
     starts = torch.randint(len(passages), (args.steps, args.batch), generator=draws)
-    matrices = [weight for weight in model.parameters() if weight.dim() > 1]
-    vectors = [weight for weight in model.parameters() if weight.dim() == 1]
-    optimizer = torch.optim.AdamW(
-        [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}],
-        lr=args.lr,
-    )
+    twin = copy.deepcopy(model) if args.compare else model
+    optimizer, twin_optimizer = make_optimizer(model, args.lr), make_optimizer(twin, args.lr)
     scheduler = get_cosine_schedule_with_warmup(optimizer, args.steps // 20, args.steps)
 
     ids = passages[starts[0]]
@@ -91,7 +88,7 @@ def main() -> None:
             loss = trainer.step(input_ids=ids, labels=ids)
             progress.set_postfix(loss=f"{loss:.3f}")
             if args.compare and trainer.rank == 0:
-                eager = eager_step(model, optimizer, ids)
+                eager = eager_step(twin, twin_optimizer, scheduler.get_last_lr()[0], ids)
                 progress.write(f"step {step:3}  autopar {loss:.6f}  PyTorch {eager:.6f}")
             scheduler.step()
 
@@ -102,10 +99,18 @@ def main() -> None:
         print(f"Load it with GPT2LMHeadModel.from_pretrained({str(args.output)!r})")
 
 
+def make_optimizer(model: torch.nn.Module, lr: float) -> torch.optim.Optimizer:
+    matrices = [weight for weight in model.parameters() if weight.dim() > 1]
+    vectors = [weight for weight in model.parameters() if weight.dim() == 1]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, lr=lr)
+
+
 def eager_step(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, ids: torch.Tensor
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, lr: float, ids: torch.Tensor
 ) -> float:
-    """The trainer has its own copy of the weights, so PyTorch may train the model beside it."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr
     loss = model(input_ids=ids, labels=ids).loss
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
