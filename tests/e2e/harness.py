@@ -2,6 +2,7 @@
 
 $AUTOPAR names the binary, and $AUTOPAR_TEST_FLAGS holds flags for every call, such as a target.
 With $AUTOPAR_TEST_ARCH, as in sm_80,sm_90, NVRTC also builds the kernels of each program that runs.
+If $AUTOPAR_REAL_CUDNN then names real_cudnn, cuDNN compiles the program's attention.
 """
 
 import json
@@ -24,6 +25,7 @@ BINARY = Path(os.environ.get("AUTOPAR") or ROOT / "build/tools/autopar").resolve
 OPT = BINARY.with_name("autopar-opt")
 EXTRA_FLAGS = shlex.split(os.environ.get("AUTOPAR_TEST_FLAGS", ""))
 ARCH = os.environ.get("AUTOPAR_TEST_ARCH")
+REAL_CUDNN = os.environ.get("AUTOPAR_REAL_CUDNN")
 # The system's compiler takes most of a small run's time.
 QUICK_COMPILER = "tcc" if shutil.which("tcc") else "cc"
 PATIENCE_SECONDS = 300
@@ -141,13 +143,25 @@ class Autopar:
     def explain(self, program: Path, *flags: object) -> Json:
         return json.loads(self.succeed("explain", program, "--json", *flags)[0])
 
+    def build_for_gpus(self, program: Path, *flags: object) -> None:
+        plan = self.folder / "cubins"
+        self.succeed("compile", program, *flags, "--target=cuda", "--arch", ARCH, "-o", plan)
+        calls = each_rank(self.explain(plan), "library_calls") if REAL_CUDNN else []
+        for capability in ("80", "90", "100") if any(x["attention"] for x in calls) else ():
+            done = subprocess.run(
+                [REAL_CUDNN, capability, plan],
+                env=os.environ | {"LD_LIBRARY_PATH": os.path.dirname(REAL_CUDNN)},
+                capture_output=True,
+                text=True,
+                timeout=PATIENCE_SECONDS,
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+
     def run(self, program: Path, *flags: object, inputs: Tensors | None = None) -> Run:
         """Runs a program or a plan, and holds what the run counted to what `explain` predicts."""
         predicted = self.explain(program, *flags)
         if ARCH and program.suffix == ".mlir":
-            self.succeed(
-                "compile", program, *flags, "--target=cuda", "--arch", ARCH, "-o", "cubins"
-            )
+            self.build_for_gpus(program, *flags)
         if inputs is not None:
             flags += ("--input", save(self.folder / "input.safetensors", inputs))
         output = self.folder / "output.safetensors"

@@ -12,7 +12,7 @@ e2e_settings = {
 foreach topic : [
   'checkpoints', 'dropout', 'explain', 'files', 'gradients', 'llama', 'lost_work', 'memory',
   'optimizers', 'overlap', 'pipeline', 'pitfalls', 'property', 'refusals',
-  'aliases', 'stored_plans',
+  'aliases', 'buffers', 'stored_plans',
   'benchmark', 'kernel_cache', 'limits', 'names', 'tensor_files',
 ]
   test(
@@ -45,6 +45,7 @@ endif
 
 e2e_runs = files(
   'test_aliases.py',
+  'test_buffers.py',
   'test_dropout.py',
   'test_gradients.py',
   'test_llama.py',
@@ -79,12 +80,16 @@ test(
   depends: e2e_programs + stand_ins,
   timeout: 1200,
 )
+with_toolkit = {'AUTOPAR_TEST_ARCH': 'sm_90', 'AUTOPAR_TEST_CASES': '10'}
+if has_cudnn
+  with_toolkit += {'AUTOPAR_REAL_CUDNN': real_cudnn.full_path()}
+endif
 test(
   'e2e_with_nvrtc',
   e2e_python,
   args: e2e_pytest + e2e_runs,
   suite: 'gpu',
-  env: e2e_settings + {'AUTOPAR_TEST_ARCH': 'sm_90', 'AUTOPAR_TEST_CASES': '10'},
+  env: e2e_settings + with_toolkit,
   depends: e2e_programs,
   timeout: 1200,
   priority: 1,
