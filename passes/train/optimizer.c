@@ -249,6 +249,9 @@ static MlirValue sgd(optimizer *o, const entry *e, const ap_hyperparameters *h, 
   if (o->options->momentum != 0) {
     MlirValue buffer = add_state(o, e, gradient, "momentum_buffer");
     direction = blend_state(o, u, buffer, h->momentum, gradient);
+    if (h->momentum.fed.ptr) /* PyTorch leaves the buffer alone while the momentum is 0. */
+      u->operands[u->count - 1] =
+          ap_build_select(b, ap_build_cast(b, h->momentum.fed, AP_I1), direction, buffer);
     if (h->is_nesterov.ptr) {
       MlirValue ahead = AP_ADD(b, gradient, ap_build_times(b, direction, h->momentum));
       direction = ap_build_select(b, h->is_nesterov, ahead, direction);
