@@ -16,7 +16,8 @@ static const marks of_arguments = {
     true,
     {"ap.param", "ap.name", "ap.buffer", "ap.batch", "ap.group", "ap.state", "ap.copy"}};
 static const marks of_results = {"a result takes ap.name", false, {"ap.name"}};
-static const marks of_ops = {"an op takes ap.scope", false, {"ap.scope"}};
+static const marks of_ops = {
+    "an op takes ap.scope and ap.keep_f32", false, {"ap.scope", AP_KEEP_F32}};
 
 /* A name that may be a pass's is wrong only if it is one slip away from a listed one. Another
  * dialect's is wrong only if that one is ap.param. */
@@ -51,7 +52,7 @@ static ap_status check_op(MlirOperation op, ap_error *err) {
   MlirAttribute scope = ap_get(op, "ap.scope");
   if (ap_string_of(scope).length > AP_MAX_NAME_BYTES)
     return ap_fail(err, AP_INVALID, "ap.scope is over the limit of %d bytes", AP_MAX_NAME_BYTES);
-  if (scope.ptr)
+  if (scope.ptr && mlirOperationGetNumDiscardableAttributes(op) == 1)
     return AP_OK;
   for (intptr_t i = mlirOperationGetNumDiscardableAttributes(op) - 1; i >= 0; i--) {
     MlirNamedAttribute mark = mlirOperationGetDiscardableAttribute(op, i);

@@ -6,6 +6,9 @@
 
 enum { AP_MAX_NAME_BYTES = 4096 }; /* of an ap.name or an ap.scope */
 
+/* On an op: --amp leaves it the types that it is written with. */
+#define AP_KEEP_F32 "ap.keep_f32"
+
 /* The ap.* attributes of a function's arguments, results and ops. A misspelt ap.param would
  * silently freeze a weight. */
 AP_NODISCARD ap_status ap_check_marks(ap_program *program, MlirOperation function);

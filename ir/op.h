@@ -64,7 +64,8 @@ typedef struct ap_expansion {
   MlirValue saved[AP_MAX_SAVED]; /* statistics that the gradient reads again */
 } ap_expansion;
 
-/* An op's gradient. The hook fills `grads` for the operands in `wanted`; null stands for zero. */
+/* An op's gradient. The hook fills `grads` for the operands in `wanted`; null stands for zero,
+ * and that of a bf16 operand may be f32. */
 typedef struct ap_backward {
   ap_builder *builder;
   const ap_op *op;
@@ -97,9 +98,7 @@ typedef enum ap_op_form {
 typedef enum ap_amp_policy {
   AP_AMP_FOLLOWS,  /* it takes its operands as they come */
   AP_AMP_OPERANDS, /* its operands become bf16 */
-  AP_AMP_RESULT,   /* it reads f32 and gives bf16 */
-  AP_AMP_SCORES,   /* it follows, but a row of -inf in its operand would give NaN */
-  AP_AMP_MASKS,    /* it follows, but gives f32 where it joins an f32 mask to such scores */
+  AP_AMP_RESULT,   /* it gives bf16 also where its first operand is an f32 argument */
   /* It reads f32 if it has several results, or one of lower rank than its first operand, as those
    * are likely to be statistics or the loss. Otherwise it follows. */
   AP_AMP_WIDE_IF_REDUCING,
@@ -150,6 +149,7 @@ typedef struct ap_op_def {
   uint64_t (*strided)(const ap_op *op);
 
   bool adds;     /* the sum of its two operands */
+  bool chooses;  /* its second or third operand, by its first */
   bool converts; /* its operand in another dtype */
   bool permutes; /* its operand with the dims in the order of its `perm` */
   bool slices;   /* the box of its operand from its `starts` on */
@@ -162,7 +162,8 @@ typedef struct ap_op_def {
   /* Corrects the attributes that hold the size of a dim of the result. */
   void (*resize)(ap_attr *attrs, int dim, int64_t size);
   ap_amp_policy amp;
-  bool is_random; /* with a `p`, it gets an `id` of its own, which its gradient shares */
+  unsigned mask_operands; /* bit i: operand i may hold the least f32, which must stay finite */
+  bool is_random;         /* with a `p`, it gets an `id` of its own, which its gradient shares */
 
   bool is_declared; /* by an embedder: the row is the start of an ap_declared */
   bool is_step;     /* one step of a reshard, of the kind `step` */

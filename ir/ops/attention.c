@@ -304,7 +304,7 @@ const ap_op_def ap_attention_rows[] = {
     ATTENTION("ap.attention", 3, 1, .is_random = true, .form = AP_FORM_COMPOSITE,
               .shape = attention_shape, .gradient = attention_gradient,
               .gradient_needs_expansion = true, .expand = attention_expand,
-              .flops = attention_flops, .amp = AP_AMP_OPERANDS),
+              .flops = attention_flops, .amp = AP_AMP_OPERANDS, .mask_operands = 1 << MASK),
     ATTENTION("ap.attention_forward", 3, 2, .form = AP_FORM_KERNEL, .shape = forward_shape,
               .max_results = 2, .kernel = attention_kernel, .call = attention_call,
               .strided = attention_strided),

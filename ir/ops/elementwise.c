@@ -294,7 +294,7 @@ static ap_operand_hint positive_hint(const ap_op *op, int operand) {
 
 const ap_op_def ap_elementwise_rows[] = {
     BINARY("add", .shape = number_shape, .rule = sum_rule, .gradient = add_gradient,
-           .formula = "$0 + $1", .adds = true, .amp = AP_AMP_MASKS),
+           .formula = "$0 + $1", .adds = true),
     BINARY("sub", .shape = number_shape, .rule = sum_rule, .gradient = sub_gradient,
            .formula = "$0 - $1"),
     BINARY("mul", .shape = any_binary_shape, .rule = product_rule, .gradient = mul_gradient,
@@ -356,7 +356,7 @@ const ap_op_def ap_elementwise_rows[] = {
      .rule = select_rule,
      .gradient = select_gradient,
      .formula = "$0 ? $1 : $2",
-     .amp = AP_AMP_MASKS},
+     .chooses = true},
 
     {.name = "ap.cast",
      AP_TAKES(1),

@@ -98,6 +98,7 @@ static bool share_a_matrix_dim(const char *x, const char *y, const char *z) {
   return shared == 1;
 }
 
+/* The result may be f32 for bf16 operands. */
 static ap_status contract_shape(const ap_op *op, ap_type *results, ap_error *err) {
   AP_TRY(check_operands(op, err));
   letters spec;
@@ -120,7 +121,8 @@ static ap_status contract_shape(const ap_op *op, ap_type *results, ap_error *err
     return ap_fail(err, AP_INVALID,
                    "needs a spec such as \"bmn,bmk->nk\" that fits its operands and ends each "
                    "tensor with its two matrix dims");
-  results[0] = (ap_type){.dtype = op->tensors[0]->dtype, .rank = (int)strlen(spec.of[2])};
+  results[0] = (ap_type){.dtype = results[0].dtype == AP_F32 ? AP_F32 : op->tensors[0]->dtype,
+                         .rank = (int)strlen(spec.of[2])};
   for (int dim = 0; dim < results[0].rank; dim++)
     results[0].shape[dim] = sizes[spec.of[2][dim] & 127] < 0 ? 1 : sizes[spec.of[2][dim] & 127];
   return AP_OK;
@@ -149,6 +151,34 @@ static void product_call(const ap_op *op, ap_call_request *request) {
   memcpy(request->letters, spec.of, sizeof spec.of);
 }
 
+/* Stores the letters of a tensor's dims of more than one element that the result lacks. Returns
+ * whether they are adjacent. */
+static bool summed_letters(const ap_type *type, const char *own, const char *result,
+                           char *out_letters) {
+  int count = 0, runs = 0;
+  bool follows = false;
+  for (int dim = 0; dim < type->rank; dim++) {
+    if (type->shape[dim] == 1)
+      continue;
+    bool is_summed = !strchr(result, own[dim]);
+    if (is_summed)
+      out_letters[count++] = own[dim];
+    runs += is_summed && !follows;
+    follows = is_summed;
+  }
+  out_letters[count] = 0;
+  return runs <= 1;
+}
+
+/* Summed dims that do not merge into one become a loop of products, each added to the result. */
+static bool sums_in_a_loop(const ap_op *op, const letters *spec, int operand) {
+  char of_grad[AP_MAX_DIMS + 1], of_other[AP_MAX_DIMS + 1];
+  return !summed_letters(ap_result_of(op), spec->of[2], spec->of[operand], of_grad) ||
+         !summed_letters(op->tensors[1 - operand], spec->of[1 - operand], spec->of[operand],
+                         of_other) ||
+         strcmp(of_grad, of_other) != 0;
+}
+
 static void product_gradient(ap_backward *g) {
   ap_builder *b = g->builder;
   letters spec = letters_of(g->op);
@@ -157,9 +187,10 @@ static void product_gradient(ap_backward *g) {
       continue;
     ap_text text = {0};
     ap_text_printf(&text, "%s,%s->%s", spec.of[2], spec.of[1 - i], spec.of[i]);
+    ap_type like = {.dtype = sums_in_a_loop(g->op, &spec, i) ? AP_F32 : g->op->tensors[i]->dtype};
     if (ap_builder_check(b, text.failed ? ap_out_of_memory(&b->program->error) : AP_OK))
       g->grads[i] =
-          AP_BUILD(b, "ap.contract", AP_OPERANDS(g->grad, g->operands[1 - i]),
+          AP_BUILD(b, "ap.contract", AP_OPERANDS(g->grad, g->operands[1 - i]), .like = &like,
                    .attrs = {{"spec", .raw = ap_string_attr(b->program->context, text.data)}});
     ap_text_release(&text);
   }

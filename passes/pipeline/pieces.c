@@ -333,6 +333,7 @@ static MlirValue product_piece(ap_builder *b, const cut *k, const product *p, in
                       : piece_of(b, k, whole, p->trail.dims[i], index);
   }
   MlirValue piece = AP_BUILD(b, "ap.contract", AP_OPERANDS(operands[0], operands[1]),
+                             .like = &(ap_type){.dtype = ap_result_of(&p->op)->dtype},
                              .attrs = {{"spec", .raw = piece_spec(b, k, p)}});
   ap_type like = piece_type(k, ap_result_of(&p->op), p->trail.dims[2], k->num_pieces);
   return laid_out(b, piece, &like);

@@ -7,11 +7,14 @@
 
 #include "passes/passes.h"
 
+/* A longer sum, as for the weight of a recurrent layer, would lose its later terms in bf16. */
+enum { MAX_BF16_TERMS = 4 };
+
 typedef struct tracked {
   AP_VEC(MlirValue) contributions; /* in layouts that cannot be added without traffic */
   MlirOperation first_user;        /* of a parameter: the last op to contribute */
   MlirAttribute chunk;
-  int64_t argument;
+  int64_t argument, num_terms;
   bool is_weight; /* a parameter, or a view or cast of one */
   MlirValue gradient;
 } tracked;
@@ -85,15 +88,27 @@ static bool adds_in_place(const ap_layout *a, const ap_layout *b, ap_layout *out
          (both == a->pending || both == b->pending);
 }
 
+static bool is_f32(ap_builder *b, MlirValue value) { return ap_type_of(b, value)->dtype == AP_F32; }
+
+/* The gradient of a bf16 value may have terms in f32. */
+static MlirValue add_terms(ap_builder *b, MlirValue x, MlirValue y) {
+  if (is_f32(b, x) == is_f32(b, y))
+    return AP_ADD(b, x, y);
+  x = ap_build_cast(b, x, AP_F32);
+  return AP_ADD(b, x, ap_build_cast(b, y, AP_F32));
+}
+
 static ap_status contribute(sweep *s, tracked *target, MlirValue gradient) {
   ap_builder *b = &s->builder;
+  if (++target->num_terms > MAX_BF16_TERMS)
+    gradient = ap_build_cast(b, gradient, AP_F32);
   for (int64_t i = 0; i < target->contributions.count; i++) {
     MlirValue *earlier = &target->contributions.items[i];
     ap_layout sum;
     if (!adds_in_place(&ap_type_of(b, *earlier)->layout, &ap_type_of(b, gradient)->layout, &sum))
       continue;
     *earlier = ap_build_reshard(b, *earlier, &sum, NULL);
-    *earlier = AP_ADD(b, *earlier, ap_build_reshard(b, gradient, &sum, NULL));
+    *earlier = add_terms(b, *earlier, ap_build_reshard(b, gradient, &sum, NULL));
     return b->status;
   }
   AP_TRY_PUSH(&s->program->arena, &target->contributions, &s->program->error, gradient);
@@ -104,7 +119,11 @@ static ap_status contribute(sweep *s, tracked *target, MlirValue gradient) {
 static MlirValue total_of(sweep *s, const tracked *entry, MlirValue value, const char *name) {
   ap_builder *b = &s->builder;
   ap_layout layout = ap_layout_resolved(ap_type_of(b, value)->layout);
-  if (entry->is_weight && entry->argument < 0 && entry->contributions.count == 1) {
+  ap_dtype dtype = ap_type_of(b, value)->dtype;
+  const ap_op_def *def = ap_row_of(s->program, ap_producer_of(value));
+  bool is_cast = def && def->converts; /* whose gradient takes either dtype */
+  if (entry->is_weight && entry->argument < 0 && entry->contributions.count == 1 &&
+      (is_cast || ap_type_of(b, entry->contributions.items[0])->dtype == dtype)) {
     /* It can stay pending up to the parameter, and so across micro-batches and into ZeRO. */
     ap_layout splits = ap_layout_resolved(ap_type_of(b, entry->contributions.items[0])->layout);
     if (ap_layout_equal(&splits, &layout))
@@ -115,9 +134,9 @@ static MlirValue total_of(sweep *s, const tracked *entry, MlirValue value, const
   MlirValue total = {0};
   for (int64_t i = 0; i < entry->contributions.count; i++) {
     MlirValue part = ap_build_reshard(b, entry->contributions.items[i], &layout, reason.text);
-    total = total.ptr ? AP_ADD(b, total, part) : part;
+    total = total.ptr ? add_terms(b, total, part) : part;
   }
-  return total;
+  return total.ptr && !is_cast ? ap_build_cast(b, total, dtype) : total;
 }
 
 /* A pending result that the forward pass has resolved is not resolved again. */

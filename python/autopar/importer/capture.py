@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ..errors import Error, UnsupportedOp
 from .inputs import Inputs
 from .ops import LOWERINGS
+from .precision import note_types, seeing_regions
 from .watcher import PLACE, Watcher, model_line
 
 PREFIX = "model."  # of the names in the exported program
@@ -109,6 +110,7 @@ def capture(model: nn.Module, inputs: Inputs) -> Capture:
             stack.enter_context(module.register_forward_pre_hook(hook))
             stack.enter_context(module.register_forward_hook(watcher.leave_module))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(seeing_regions())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(fx_traceback.preserve_node_meta())
         stack.enter_context(warnings.catch_warnings())
@@ -116,6 +118,7 @@ def capture(model: nn.Module, inputs: Inputs) -> Capture:
         try:
             program = torch.export.export(_Loss(model, inputs, watcher), tensors, strict=False)
             _place_regions(program.graph_module)
+            note_types(program.graph_module)
             program = program.run_decompositions(decompositions)
             return Capture(program, watcher.checkpointed, watcher.unsupported)
         except Error:

@@ -27,6 +27,7 @@ class Origin:
     file: str = ""
     line: int = 0
     order: int = 0  # of the PyTorch op in the model
+    keeps_f32: bool = False  # under amp
 
 
 @dataclass(eq=False, repr=False)

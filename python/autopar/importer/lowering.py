@@ -22,6 +22,7 @@ from .graph import (
 )
 from .ops import LOWERINGS
 from .ops.table import aten
+from .precision import keeps_f32
 from .watcher import PLACE
 
 # What they give is not defined, so zeros will do.
@@ -36,7 +37,7 @@ def _origin_of(node: fx.Node, order: int) -> Origin:
     modules = list(node.meta.get("nn_module_stack", {}).values())
     scope = f"{modules[-1][0]}.".removeprefix(PREFIX).strip(".") if modules else ""
     file, line = node.meta.get("custom", {}).get(PLACE, ("", 0))
-    return Origin(scope, file, line, order)
+    return Origin(scope, file, line, order, keeps_f32(node))
 
 
 def _is_fixed(fake: Any) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import views
 from .graph import HELD_AS, Origin, Shape, Value, compact, in_order, plain_torch
+from .precision import marked_values
 from .program import Kind, Program, Source
 
 ELEMENT_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.int64: "i64", torch.bool: "i1"}
@@ -72,6 +73,7 @@ class _Writer:
     constants: dict[str, Tensor] = field(default_factory=dict)
     tables: dict[tuple[Any, ...], _Written] = field(default_factory=dict)
     origin: Origin = Origin()
+    keep_f32: set[Value] = field(default_factory=set)
 
     def argument(self, name: str, type: str, marks: Sequence[str] = ()) -> _Written:
         written = _Written(f"%arg{len(self.arguments)}", type)
@@ -152,6 +154,7 @@ class _Writer:
             starts = [attrs["start"] if dim == attrs["dim"] else 0 for dim in range(value.rank)]
             ends = [start + size for start, size in zip(starts, value.shape, strict=True)]
             attrs = {"starts": starts, "ends": ends}
+        attrs = attrs | {"ap.keep_f32": value in self.keep_f32}
         attributes = (_attribute(*attr) for attr in attrs.items() if attr[1] is not False)
         return self.op(value.op, operands, _type(value.shape, value.dtype), *attributes)
 
@@ -167,13 +170,14 @@ def _marks(source: Source) -> list[str]:
 @plain_torch()
 def write_program(program: Program, inline_limit: int) -> Text:
     """A table of constants with more elements than the limit becomes an argument."""
-    writer = _Writer(inline_limit)
+    values = in_order(program.outputs)
+    writer = _Writer(inline_limit, keep_f32=marked_values(values))
     for source in program.sources:
         for name, part in source.parts.items():
             writer.written[part] = writer.argument(
                 name, _type(part.shape, part.dtype), _marks(source)
             )
-    for value in in_order(program.outputs):
+    for value in values:
         if value.operands:
             writer.written[value] = writer.compute(value)
     for source in program.sources:

@@ -1,0 +1,105 @@
+"""Finds the ops that `amp` must leave in f32.
+
+The trace is in f32, so that one program serves with and without `amp`. An op may be bf16 only if
+PyTorch's autocast would make it so, on the CPU and on CUDA alike, and if that is known here.
+"""
+
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from .graph import Value
+
+KEEPS_F32 = "autopar.keeps_f32"  # the key of a node's note
+
+# Autocast rounds the operands of these to bf16.
+PRODUCTS = frozenset(
+    """linear matmul linalg_matmul mm bmm addmm baddbmm addbmm einsum tensordot linalg_multi_dot
+    conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d
+    scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell
+    rnn_relu_cell""".split()
+)
+# These give bf16 if all their tensors are, and round at most once on the way.
+FOLLOWERS = frozenset(
+    """add sub rsub mul div neg abs relu relu6 leaky_relu hardtanh gelu silu sigmoid tanh clamp
+    clamp_min clamp_max maximum minimum max min amax amin where masked_fill dropout clone cat concat
+    stack pad constant_pad_nd repeat repeat_interleave tile roll flip tril triu index index_select
+    gather max_pool1d max_pool2d""".split()
+)
+
+# The same for the ops of the program: those that `amp` rounds, and those that it cannot harm.
+ROUNDED = frozenset(("matmul", "attention"))
+EXACT = frozenset(("view", "broadcast", "slice", "stop_gradient", "cast", "argmax"))
+
+
+@contextmanager
+def seeing_regions() -> Iterator[None]:
+    """transformers turns autocast off for a region only if it finds it on."""
+    is_enabled = torch.is_autocast_enabled
+
+    def answer(*device: Any) -> bool:
+        return sys._getframe(1).f_code.co_name == "maybe_autocast" or is_enabled(*device)
+
+    torch.is_autocast_enabled = answer
+    try:
+        yield
+    finally:
+        torch.is_autocast_enabled = is_enabled
+
+
+def _floats_of(node: fx.Node) -> list[Tensor]:
+    fakes = pytree.tree_leaves(node.meta.get("val"))
+    return [x for x in fakes if isinstance(x, Tensor) and x.is_floating_point()]
+
+
+def _is_narrow(node: fx.Node, narrow: set[fx.Node]) -> bool:
+    if node.target is operator.getitem:
+        return node.args[0] in narrow
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False  # such as a region with its own autocast, whose types are in the trace
+    name = node.target.overloadpacket.__name__.removesuffix("_")
+    if name in PRODUCTS:
+        return True
+    if name == "type_as":
+        return narrow.issuperset(node.all_input_nodes)
+    if node.target.is_view and name != "to":
+        return node.args[0] in narrow
+    # As in PyTorch, a scalar does not decide the type.
+    tensors = [x for x in node.all_input_nodes if any(fake.dim() for fake in _floats_of(x))]
+    return name in FOLLOWERS and bool(tensors) and narrow.issuperset(tensors)
+
+
+def note_types(root: fx.GraphModule) -> None:
+    """For the graph before its decomposition, which drops `.float()` and splits `mse_loss` up."""
+    narrow: set[fx.Node] = set()
+    for node in root.graph.nodes:
+        if node.op == "call_function" and _is_narrow(node, narrow):
+            narrow.add(node)
+        node.meta["custom"] = node.meta.get("custom", {}) | {KEEPS_F32: node not in narrow}
+
+
+def keeps_f32(node: fx.Node) -> bool:
+    return bool(node.meta.get("custom", {}).get(KEEPS_F32, True))
+
+
+def marked_values(values: Iterable[Value]) -> set[Value]:
+    """Of values in order, those that keep f32 and that `amp` might otherwise round."""
+    marked: set[Value] = set()
+    narrow: set[Value] = set()
+    for value in values:
+        reads_narrow = not narrow.isdisjoint(value.operands)
+        if value.op == "embedding" and value.operands[0] not in narrow:
+            marked.add(value)
+        elif not (reads_narrow or value.op in ROUNDED) or not value.is_float:
+            continue
+        elif value.op not in EXACT and (not value.origin or value.origin.keeps_f32):
+            marked.add(value)
+        else:
+            narrow.add(value)
+    return {value for value in marked if value.dtype == torch.float32}
