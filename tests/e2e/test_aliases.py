@@ -31,38 +31,47 @@ def check(autopar, graph, training, *flags):
     assert_close(run.tensors, evaluate(graph, training, steps=2))
 
 
-def cut_and_joined(seed):
+def cut_and_joined(seed, batch=1, has_mesh=False):
     """Products, their slices and concats, and kernels that could overwrite them in place. With a
     mesh, all-reduces make the values."""
     random, numbers = Random(seed), np.random.default_rng(seed)
-    mesh = Mesh("m", {"tp": 2}, [0, 1]) if seed % 2 else None
+    mesh = Mesh("m", {"tp": 2}, [0, 1]) if has_mesh else None
     graph = Graph([mesh] if mesh else [])
-    rows, whole = (Layout(mesh, [axes, []]) if mesh else None for axes in (["tp"], []))
-    weight = graph.argument(numbers.standard_normal((8, 8)) / 3, "ap.param", rows)
-    x = graph.argument(numbers.standard_normal((2 * ROWS, 8)), "ap.param", whole)
+    rows, whole = (Layout(mesh, dims) if mesh else None for dims in ([["tp"], []], [[], [], []]))
+    x = graph.argument(numbers.standard_normal((batch, 2 * ROWS, 8)), "ap.batch", whole)
 
     def product(value):
+        weight = graph.argument(numbers.standard_normal((8, 8)) / 3, "ap.param", rows)
         return graph.op("matmul", value, weight, layout=whole)
 
     values = [product(x)]
     for _ in range(8):
         value, kind = random.choice(values[-3:]), random.randrange(5)
-        if kind < 2 and value.shape[0] > ROWS:
-            start = ROWS * random.randrange(value.shape[0] // ROWS)
-            values.append(graph.op("slice", value, starts=[start, 0], ends=[start + ROWS, 8]))
-            values += [product(values[-1])] * kind
+        if kind < 2 and value.shape[1] > ROWS:
+            start = ROWS * random.randrange(value.shape[1] // ROWS)
+            ends = [batch, start + ROWS, 8]
+            values.append(graph.op("slice", value, starts=[0, start, 0], ends=ends))
+            values += [product(values[-1])] if kind else []
         elif kind < 4:
             values += [product(value), product(random.choice(values))]
             parts = [values[-1], random.choice(values[-4:])]
-            values.append(graph.op("concat", *random.sample(parts, 2), dim=0))
+            values.append(graph.op("concat", *random.sample(parts, 2), dim=1))
         else:
             values.append(product(graph.op("tanh", value)))
     return finish(graph, [values[-1], *random.sample(values, 3)], random.sample(values, 2))
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_slices_and_concats(autopar, seed):
-    check(autopar, cut_and_joined(seed), SGD if seed % 4 < 2 else None)
+    check(autopar, cut_and_joined(seed, has_mesh=seed % 2), SGD if seed % 4 < 2 else None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_slices_and_concats_in_the_rings_of_a_pipeline(autopar, seed):
+    """A micro-batch has one row, so a cut in the next dim is one run of bytes."""
+    flags = ["--mesh=pp=2", "--pipeline-axis=pp", "--micro-batches=4"]
+    flags += [f"--schedule={'zb' if seed % 2 else 'vpp'}", f"--chunks={1 + seed // 2 % 2}"]
+    check(autopar, cut_and_joined(seed, batch=4), SGD, *flags)
 
 
 @pytest.mark.parametrize("micro_batches", [1, 3])
