@@ -201,9 +201,9 @@ static bool races(const ap_plan_program *program) {
         known[now->stream] = ap_max(known[now->stream], *record - 1);
       addresses[count] =
           now->num_buffers ? ap_slot_offset(&program->rings[now->buffers[0]], job->micro_batch) : 0;
-      for (int64_t j = known[now->stream] + 1; now->num_buffers && j < count; j++)
-        if (step[j]->stream != now->stream && addresses[j] == addresses[count] &&
-            !(now->num_read && step[j]->num_read))
+      for (int64_t j = 0; now->num_buffers && j < count; j++)
+        if (j > known[now->stream] && step[j]->stream != now->stream &&
+            addresses[j] == addresses[count] && !(now->num_read && step[j]->num_read))
           return true;
     }
   return false;
