@@ -8,13 +8,13 @@
 typedef struct marks {
   const char *takes; /* for messages */
   bool is_complete;  /* no pass adds other ap.* names */
-  const char *names[8];
+  const char *names[9];
 } marks;
 
 static const marks of_arguments = {
-    "an argument takes ap.name, ap.param, ap.buffer, ap.batch and ap.group",
+    "an argument takes ap.name, ap.param, ap.buffer, ap.batch, ap.group and ap.tied",
     true,
-    {"ap.param", "ap.name", "ap.buffer", "ap.batch", "ap.group", "ap.state", "ap.copy"}};
+    {"ap.param", "ap.name", "ap.buffer", "ap.batch", "ap.group", "ap.tied", "ap.state", "ap.copy"}};
 static const marks of_results = {"a result takes ap.name", false, {"ap.name"}};
 static const marks of_ops = {
     "an op takes ap.scope and ap.keep_f32", false, {"ap.scope", AP_KEEP_F32}};

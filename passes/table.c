@@ -184,7 +184,7 @@ static bool run_verifier(const ap_pass_def *def, MlirOperation module, const ap_
 
 /* Those of the pipeline are in its order, which docs/passes.md then shows. */
 static const pass_row rows[] = {
-    PASS("ap-annotate", ap_annotate, ENTRY, "mesh shard",
+    PASS("ap-annotate", ap_annotate, ENTRY, "mesh shard pipeline-axis sequence-parallel",
          "Check the signature, and write a mesh and the arguments' layouts into the program"),
     PASS("ap-strip-layouts", ap_strip_layouts, ENTRY, "", "Remove every mesh, layout and reshard"),
     PASS("ap-cut-stages", ap_cut_stages, ENTRY, "pipeline-axis chunks",

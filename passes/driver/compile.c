@@ -7,6 +7,7 @@
 #include "codegen/plan_writer.h"
 #include "ir/context.h"
 #include "ir/diagnostics.h"
+#include "ir/function.h"
 #include "passes/driver/module.h"
 #include "passes/passes.h"
 #include "runtime/plan/check.h"
@@ -25,6 +26,29 @@ static ap_status record_settings(ap_plan *plan, const ap_options *options, ap_er
   }
   plan->num_settings = settings.count;
   plan->settings = settings.items;
+  return AP_OK;
+}
+
+/* Read before the passes, which need not keep the mark. ap-annotate refuses a wrong one. */
+static ap_status record_ties(ap_plan *plan, MlirModule module, ap_error *err) {
+  AP_VEC(ap_setting) ties = {0};
+  AP_FOR_EACH_OP (op, mlirModuleGetBody(module)) {
+    MlirAttribute arguments = ap_is_function(op) ? ap_get(op, "arg_attrs") : (MlirAttribute){0};
+    for (intptr_t i = 0; arguments.ptr && i < mlirArrayAttrGetNumElements(arguments); i++) {
+      MlirStringRef name = ap_string_of(ap_function_get(op, AP_ARGUMENTS, i, "ap.name"));
+      MlirAttribute others = ap_function_get(op, AP_ARGUMENTS, i, "ap.tied");
+      bool is_list = name.length > 0 && others.ptr && mlirAttributeIsAArray(others);
+      for (intptr_t j = 0; is_list && j < mlirArrayAttrGetNumElements(others); j++) {
+        MlirStringRef other = ap_string_of(mlirArrayAttrGetElement(others, j));
+        ap_setting tie = {ap_arena_printf(&plan->arena, "%.*s", AP_REF_ARGS(name)),
+                          ap_arena_printf(&plan->arena, "%.*s", AP_REF_ARGS(other))};
+        if (!tie.name || !tie.value || !AP_PUSH(&plan->arena, &ties, tie))
+          return ap_out_of_memory(err);
+      }
+    }
+  }
+  plan->num_ties = ties.count;
+  plan->ties = ties.items;
   return AP_OK;
 }
 
@@ -54,6 +78,7 @@ ap_status ap_plan_from_module(MlirModule module, const ap_options *options, ap_e
 /* Rewrites the module, and keeps the passes' warnings in the plan. */
 static ap_status lower(MlirModule module, const char *name, const ap_options *options, bool strip,
                        ap_plan *plan, ap_error *err) {
+  AP_TRY(record_ties(plan, module, err));
   ap_listener listener = {
       .context = mlirModuleGetContext(module), .name = name, .err = err, .arena = &plan->arena};
   MlirPassManager manager = mlirPassManagerCreate(listener.context);

@@ -37,6 +37,15 @@ static ap_status check_name(ap_program *program, MlirOperation function, ap_side
   return AP_OK;
 }
 
+static ap_status check_tied(MlirAttribute names, ap_error *err) {
+  bool is_valid = !names.ptr || mlirAttributeIsAArray(names);
+  for (intptr_t i = 0; names.ptr && is_valid && i < mlirArrayAttrGetNumElements(names); i++) {
+    MlirStringRef name = ap_string_of(mlirArrayAttrGetElement(names, i));
+    is_valid = name.length > 0 && !memchr(name.data, 0, name.length);
+  }
+  return is_valid ? AP_OK : ap_fail(err, AP_INVALID, "ap.tied must be a list of names");
+}
+
 static ap_status check_buffer(ap_program *program, MlirOperation function, int64_t index,
                               const ap_type *type) {
   ap_error *err = &program->error;
@@ -78,6 +87,7 @@ static ap_status check_argument(ap_program *program, MlirOperation function, int
   AP_TRY(ap_read_group(function, index, err, &group));
   AP_TRY(check_mark(param, "ap.param", err));
   AP_TRY(check_mark(batch, "ap.batch", err));
+  AP_TRY(check_tied(ap_function_get(function, AP_ARGUMENTS, index, "ap.tied"), err));
   if (ap_is_set(param) && !ap_dtype_is_float(type->dtype))
     return ap_fail(err, AP_INVALID, "an ap.param must be f32 or bf16");
   if (ap_is_set(batch) && (type->rank == 0 || ap_is_set(param)))
@@ -184,6 +194,32 @@ static ap_status refuse_unmatched(ap_program *program, MlirOperation function,
   return AP_INVALID;
 }
 
+static bool is_axis(const char *name, const char *axis) { return name && strcmp(name, axis) == 0; }
+
+/* An axis `dp` of --mesh with no other use splits the batch, or its ranks would repeat each other's
+ * work. A layout that was given stays. */
+static ap_status split_batch(ap_program *program, MlirOperation function,
+                             const ap_option_values *values) {
+  static const char name[] = "dp";
+  int axis = values->mesh ? ap_mesh_axis(values->mesh, name, strlen(name)) : -1;
+  if (axis < 0 || is_axis(values->pipeline_axis, name) || is_axis(values->sequence_axis, name))
+    return AP_OK;
+  MlirBlock body = ap_body_of(function);
+  const ap_type *type;
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
+    AP_TRY(ap_value_type(program, mlirBlockGetArgument(body, i), &type));
+    if (ap_layout_split_axes(&type->layout) >> axis & 1)
+      return AP_OK;
+  }
+  ap_layout rows = {.mesh = program->meshes.items[0], .dims = {ap_axes_one(axis)}};
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
+    AP_TRY(ap_value_type(program, mlirBlockGetArgument(body, i), &type));
+    if (ap_argument_is(function, i, "ap.batch") && !type->layout.mesh)
+      AP_TRY(ap_set_layout(program, mlirBlockGetArgument(body, i), &rows));
+  }
+  return AP_OK;
+}
+
 AP_DEFINE_PASS(ap_annotate) {
   const ap_option_values *values = &options->values;
   AP_TRY(check_signature(program, function));
@@ -194,9 +230,10 @@ AP_DEFINE_PASS(ap_annotate) {
                    program->meshes.items[0]->name);
   if (values->mesh)
     AP_TRY(ap_program_add_mesh(program, "m", values->mesh));
-  if (values->shards.count == 0)
+  bool is_late = ap_function_progress(function) != AP_WRITTEN;
+  if (values->shards.count == 0 && (!values->mesh || is_late))
     return AP_OK;
-  if (ap_function_progress(function) != AP_WRITTEN)
+  if (is_late)
     return ap_fail(&program->error, AP_INVALID, "--shard comes too late: layouts are propagated");
 
   bool *matched;
@@ -206,5 +243,6 @@ AP_DEFINE_PASS(ap_annotate) {
   for (int64_t i = 0; i < values->shards.count; i++)
     if (!matched[i])
       return refuse_unmatched(program, function, &values->shards.items[i]);
+  AP_TRY(split_batch(program, function, values));
   return ap_restore_result_layouts(program, function);
 }

@@ -168,6 +168,11 @@ def _marks(source: Source) -> list[str]:
 
 
 @plain_torch()
+def _ties(source: Source) -> list[str]:
+    others = source.names[1:] if len(source.parts) == 1 else []
+    return [f"ap.tied = [{', '.join(map(_quoted, others))}]"] if others else []
+
+
 def write_program(program: Program, inline_limit: int) -> Text:
     """A table of constants with more elements than the limit becomes an argument."""
     values = in_order(program.outputs)
@@ -175,7 +180,7 @@ def write_program(program: Program, inline_limit: int) -> Text:
     for source in program.sources:
         for name, part in source.parts.items():
             writer.written[part] = writer.argument(
-                name, _type(part.shape, part.dtype), _marks(source)
+                name, _type(part.shape, part.dtype), _marks(source) + _ties(source)
             )
     for value in values:
         if value.operands:
