@@ -1,8 +1,10 @@
 runtime_sources = files(
+  'checkpoint/finite.c',
   'checkpoint/folder.c',
   'checkpoint/index.c',
   'checkpoint/load.c',
   'checkpoint/match.c',
+  'checkpoint/ownership.c',
   'checkpoint/save.c',
   'checkpoint/version_1.c',
   'device/c_compiler.c',

@@ -3,8 +3,10 @@ command_parts = declare_dependency(
   link_with: static_library(
     'autopar-command',
     files(
+      'autopar/clashes.c',
       'autopar/command.c',
       'autopar/compare.c',
+      'autopar/input_files.c',
       'autopar/inputs.c',
       'autopar/launch.c',
       'autopar/lr_schedule.c',

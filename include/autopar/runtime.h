@@ -124,9 +124,13 @@ int64_t ap_session_steps_done(const ap_session *session);
  * which is made if it is missing, and which all ranks must share. Each rank writes its own blocks.
  *
  * The folder's previous checkpoint is replaced all at once or not at all, and its other files are
- * left alone. Parameters with a NaN replace no checkpoint. Then, or if a file cannot be written,
+ * left alone. It must be one that this session wrote, or loaded in full. Parameters or optimizer
+ * state that are not finite replace no checkpoint. After a refusal, or if a file cannot be written,
  * every process gets the failure, and the session can go on. Borrows `folder`. */
 AP_NODISCARD ap_status ap_session_save(ap_session *session, const char *folder, ap_error *err);
+
+/* As ap_session_save(), but the checkpoint that it replaces may be any run's. */
+AP_NODISCARD ap_status ap_session_overwrite(ap_session *session, const char *folder, ap_error *err);
 
 /* Takes all that ap_session_save() stored, whatever the strategy that it was saved under. The
  * parameters then count as fed, and the report starts again. Inputs stay as they are.

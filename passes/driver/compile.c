@@ -10,10 +10,13 @@
 #include "ir/function.h"
 #include "passes/driver/module.h"
 #include "passes/passes.h"
+#include "runtime/io/ties.h"
 #include "runtime/plan/check.h"
 
 static ap_status record_settings(ap_plan *plan, const ap_options *options, ap_error *err) {
   AP_VEC(ap_setting) settings = {0};
+  for (int64_t i = 0; i < plan->num_settings; i++)
+    AP_TRY_PUSH(&plan->arena, &settings, err, plan->settings[i]);
   const ap_option_info *info;
   for (int i = 0; options && (info = ap_option_info_at(i)); i++) {
     const char *value = ap_options_get(options, info->name);
@@ -40,15 +43,15 @@ static ap_status record_ties(ap_plan *plan, MlirModule module, ap_error *err) {
       bool is_list = name.length > 0 && others.ptr && mlirAttributeIsAArray(others);
       for (intptr_t j = 0; is_list && j < mlirArrayAttrGetNumElements(others); j++) {
         MlirStringRef other = ap_string_of(mlirArrayAttrGetElement(others, j));
-        ap_setting tie = {ap_arena_printf(&plan->arena, "%.*s", AP_REF_ARGS(name)),
+        ap_setting tie = {ap_arena_printf(&plan->arena, AP_TIE_PREFIX "%.*s", AP_REF_ARGS(name)),
                           ap_arena_printf(&plan->arena, "%.*s", AP_REF_ARGS(other))};
         if (!tie.name || !tie.value || !AP_PUSH(&plan->arena, &ties, tie))
           return ap_out_of_memory(err);
       }
     }
   }
-  plan->num_ties = ties.count;
-  plan->ties = ties.items;
+  plan->num_settings = ties.count;
+  plan->settings = ties.items;
   return AP_OK;
 }
 

@@ -4,6 +4,7 @@
 
 #include "autopar/runtime.h"
 #include "runtime/checkpoint/index.h"
+#include "runtime/plan/plan.h"
 
 /* The one state that comes with --amp, not with the optimizer. */
 #define AP_SKIPPED_STEPS_NAME "optimizer.skipped_steps"
@@ -23,9 +24,23 @@ AP_NODISCARD ap_status ap_checkpoint_match(const ap_checkpoint_index *index, con
                                            ap_arena *arena, ap_error *err,
                                            ap_checkpoint_sources *out_sources);
 
-/* Finds what would stop a save, and leaves the checkpoint as it is. */
-AP_NODISCARD ap_status ap_checkpoint_rehearse(ap_session *session, const char *folder,
-                                              ap_error *err);
+/* A tensor of the index that is no source, and that a save would lose; NULL if there is none. */
+const char *ap_checkpoint_left_out(const ap_checkpoint_index *index, const ap_plan *plan,
+                                   const ap_checkpoint_sources *sources);
+
+/* Refuses parameters or optimizer state that are not finite: the session's, or some elements. */
+AP_NODISCARD ap_status ap_session_check_finite(ap_session *session, ap_error *err);
+AP_NODISCARD ap_status ap_check_elements_finite(const ap_binding *binding, ap_dtype dtype,
+                                                const void *data, int64_t bytes, ap_error *err);
+
+typedef struct ap_save_options {
+  const char *way_out; /* how the caller asks to overwrite, for messages; NULL if it has asked */
+  bool needs_finite;   /* even where there is no checkpoint to replace */
+  bool is_rehearsal;   /* finds what would stop a save, and leaves the checkpoint as it is */
+} ap_save_options;
+
+AP_NODISCARD ap_status ap_checkpoint_save(ap_session *session, const char *folder,
+                                          ap_save_options options, ap_error *err);
 
 /* A loaded checkpoint. */
 typedef struct ap_checkpoint ap_checkpoint;

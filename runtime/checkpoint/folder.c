@@ -81,6 +81,11 @@ static bool is_leftover(const char *name, const ap_checkpoint_index *index) {
          strcmp(name, AP_INDEX_DRAFT_NAME) == 0;
 }
 
+bool ap_is_checkpoint_file(const char *path) {
+  const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+  return strcmp(name, AP_INDEX_NAME) == 0 || is_leftover(name, &(ap_checkpoint_index){0});
+}
+
 void ap_folder_sweep(const char *folder) {
   ap_arena arena = {0};
   ap_checkpoint_index index = {0};

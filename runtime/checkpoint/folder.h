@@ -25,6 +25,8 @@ AP_NODISCARD ap_status ap_folder_rename(const char *folder, const char *from, co
                                         ap_error *err);
 
 bool ap_folder_lacks_index(const char *folder);
+/* Whether the path ends in a name that checkpoints use. The file need not exist. */
+bool ap_is_checkpoint_file(const char *path);
 
 /* What `*out_index` points to is in `arena`. */
 AP_NODISCARD ap_status ap_folder_read_index(const char *folder, ap_arena *arena, ap_error *err,

@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/ownership.h"
 #include "runtime/host/elements.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/plan/query.h"
@@ -328,7 +329,9 @@ static ap_status load_in(ap_checkpoint *c, ap_session *session, ap_error *err) {
   AP_TRY(ap_session_attempt(session, read_index, c, err));
   AP_TRY(compare_indexes(c, session, err));
   AP_TRY(ap_session_attempt(session, check_shards, c, err));
-  return restore(c, session, err);
+  AP_TRY(restore(c, session, err));
+  return ap_checkpoint_adopt(session, c->folder, c->index.checksum,
+                             ap_checkpoint_left_out(&c->index, session->plan, &c->sources), err);
 }
 
 ap_status ap_checkpoint_load(ap_session *session, const char *folder, bool stays_open,
@@ -365,6 +368,7 @@ void ap_checkpoint_close(ap_checkpoint *checkpoint) {
 }
 
 ap_status ap_session_load(ap_session *session, const char *folder, ap_error *err) {
+  AP_TAKE_TURN(session, err);
   ap_checkpoint *checkpoint;
   ap_status status = ap_checkpoint_load(session, folder, false, err, &checkpoint);
   ap_checkpoint_close(checkpoint);

@@ -97,3 +97,18 @@ ap_status ap_checkpoint_match(const ap_checkpoint_index *index, const ap_plan *p
                    index->optimizer, ap_plan_optimizer(plan));
   return match_role(index, &entries, plan, AP_BINDING_STATE, err, out_sources->saved);
 }
+
+/* The match has made sure of the parameters, and of any optimizer's state. */
+const char *ap_checkpoint_left_out(const ap_checkpoint_index *index, const ap_plan *plan,
+                                   const ap_checkpoint_sources *sources) {
+  for (const ap_saved_tensor *t = index->tensors; t < index->tensors + index->num_tensors; t++) {
+    bool is_taken =
+        t->role != AP_BINDING_BUFFER &&
+        (t->role == AP_BINDING_PARAM || counts_skips(t->name) || !updates_nothing(plan));
+    for (int64_t i = 0; !is_taken && i < plan->num_tensors; i++)
+      is_taken = sources->saved[i] == t;
+    if (!is_taken)
+      return t->name;
+  }
+  return NULL;
+}

@@ -2,7 +2,6 @@
  * replaces the index, and only then removes the shards of the previous one. */
 #include <errno.h>
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -12,7 +11,7 @@
 #include "base/hash.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/host/elements.h"
+#include "runtime/checkpoint/ownership.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/plan/query.h"
 #include "runtime/session/session.h"
@@ -27,11 +26,12 @@ typedef struct duty {
 
 typedef struct save {
   const char *folder;
-  bool is_rehearsal; /* writes drafts with no tensors, and no index */
+  ap_save_options options; /* a rehearsal writes drafts with no tensors, and no index */
   ap_arena arena;
   ap_checkpoint_index index;
   duty *duties; /* by rank */
   int lock;
+  bool may_sweep;
 } save;
 
 /* Of the ranks that hold copies of the block at `position`, the one with the least to write. */
@@ -95,7 +95,7 @@ static ap_status assign(save *s, const ap_session *session, ap_error *err) {
     for (int64_t i = 0; i < plan->num_tensors; i++) {
       const ap_binding *binding = ap_tensor_binding(plan, i);
       bool needs_feeding = binding->role == AP_BINDING_PARAM || binding->role == AP_BINDING_BUFFER;
-      if (needs_feeding && !ap_session_is_fed(session, i) && !s->is_rehearsal)
+      if (needs_feeding && !ap_session_is_fed(session, i) && !s->options.is_rehearsal)
         return ap_fail(err, AP_INVALID, "'%s' has not been fed", binding->name);
       if ((needs_feeding || binding->role == AP_BINDING_STATE) &&
           ap_dtype_bytes(ap_tensor_type(plan, i)->dtype) == width)
@@ -129,8 +129,11 @@ static ap_status claim_folder(ap_session *session, ap_executor *executor, void *
     return AP_OK;
   AP_TRY(ap_folder_make(s->folder, 0777, err));
   AP_TRY(ap_folder_lock(s->folder, true, session->config.timeout_seconds / 2, err, &s->lock));
+  if (s->options.way_out)
+    AP_TRY(ap_checkpoint_check_ownership(session, s->folder, s->options.way_out, err));
+  s->may_sweep = true;
   ap_folder_sweep(s->folder);
-  return s->is_rehearsal ? check_room(s, err) : AP_OK;
+  return s->options.is_rehearsal ? check_room(s, err) : AP_OK;
 }
 
 typedef struct shard_writer {
@@ -164,20 +167,8 @@ static void append(shard_writer *w, const void *bytes, size_t size) {
   ap_file_append(&w->file, bytes, size);
 }
 
-static bool has_nan(ap_dtype dtype, const void *data, int64_t bytes) {
-  int found = 0;
-  if (dtype == AP_F32)
-    for (int64_t i = 0; i < bytes / (int64_t)sizeof(float); i++)
-      found |= isnan(((const float *)data)[i]);
-  if (dtype == AP_BF16)
-    for (int64_t i = 0; i < bytes / (int64_t)sizeof(uint16_t); i++)
-      found |= isnan(ap_bf16_to_float(((const uint16_t *)data)[i]));
-  return found;
-}
-
-/* No run recovers from a NaN in a parameter, so one must not replace an earlier checkpoint. */
-static ap_status append_blocks(shard_writer *w, const char *folder, ap_error *err) {
-  bool replaces = !ap_folder_lacks_index(folder);
+static ap_status append_blocks(shard_writer *w, const save *s, ap_error *err) {
+  bool needs_finite = s->options.needs_finite || !ap_folder_lacks_index(s->folder);
   const ap_plan *plan = w->executor->plan;
   ap_device *device = w->executor->device;
   char *chunk;
@@ -191,11 +182,8 @@ static ap_status append_blocks(shard_writer *w, const char *folder, ap_error *er
     for (int64_t at = 0; at < bytes && !w->file.error; at += CHUNK_BYTES) {
       int64_t size = ap_min(bytes - at, CHUNK_BYTES);
       AP_TRY(device->table->read(device, chunk, block.data + at, size, err));
-      if (replaces && bound->role == AP_BINDING_PARAM && has_nan(dtype, chunk, size))
-        return ap_fail(err, AP_INVALID,
-                       "%s: '%.200s' holds a NaN, so the run has diverged; the earlier checkpoint "
-                       "is kept",
-                       folder, bound->name);
+      if (needs_finite)
+        AP_TRY(ap_check_elements_finite(bound, dtype, chunk, size, err));
       append(w, chunk, (size_t)size);
     }
   }
@@ -212,17 +200,17 @@ static ap_status write_shard_with(shard_writer *w, save *s, ap_error *err) {
   unlink(path.text);
   AP_TRY(ap_file_create(path.text, err, &w->file));
   append(w, w->header.data, w->header.length);
-  ap_status status = s->is_rehearsal ? AP_OK : append_blocks(w, s->folder, err);
+  ap_status status = s->options.is_rehearsal ? AP_OK : append_blocks(w, s, err);
   if (status != AP_OK) {
     ap_file_abandon(&w->file);
     return status;
   }
-  AP_TRY(ap_file_commit(&w->file, !s->is_rehearsal, err));
+  AP_TRY(ap_file_commit(&w->file, !s->options.is_rehearsal, err));
   ap_shard *shard = &s->index.shards[rank];
   *shard = (ap_shard){(int64_t)w->header.length + w->duty->bytes, ap_hasher_result(w->hasher)};
-  return s->is_rehearsal ? AP_OK
-                         : ap_folder_rename(s->folder, draft.text,
-                                            ap_shard_name(rank, shard->checksum).text, err);
+  return s->options.is_rehearsal ? AP_OK
+                                 : ap_folder_rename(s->folder, draft.text,
+                                                    ap_shard_name(rank, shard->checksum).text, err);
 }
 
 static ap_status write_shard(ap_session *session, ap_executor *executor, void *context,
@@ -245,7 +233,7 @@ static ap_status find_shards(const save *s, ap_error *err) {
   for (int64_t rank = 0; rank < s->index.num_shards; rank++) {
     const ap_shard *shard = &s->index.shards[rank];
     ap_phrase name =
-        s->is_rehearsal ? ap_shard_draft_name(rank) : ap_shard_name(rank, shard->checksum);
+        s->options.is_rehearsal ? ap_shard_draft_name(rank) : ap_shard_name(rank, shard->checksum);
     struct stat info;
     if (shard->bytes > 0 && stat(ap_path_in(s->folder, name.text).text, &info) != 0)
       return ap_fail(err, AP_IO,
@@ -261,15 +249,15 @@ static ap_status write_index(save *s, ap_text *text, ap_error *err) {
   ap_checkpoint_index decoded;
   AP_TRY(ap_checkpoint_index_encode(&s->index, err, text));
   AP_TRY(ap_checkpoint_index_decode(text->data, text->length, &s->arena, err, &decoded));
+  s->index.checksum = decoded.checksum;
   ap_path path = ap_path_in(s->folder, AP_INDEX_DRAFT_NAME);
   ap_file_writer file;
   AP_TRY(ap_file_create(path.text, err, &file));
   ap_file_append(&file, text->data, text->length);
-  return ap_file_commit(&file, !s->is_rehearsal, err);
+  return ap_file_commit(&file, !s->options.is_rehearsal, err);
 }
 
 static ap_status commit(ap_session *session, ap_executor *executor, void *context, ap_error *err) {
-  (void)session;
   save *s = context;
   if (executor->rank > 0)
     return AP_OK;
@@ -278,9 +266,10 @@ static ap_status commit(ap_session *session, ap_executor *executor, void *contex
   ap_text text = {0};
   ap_status status = write_index(s, &text, err);
   ap_text_release(&text);
-  if (status != AP_OK || s->is_rehearsal)
+  if (status != AP_OK || s->options.is_rehearsal)
     return status;
   AP_TRY(ap_folder_rename(s->folder, AP_INDEX_DRAFT_NAME, AP_INDEX_NAME, err));
+  AP_TRY(ap_checkpoint_adopt(session, s->folder, s->index.checksum, NULL, err));
   return ap_folder_sync(s->folder, err);
 }
 
@@ -294,24 +283,27 @@ static ap_status save_in(save *s, ap_session *session, ap_error *err) {
   return ap_session_attempt(session, commit, s, err);
 }
 
-static ap_status run_save(save s, ap_session *session, ap_error *err) {
-  s.lock = -1;
+ap_status ap_checkpoint_save(ap_session *session, const char *folder, ap_save_options options,
+                             ap_error *err) {
+  AP_TAKE_TURN(session, err);
+  save s = {.folder = folder, .options = options, .lock = -1};
   ap_hosted_plan *in_use = session->hosted;
   AP_TRY(ap_session_use_whole_state(session, err));
   ap_status status = save_in(&s, session, err);
   ap_session_switch(session, in_use);
-  if (s.lock >= 0) {
+  if (s.may_sweep)
     ap_folder_sweep(s.folder);
+  if (s.lock >= 0)
     close(s.lock);
-  }
   ap_arena_release(&s.arena);
   return status;
 }
 
-ap_status ap_checkpoint_rehearse(ap_session *session, const char *folder, ap_error *err) {
-  return run_save((save){.folder = folder, .is_rehearsal = true}, session, err);
+ap_status ap_session_save(ap_session *session, const char *folder, ap_error *err) {
+  ap_save_options options = {.way_out = "overwrite=True (in C, ap_session_overwrite())"};
+  return ap_checkpoint_save(session, folder, options, err);
 }
 
-ap_status ap_session_save(ap_session *session, const char *folder, ap_error *err) {
-  return run_save((save){.folder = folder}, session, err);
+ap_status ap_session_overwrite(ap_session *session, const char *folder, ap_error *err) {
+  return ap_checkpoint_save(session, folder, (ap_save_options){0}, err);
 }

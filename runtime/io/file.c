@@ -70,6 +70,37 @@ static bool follow_links(const char *name, char path[PATH_MAX], int *out_descrip
   return false;
 }
 
+/* A folder that is still to be made has no links, so only its spelling is tidied. */
+static ap_path resolve(const char *path) {
+  ap_path resolved;
+  if (realpath(path, resolved.text))
+    return resolved;
+  int length = folder_length(path);
+  const char *name = path + length;
+  ap_path folder;
+  snprintf(folder.text, sizeof folder.text, "%.*s", length > 1 ? length - 1 : 1,
+           length ? path : ".");
+  resolved = strcmp(folder.text, path) == 0 ? folder : resolve(folder.text);
+  size_t end = strlen(resolved.text);
+  char *slash = strrchr(resolved.text, '/');
+  if (strcmp(name, "..") == 0 && slash)
+    *slash = '\0';
+  else if (*name && strcmp(name, ".") != 0)
+    snprintf(resolved.text + end, sizeof resolved.text - end, "/%s", name);
+  return resolved;
+}
+
+ap_path ap_file_target(const char *path) {
+  enum { MOST_FOLDERS = 64 };
+  ap_path followed;
+  int descriptor, depth = 0;
+  if (!follow_links(path, followed.text, &descriptor))
+    snprintf(followed.text, sizeof followed.text, "%s", path);
+  for (const char *at = followed.text; *at; at++)
+    depth += *at == '/';
+  return depth > MOST_FOLDERS ? followed : resolve(followed.text);
+}
+
 /* Beside the file, so that the rename stays on one file system. */
 static bool name_temporary(ap_file_writer *writer) {
   uint64_t noise;

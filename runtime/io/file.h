@@ -27,6 +27,9 @@ typedef struct ap_file_writer {
   int error;                     /* the errno of the first failure */
 } ap_file_writer;
 
+/* The absolute path, free of links, that a write to `path` would give its file. */
+ap_path ap_file_target(const char *path);
+
 /* A link keeps pointing at the file, and the file keeps its permissions. Borrows `path`. On success
  * the caller ends with ap_file_commit() or ap_file_abandon(). */
 AP_NODISCARD ap_status ap_file_begin(const char *path, ap_error *err, ap_file_writer *out_writer);

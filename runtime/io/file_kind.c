@@ -43,6 +43,8 @@ bool ap_is_bytecode(const void *bytes, size_t size) {
   return matches(&(signature)SIGNATURE(0, "ML\357R", NULL), bytes, size);
 }
 
+bool ap_is_safetensors(const void *bytes, size_t size) { return matches(signatures, bytes, size); }
+
 const char *ap_file_kind(const void *bytes, size_t size) {
   for (int i = 0; i < AP_COUNT(signatures); i++)
     if (matches(&signatures[i], bytes, size))

@@ -9,6 +9,7 @@
 enum { AP_FILE_KIND_BYTES = 32 };
 
 bool ap_is_bytecode(const void *bytes, size_t size);
+bool ap_is_safetensors(const void *bytes, size_t size);
 
 /* As "a NumPy .npy file". NULL for text, for MLIR bytecode and for what it does not know. */
 const char *ap_file_kind(const void *bytes, size_t size);

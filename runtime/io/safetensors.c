@@ -1,13 +1,17 @@
 #include "runtime/io/safetensors.h"
 
+#include <errno.h>
 #include <float.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/checked.h"
+#include "base/hash.h"
 #include "runtime/host/elements.h"
 #include "runtime/host/machine.h"
 #include "runtime/io/file_kind.h"
@@ -17,6 +21,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "tensors are stored as they are in memory");
 
 enum { LENGTH_BYTES = 8, MOST_HEADER_BYTES = 100000000, MOST_HEADER_VALUES = 1 << 22 };
+enum { CHUNK_BYTES = 1 << 15 };
 static const char metadata_key[] = "__metadata__";
 
 typedef enum number_kind { SIGNED, UNSIGNED, IEEE_FLOAT, BRAIN_FLOAT, E4M3, E5M2 } number_kind;
@@ -49,7 +54,10 @@ struct ap_tensor_file {
   ap_reader reader; /* of what cannot be mapped */
   const char *bytes;
   int64_t size, data_start;
-  json_t *header;
+  json_t *header, *metadata;
+  bool avoids_mapping;
+  bool is_on_disk;    /* `bytes` is only the header, and the reader stays open */
+  struct stat opened; /* then the file as it was at first */
 };
 
 /* An entry that no plan could use is still valid: its rank or dtype matter only if it is wanted. */
@@ -65,7 +73,9 @@ static ap_status read_entry(const ap_tensor_file *file, const char *name, json_t
   if (end > file->size - file->data_start)
     return ap_fail(err, AP_INVALID, "the file is cut short: it lacks %" PRId64 " bytes of '%.200s'",
                    (int64_t)end - ap_max(begin, file->size - file->data_start), name);
-  tensor->data = file->bytes + file->data_start + begin;
+  tensor->file = file;
+  tensor->offset = file->data_start + begin;
+  tensor->data = file->is_on_disk ? NULL : file->bytes + tensor->offset;
   tensor->bytes = end - begin;
   tensor->rank = (int)json_array_size(shape);
 
@@ -124,6 +134,7 @@ static ap_status parse_header(ap_tensor_file *file, ap_error *err) {
   if (!json_is_object(file->header))
     return ap_fail(err, AP_INVALID, "the safetensors header is not valid: %s",
                    file->header ? "it is not an object" : fault.text);
+  file->metadata = json_incref(json_object_get(file->header, metadata_key));
   json_object_del(file->header, metadata_key);
   return AP_OK;
 }
@@ -151,12 +162,26 @@ static ap_status read_up_to(ap_tensor_file *file, int64_t size, ap_error *err) {
   return AP_OK;
 }
 
+static ap_status read_header(ap_tensor_file *file, ap_error *err) {
+  AP_TRY(read_up_to(file, LENGTH_BYTES, err));
+  int64_t length = header_bytes(file);
+  AP_TRY(read_up_to(file, length > 0 ? LENGTH_BYTES + length : AP_FILE_KIND_BYTES, err));
+  return named(file, parse_header(file, err), err);
+}
+
+static ap_status leave_on_disk(ap_tensor_file *file, ap_error *err) {
+  if (fstat(file->reader.descriptor, &file->opened) != 0)
+    return ap_fail(err, AP_IO, "%s: cannot read it: %s", file->path, strerror(errno));
+  AP_TRY(read_header(file, err));
+  file->is_on_disk = true;
+  file->size = file->opened.st_size;
+  return AP_OK;
+}
+
 /* A stream is read only as far as its header says, since it may have no end. */
 static ap_status read_stream(ap_tensor_file *file, ap_error *err) {
-  AP_TRY(read_up_to(file, LENGTH_BYTES, err));
-  int64_t length = header_bytes(file), data_bytes = 0;
-  AP_TRY(read_up_to(file, length > 0 ? LENGTH_BYTES + length : AP_FILE_KIND_BYTES, err));
-  AP_TRY(named(file, parse_header(file, err), err));
+  AP_TRY(read_header(file, err));
+  int64_t data_bytes = 0;
   const char *name;
   json_t *entry;
   json_object_foreach(file->header, name, entry) {
@@ -176,6 +201,8 @@ static ap_status load(ap_tensor_file *file, ap_error *err) {
   if (file->size < 0) {
     AP_TRY(ap_reader_open(file->path, err, reader));
     file->path = reader->name;
+    if (file->avoids_mapping && reader->file_bytes > 0)
+      return leave_on_disk(file, err);
     void *mapping = reader->file_bytes > 0 ? mmap(NULL, (size_t)reader->file_bytes, PROT_READ,
                                                   MAP_PRIVATE, reader->descriptor, 0)
                                            : MAP_FAILED;
@@ -209,6 +236,11 @@ ap_status ap_tensor_file_open(const char *path, ap_error *err, ap_tensor_file **
   return open_file((ap_tensor_file){.path = path, .size = -1}, err, out_file);
 }
 
+ap_status ap_tensor_file_open_unmapped(const char *path, ap_error *err, ap_tensor_file **out_file) {
+  return open_file((ap_tensor_file){.path = path, .size = -1, .avoids_mapping = true}, err,
+                   out_file);
+}
+
 ap_status ap_tensor_file_view(const void *bytes, size_t size, const char *name, ap_error *err,
                               ap_tensor_file **out_file) {
   ap_tensor_file source = {.path = name, .bytes = bytes, .size = (int64_t)size};
@@ -222,10 +254,42 @@ void ap_tensor_file_close(ap_tensor_file *file) {
     munmap(file->mapping, (size_t)file->size);
   ap_reader_close(&file->reader);
   json_decref(file->header);
+  json_decref(file->metadata);
   free(file);
 }
 
 const char *ap_tensor_file_name(const ap_tensor_file *file) { return file->path; }
+
+const char *ap_tensor_file_next(const ap_tensor_file *file, const char *name) {
+  return json_object_iter_key(
+      name ? json_object_iter_next(file->header, json_object_key_to_iter(name))
+           : json_object_iter(file->header));
+}
+
+const char *ap_tensor_file_metadata(const ap_tensor_file *file, const char *key) {
+  return json_string_value(json_object_get(file->metadata, key));
+}
+
+bool ap_tensor_file_is_at(const ap_tensor_file *file, const char *path) {
+  struct stat info;
+  return file->is_on_disk && stat(path, &info) == 0 && info.st_dev == file->opened.st_dev &&
+         info.st_ino == file->opened.st_ino;
+}
+
+static ap_status refuse_rewritten(const ap_tensor_file *file, ap_error *err) {
+  return ap_fail(err, AP_IO, "%s: the file was rewritten while the run was reading it", file->path);
+}
+
+/* A write sets the time before it changes any byte. */
+ap_status ap_tensor_file_check_unchanged(const ap_tensor_file *file, ap_error *err) {
+  const struct stat *then = &file->opened;
+  struct stat now;
+  if (file->is_on_disk &&
+      (fstat(file->reader.descriptor, &now) != 0 || now.st_size != then->st_size ||
+       now.st_mtim.tv_sec != then->st_mtim.tv_sec || now.st_mtim.tv_nsec != then->st_mtim.tv_nsec))
+    return refuse_rewritten(file, err);
+  return AP_OK;
+}
 
 ap_status ap_tensor_file_find(const ap_tensor_file *file, const char *name, ap_error *err,
                               ap_stored_tensor *out_tensor) {
@@ -246,6 +310,39 @@ ap_status ap_tensor_file_find(const ap_tensor_file *file, const char *name, ap_e
     return ap_fail(err, AP_INVALID, "%s: '%.200s' has the dtype %.20s, which cannot be read",
                    file->path, name, out_tensor->dtype);
   return AP_OK;
+}
+
+static ap_status read_bytes(const ap_stored_tensor *tensor, int64_t start, int64_t size,
+                            char *target, ap_error *err) {
+  const ap_tensor_file *file = tensor->file;
+  if (!file->is_on_disk && size > 0)
+    memcpy(target, tensor->data + start, (size_t)size);
+  for (int64_t done = 0; file->is_on_disk && done < size;) {
+    ssize_t got = pread(file->reader.descriptor, target + done, (size_t)(size - done),
+                        tensor->offset + start + done);
+    if (got == 0)
+      return refuse_rewritten(file, err);
+    if (got < 0 && errno != EINTR)
+      return ap_fail(err, AP_IO, "%s: cannot read it: %s", file->path, strerror(errno));
+    done += ap_max(got, 0);
+  }
+  return AP_OK;
+}
+
+ap_status ap_stored_tensor_hash(const ap_stored_tensor *tensor, int64_t bytes, ap_error *err,
+                                uint64_t *out_hash) {
+  ap_hasher *hasher = ap_hasher_create();
+  ap_status status = hasher ? AP_OK : ap_out_of_memory(err);
+  char chunk[CHUNK_BYTES];
+  for (int64_t at = 0; status == AP_OK && at < bytes; at += CHUNK_BYTES) {
+    int64_t size = ap_min(bytes - at, CHUNK_BYTES);
+    status = read_bytes(tensor, at, size, chunk, err);
+    if (status == AP_OK)
+      ap_hasher_add(hasher, chunk, (size_t)size);
+  }
+  *out_hash = status == AP_OK ? ap_hasher_result(hasher) : 0;
+  ap_hasher_destroy(hasher);
+  return status;
 }
 
 static double half_to_double(uint64_t bits) {
@@ -303,11 +400,11 @@ static bool overflows(ap_dtype dtype, double value) {
          (dtype == AP_BF16 && isinf(ap_bf16_to_float(ap_float_to_bf16((float)value))));
 }
 
-ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first, int64_t count,
-                                   ap_dtype dtype, void *target, ap_error *err) {
+static ap_status convert_run(const ap_stored_tensor *tensor, const char *data, int64_t first,
+                             int64_t count, ap_dtype dtype, void *target, ap_error *err) {
   const stored_dtype *stored = find_dtype(tensor->dtype);
   for (int64_t i = 0; i < count; i++) {
-    number n = read_number(stored, tensor->data + (first + i) * stored->bytes);
+    number n = read_number(stored, data + i * stored->bytes);
     if (ap_dtype_is_float(dtype) && isfinite(n.real) && overflows(dtype, n.real))
       return ap_fail(err, AP_INVALID, "element %" PRId64 " of '%.200s' is %g, too large for %s",
                      first + i, tensor->name, n.real, ap_dtype_name(dtype));
@@ -324,11 +421,28 @@ ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first
   return AP_OK;
 }
 
+ap_status ap_stored_tensor_convert(const ap_stored_tensor *tensor, int64_t first, int64_t count,
+                                   ap_dtype dtype, void *target, ap_error *err) {
+  const stored_dtype *stored = find_dtype(tensor->dtype);
+  int64_t item = stored->bytes;
+  if (stored == &dtypes[dtype])
+    return read_bytes(tensor, first * item, count * item, target, err);
+  char chunk[CHUNK_BYTES];
+  for (int64_t done = 0, run; done < count; done += run) {
+    run = ap_min(count - done, CHUNK_BYTES / item);
+    AP_TRY(read_bytes(tensor, (first + done) * item, run * item, chunk, err));
+    char *next = (char *)target + done * ap_dtype_bytes(dtype);
+    AP_TRY(
+        named(tensor->file, convert_run(tensor, chunk, first + done, run, dtype, next, err), err));
+  }
+  return AP_OK;
+}
+
 /* Reading one page may map its neighbours too, up to a huge page. */
 void ap_tensor_file_release(const ap_tensor_file *file, const ap_stored_tensor *tensor,
                             int64_t first, int64_t end) {
   const int64_t huge_page = 2 << 20, item = find_dtype(tensor->dtype)->bytes;
-  int64_t start = tensor->data - file->bytes;
+  int64_t start = tensor->offset;
   int64_t from = ap_max((start + first * item) / huge_page - 1, 0) * huge_page;
   int64_t to = ap_min(ap_round_up(start + end * item, huge_page) + huge_page, file->size);
   if (file->mapping)

@@ -78,6 +78,7 @@ struct ap_session {
   AP_VEC(ap_step_record) steps;
   int64_t steps_before;     /* those of the checkpoint that was loaded */
   AP_VEC(ap_setting) notes; /* the texts are from malloc() */
+  ap_map checkpoints;       /* by folder: those that it may replace */
   int64_t *votes;           /* room for one number a rank */
   atomic_bool failed;
 

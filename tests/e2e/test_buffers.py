@@ -183,8 +183,12 @@ def test_a_checkpoint_and_a_program_may_differ_in_their_buffers(autopar):
     run = autopar.run(PROGRAM, *SGD, "--resume=without", "--checkpoint=with", inputs=inputs())
     assert "lacks, such as 'fixed', start from --input" in run.messages
     assert_close(run.tensors, expected(True, 2))
-    run = autopar.run(plain, *SGD, "--resume=with", inputs=inputs())
-    assert "such as 'fixed', are not loaded" in run.messages
+    assert "'fixed' is a buffer in the checkpoint" in autopar.refuse("run", plain, "--resume=with")
+    renamed = autopar.write(PROGRAM.read_text().replace('"fixed"', '"new"'))
+    given = save(autopar.folder / "in", inputs() | {"new": inputs()["fixed"]})
+    flags = [renamed, *SGD, "--input", given, "--resume=with"]
+    autopar.succeed("run", *flags, "--checkpoint=elsewhere")
+    assert "would lose 'fixed'" in autopar.refuse("run", *flags, "--checkpoint=with")
     other = autopar.write(PROGRAM.read_text().replace("!N = tensor<i64>", "!N = tensor<2xi64>"))
     assert "'count' is i64 in the checkpoint" in autopar.refuse("run", other, *SGD, "--resume=with")
 

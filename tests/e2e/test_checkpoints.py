@@ -84,7 +84,8 @@ def test_skipped_steps_stay_out_of_the_bias_correction(autopar):
     inputs = graph.inputs | {"a0": batches}
     whole = assert_resumes_exactly(autopar, graph, *ADAMW, "--amp=bf16", inputs=inputs)
     assert ["skipped" in step for step in whole.report["steps"]] == [False, True] + [False] * 4
-    assert "--amp skipped 1 of" in autopar.refuse("run", "program.mlir", *ADAMW, "--resume=whole")
+    flags = [*ADAMW, "--resume=whole", "--input=input.safetensors"]
+    assert "--amp skipped 1 of" in autopar.refuse("run", "program.mlir", *flags)
 
 
 def test_amp_may_come_and_go(autopar):
@@ -165,7 +166,6 @@ def test_the_input_goes_on_where_it_was_and_a_new_one_starts_at_its_start(autopa
     assert ["first batch is next" in run.messages for run in runs] == [False, False, True, False]
     message = autopar.refuse("run", "program.mlir", *flags, "--input=input.safetensors")
     assert "each of 4 steps, too few for --steps 1 after the checkpoint's 4" in message
-    assert "saved with --input FILE, and this run has none" in train(autopar, *flags).messages
 
 
 def test_the_checkpoint_has_the_last_word_on_the_seed(autopar):
@@ -269,7 +269,7 @@ def test_another_model_or_optimizer_is_refused(autopar, saved, text, flags, word
 def test_momentum_is_neither_dropped_nor_invented(autopar):
     train(autopar, "--optimizer=sgd", "--checkpoint=plain")
     train(autopar, "--optimizer=sgd", "--momentum=0.9", "--checkpoint=heavy")
-    for flags in (["--resume=plain", "--momentum=0.9"], ["--resume=heavy"]):
+    for flags in (["--resume=plain", "--momentum=0.9"], ["--resume=heavy", "--momentum=0"]):
         assert ".momentum_buffer'" in autopar.refuse(
             "run", "program.mlir", "--optimizer=sgd", *flags
         )
@@ -287,8 +287,7 @@ def test_other_files_stay_and_leftovers_go(autopar, saved):
     leftovers = {"autopar-rank-9.draft", "autopar-index.draft", shards_of(saved / "1")[0].name}
     for name in own | leftovers:
         (folder / name).write_text("text")
-    run = train(autopar, *ADAMW, "--checkpoint=c")
-    assert "holds a checkpoint of step 2, which this run does not resume" in run.messages
+    train(autopar, *ADAMW, "--checkpoint=c", "--overwrite")
     assert strays_in(folder) == own
     assert {contents_of(folder)[name] for name in own} == {b"text"}
 

@@ -148,7 +148,6 @@ def test_a_run_that_diverges_keeps_the_last_good_checkpoint(autopar, plan):
     flags = [plan, "--resume=c", "--lr=1e30", "--steps=9"]
     assert "holds a NaN" in autopar.refuse("run", *flags, "--checkpoint=c")
     assert contents_of(autopar.folder / "c") == before
-    autopar.succeed("run", *flags, "--checkpoint=for-a-look")
 
 
 def test_periodic_saves_count_from_the_first_step_of_all(autopar, plan):

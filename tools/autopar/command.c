@@ -11,7 +11,7 @@
 
 #include "base/text.h"
 
-typedef enum value_kind { SWITCH, PATH, OUTPUT, INTEGER, SECONDS, LR_SCHEDULE } value_kind;
+typedef enum value_kind { SWITCH, PATH, INPUT, OUTPUT, INTEGER, SECONDS, LR_SCHEDULE } value_kind;
 
 typedef struct flag {
   ap_option_info info;
@@ -22,9 +22,10 @@ typedef struct flag {
 
 #define AT(field) offsetof(command, field)
 static const flag flags[] = {
-    {{"input", "FILE", "the arguments, as safetensors; without it, seeded values"},
-     PATH,
-     AT(input),
+    {{"input", "FILE",
+      "safetensors, a Hugging Face folder or its index; may repeat (seeded values)"},
+     INPUT,
+     AT(inputs),
      0},
     {{"output", "FILE", "write the last step's results, the buffers and the trained parameters"},
      OUTPUT,
@@ -48,6 +49,10 @@ static const flag flags[] = {
     {{"resume", "DIR", "continue from a checkpoint, for --steps further steps"},
      PATH,
      AT(resume),
+     0},
+    {{"overwrite", NULL, "let a save replace a checkpoint that this run neither resumed nor wrote"},
+     SWITCH,
+     AT(overwrite),
      0},
     {{"check", NULL, "also run the program on one CPU rank, and fail if they differ"},
      SWITCH,
@@ -99,6 +104,13 @@ static ap_status store(command *c, const flag *f, const char *value, ap_error *e
     *(const char **)field = f->kind == OUTPUT && strcmp(value, "-") == 0 ? "/dev/stdout" : value;
     expected = *value ? NULL : "a file name";
     break;
+  case INPUT:
+    if (c->num_inputs == MOST_INPUTS)
+      return ap_fail(err, AP_BAD_OPTION, "--input is over the limit of %d times; give an index",
+                     MOST_INPUTS);
+    c->inputs[c->num_inputs++] = value;
+    expected = *value ? NULL : "a file name";
+    break;
   case INTEGER:
     *(int64_t *)field = strtoll(value, &end, 10);
     if (!took_all(value, end) || errno || *(int64_t *)field < f->least)
@@ -111,6 +123,7 @@ static ap_status store(command *c, const flag *f, const char *value, ap_error *e
     expected = !took_all(value, end) || !(*(double *)field > 0) ? "a number above 0" : NULL;
     break;
   case LR_SCHEDULE:
+    c->has_lr_schedule = true;
     if (lr_schedule_parse(value, err, field) == AP_OK)
       break;
     ap_error_prefix(err, "--%s '%.200s'", f->info.name, value);
@@ -187,6 +200,10 @@ static ap_status parse_verb(const char *word, ap_error *err, verb *out_verb) {
   return AP_BAD_OPTION;
 }
 
+bool command_reads_standard_input(const command *c) {
+  return index_in(c->inputs, c->num_inputs, "-") >= 0 || (c->source && strcmp(c->source, "-") == 0);
+}
+
 ap_status command_parse(int argc, char **argv, ap_error *err, command *out_command) {
   command *c = out_command;
   *c = (command){.steps = 1, .rank = AP_ALL_RANKS};
@@ -216,56 +233,11 @@ ap_status command_parse(int argc, char **argv, ap_error *err, command *out_comma
                    words[1], words[2]);
   if (c->verb == VERB_COMPILE && !c->plan_path)
     return ap_fail(err, AP_BAD_OPTION, "compile needs -o PLAN");
-  if (c->verb == VERB_RUN && c->input && strcmp(c->input, "-") == 0 && strcmp(c->source, "-") == 0)
+  if (c->verb == VERB_RUN && index_in(c->inputs, c->num_inputs, "-") >= 0 &&
+      strcmp(c->source, "-") == 0)
     return ap_fail(err, AP_BAD_OPTION, "the program and --input cannot both be standard input");
   if (c->verb == VERB_RUN && c->checkpoint_every > 0 && !c->checkpoint)
     return ap_fail(err, AP_BAD_OPTION, "--checkpoint-every needs --checkpoint DIR");
-  return AP_OK;
-}
-
-bool is_same_file(const char *one, const char *other) {
-  struct stat a, b;
-  return one && other && stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
-         a.st_ino == b.st_ino;
-}
-
-/* A device such as /dev/null may take both. */
-static bool would_clash(const char *one, const char *other) {
-  struct stat info;
-  if (!one || !other)
-    return false;
-  if (strcmp(one, "/dev/stdout") == 0)
-    return strcmp(one, other) == 0;
-  return stat(one, &info) == 0 ? S_ISREG(info.st_mode) && is_same_file(one, other)
-                               : strcmp(one, other) == 0;
-}
-
-/* Trained parameters may replace the input on purpose. */
-ap_status command_spare_inputs(const command *c, ap_error *err) {
-  if (c->verb == VERB_RUN && c->json && would_clash("/dev/stdout", c->output))
-    return ap_fail(err, AP_BAD_OPTION, "--json and --output both need standard output");
-  const struct {
-    const char *flag, *path;
-    verb verb;
-  } written[] = {{"--output", c->output, VERB_RUN},
-                 {"--report", c->report, VERB_RUN},
-                 {"--trace", c->trace, VERB_RUN},
-                 {"-o", c->plan_path, VERB_COMPILE},
-                 {"--html", c->html, VERB_EXPLAIN}};
-  for (int i = 0; i < AP_COUNT(written); i++) {
-    const char *path = written[i].path;
-    for (int j = 0; j < i && written[i].verb == c->verb; j++)
-      if (written[j].verb == c->verb && would_clash(path, written[j].path))
-        return ap_fail(err, AP_BAD_OPTION, "%s and %s name one file, %.500s", written[j].flag,
-                       written[i].flag, path);
-    struct stat info;
-    if (written[i].verb != c->verb || !path || stat(path, &info) != 0 || !S_ISREG(info.st_mode))
-      continue;
-    bool is_source = is_same_file(path, c->source);
-    if (is_source || (path != c->output && is_same_file(path, c->input)))
-      return ap_fail(err, AP_BAD_OPTION, "%s %.500s would replace the %s", written[i].flag, path,
-                     is_source ? "program" : "input");
-  }
   return AP_OK;
 }
 

@@ -11,16 +11,21 @@
 
 typedef enum verb { VERB_RUN, VERB_COMPILE, VERB_EXPLAIN } verb;
 
+enum { MOST_INPUTS = 256 };
+
 /* Text is borrowed from the arguments, and NULL where a flag was not given. */
 typedef struct command {
   verb verb;
   const char *source; /* a program or a plan */
-  const char *input, *output, *report, *trace, *html, *plan_path, *checkpoint, *resume;
+  const char *inputs[MOST_INPUTS];
+  int num_inputs;
+  const char *output, *report, *trace, *html, *plan_path, *checkpoint, *resume;
   int64_t steps, seed, rank;
   int64_t checkpoint_every; /* 0 for only after the last step */
   double timeout_seconds;
   lr_schedule lr_schedule;
-  bool grads, check, json, help, version;
+  bool has_lr_schedule; /* one was given, be it constant */
+  bool grads, check, overwrite, json, help, version;
   bool is_follower; /* a launcher's rank other than 0, which writes and prints nothing but errors */
   ap_options *options; /* the strategy */
 } command;
@@ -29,10 +34,7 @@ typedef struct command {
 AP_NODISCARD ap_status command_parse(int argc, char **argv, ap_error *err, command *out_command);
 void command_print_help(FILE *stream);
 
-/* Fails if a file that the verb writes is one that it reads. */
-AP_NODISCARD ap_status command_spare_inputs(const command *c, ap_error *err);
-/* Either path may be NULL, or name nothing. */
-bool is_same_file(const char *one, const char *other);
+bool command_reads_standard_input(const command *c);
 
 /* Lists the flags that are not options of the strategy; NULL after the last. */
 const ap_option_info *command_flag_at(int index);

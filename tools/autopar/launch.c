@@ -20,7 +20,7 @@ ap_status launch_compare_flags(ap_session *session, const command *c, ap_error *
   if (!session->launcher)
     return AP_OK;
   const int64_t own[NUM_COMPARED] = {[STEPS] = c->steps,
-                                     [INPUT] = c->input != NULL,
+                                     [INPUT] = c->num_inputs > 0,
                                      [OUTPUT] = c->output != NULL,
                                      [GRADS] = c->grads,
                                      [CHECK] = c->check,
@@ -77,10 +77,8 @@ ap_status launch_conclude(ap_session *session, ap_status status, ap_error *err) 
 const char *launch_advice(const command *c) {
   ap_launcher launcher;
   ap_error ignored;
-  bool is_piped =
-      (c->source && strcmp(c->source, "-") == 0) || (c->input && strcmp(c->input, "-") == 0);
-  return is_piped && ap_launcher_detect(&ignored, &launcher) == AP_OK && launcher.is_open_mpi &&
-                 launcher.rank == 1
+  return command_reads_standard_input(c) && ap_launcher_detect(&ignored, &launcher) == AP_OK &&
+                 launcher.is_open_mpi && launcher.rank == 1
              ? "note: mpirun gives its standard input to rank 0 alone; name a file instead\n"
              : "";
 }

@@ -7,6 +7,7 @@
 
 #include "runtime/device/device.h"
 #include "runtime/explain/survey.h"
+#include "tools/autopar/clashes.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/run.h"
 
@@ -53,14 +54,14 @@ static ap_status apply_verb(const command *c, const source *s, ap_error *err, in
   return c->verb == VERB_RUN ? run_plan(c, s, err, out_signal) : explain_plan(c, s, err);
 }
 
-static ap_status obey(const command *c, ap_error *err, int *out_signal) {
+static ap_status obey(command *c, ap_error *err, int *out_signal) {
   ap_status status = AP_OK;
   if (c->help) {
     command_print_help(stdout);
   } else if (c->version) {
     puts("autopar " AP_VERSION);
   } else {
-    AP_TRY(command_spare_inputs(c, err));
+    AP_TRY(clashes_check_flags(c, err));
     source s;
     status = source_open(c, err, &s);
     if (status == AP_OK)

@@ -53,7 +53,8 @@ ap_status outputs_prepare(outputs *out, const command *c, const ap_plan *plan, a
         continue;
       const char *name = ap_arena_printf(&out->arena, "%s%s", binding->name,
                                          binding->role == AP_BINDING_GRADIENT ? ".grad" : "");
-      if (!name || !AP_PUSH(&out->arena, &out->tensors, i))
+      if (!name || !AP_PUSH(&out->arena, &out->tensors, i) ||
+          !ap_map_insert(&out->names, &out->arena, name, strlen(name), 0, NULL))
         return ap_out_of_memory(err);
       AP_TRY_PUSH(&out->arena, &entries, err,
                   (ap_tensor_entry){name, type->dtype, type->rank, type->shape});

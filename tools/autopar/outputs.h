@@ -2,6 +2,7 @@
 #ifndef AP_TOOLS_AUTOPAR_OUTPUTS_H
 #define AP_TOOLS_AUTOPAR_OUTPUTS_H
 
+#include "base/map.h"
 #include "runtime/plan/plan.h"
 #include "tools/autopar/command.h"
 
@@ -9,6 +10,7 @@
 typedef struct outputs {
   ap_arena arena;
   AP_VEC(int64_t) tensors;
+  ap_map names; /* that the file gives them */
   ap_text header;
 } outputs;
 

@@ -10,6 +10,7 @@
 
 #include "autopar/compiler.h"
 #include "runtime/transport/launcher.h"
+#include "tools/autopar/clashes.h"
 #include "tools/autopar/compare.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/outputs.h"
@@ -57,7 +58,9 @@ static ap_status stop(run *r, const command *c, const source *s, ap_error *err) 
   if (c->report || c->json)
     AP_TRY(write_report(r, c, s, err));
   int64_t done = ap_session_steps_done(r->trial.session), left = c->steps - r->trial.steps_taken;
-  if (!c->is_follower && c->checkpoint && left > 0)
+  if (!c->is_follower && r->trial.steps_taken == 0)
+    fputs("autopar: stopped before any step was finished\n", stderr);
+  else if (!c->is_follower && c->checkpoint && left > 0)
     fprintf(stderr,
             "autopar: stopped and saved after step %" PRId64
             "; continue with --resume %s --steps %" PRId64 "\n",
@@ -75,6 +78,7 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
   AP_TRY(resume_prepare(c, plan, err, &r->inputs));
   AP_TRY(inputs_open(c, plan, err, &r->inputs));
   AP_TRY(outputs_prepare(&r->outputs, c, plan, err));
+  AP_TRY(clashes_check_inputs(c, &r->inputs.files, &r->outputs, err));
   if (c->check && !c->is_follower)
     AP_TRY(ap_compile_reference(s->program.data, s->program.length, s->name, c->options, err,
                                 &r->reference));

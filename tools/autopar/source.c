@@ -9,6 +9,7 @@
 #include "runtime/host/machine.h"
 #include "runtime/plan/format.h"
 #include "runtime/plan/query.h"
+#include "tools/autopar/resume.h"
 #include "tools/bytecode_trial.h"
 
 static bool is_plan(const char *name, const ap_text *bytes) {
@@ -57,15 +58,17 @@ static ap_status apply_options(const command *c, source *s, ap_error *err) {
   return AP_OK;
 }
 
-ap_status source_open(const command *c, ap_error *err, source *out_source) {
+ap_status source_open(command *c, ap_error *err, source *out_source) {
   source *s = out_source;
   *s = (source){.name = strcmp(c->source, "-") == 0 ? "<stdin>" : c->source};
   AP_TRY(ap_read_source(c->source, err, &s->program));
   if (is_plan(s->name, &s->program)) {
     AP_TRY(ap_plan_decode(s->program.data, s->program.length, s->name, err, &s->plan));
     ap_text_release(&s->program);
+    AP_TRY(resume_inherit_flags(c, s->plan, err));
     return apply_options(c, s, err);
   }
+  AP_TRY(resume_inherit_flags(c, NULL, err));
   AP_TRY(try_bytecode(&s->program, s->name, err));
   double start = ap_seconds_now();
   AP_TRY(ap_compile(s->program.data, s->program.length, s->name, c->options, err, &s->plan));

@@ -12,8 +12,9 @@ typedef struct source {
   double compile_seconds;
 } source;
 
-/* Whether or not it fails, the caller ends with source_close(). */
-AP_NODISCARD ap_status source_open(const command *c, ap_error *err, source *out_source);
+/* Whether or not it fails, the caller ends with source_close(). Completes `c` with the
+ * settings of the checkpoint that it resumes. */
+AP_NODISCARD ap_status source_open(command *c, ap_error *err, source *out_source);
 void source_close(source *s);
 
 #endif

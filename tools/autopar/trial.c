@@ -8,9 +8,11 @@
 #include "runtime/host/elements.h"
 #include "runtime/host/machine.h"
 #include "runtime/plan/query.h"
+#include "runtime/session/session.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/outputs.h"
 #include "tools/autopar/progress.h"
+#include "tools/autopar/resume.h"
 #include "tools/autopar/signals.h"
 #include "tools/autopar/watchdog.h"
 
@@ -42,10 +44,11 @@ static ap_status nudge_tensor(const trial *t, int64_t tensor, ap_error *err) {
   return status;
 }
 
-static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_error *err) {
+static ap_status feed_step(trial *t, const inputs *in, ap_error *err) {
+  int64_t step = t->steps_taken;
   for (int64_t tensor = 0; tensor < t->plan->num_tensors; tensor++) {
     bool fed;
-    AP_TRY(inputs_feed(in, t->plan, t->session, tensor, step, err, &fed));
+    AP_TRY(inputs_feed(in, t->session, tensor, step, &t->flaw, err, &fed));
     ap_binding_role role = ap_tensor_binding(t->plan, tensor)->role;
     bool is_loaded = step == 0 && (role == AP_BINDING_PARAM || role == AP_BINDING_BUFFER);
     if ((fed || is_loaded) && t->nudge)
@@ -54,43 +57,77 @@ static ap_status feed_step(const trial *t, const inputs *in, int64_t step, ap_er
   return AP_OK;
 }
 
-/* What a process has to say after a step. The largest counts. */
-enum { ALL_IS_WELL, BATCH_LOOKS_WRONG, INPUT_WAS_REWRITTEN, SIGNALS_START };
+static bool needs_save(const trial *t, const command *c) {
+  return c->checkpoint && !t->is_reference && t->steps_saved < t->steps_taken;
+}
+
+static ap_status save(trial *t, const command *c, ap_error *err) {
+  if (!needs_save(t, c))
+    return AP_OK;
+  AP_TRY(resume_save(c, t->session, err));
+  t->steps_saved = t->steps_taken;
+  return AP_OK;
+}
+
+/* What a process has to say before a step. The largest counts. */
+enum { ALL_IS_WELL, BATCH_LOOKS_WRONG, INPUT_IS_FLAWED, SIGNALS_START };
 
 /* After one false alarm about a batch there would be one at every step. */
-static int64_t look_ahead(const trial *t, const command *c, const inputs *in, bool needs_save) {
-  if (signals_received())
+static int64_t look_ahead(const trial *t, const command *c, const inputs *in) {
+  if (signals_received() && !t->is_reference)
     return SIGNALS_START + signals_received();
-  if (!in->has_batches || t->steps_taken == c->steps)
-    return ALL_IS_WELL;
-  if (inputs_were_rewritten(in))
-    return INPUT_WAS_REWRITTEN;
-  return needs_save && !t->doubted_step && inputs_look_wrong(in, t->session, t->steps_taken)
+  if (t->flaw.status != AP_OK)
+    return INPUT_IS_FLAWED;
+  return needs_save(t, c) && !t->doubted_step && inputs_look_wrong(in, t->session, t->steps_taken)
              ? BATCH_LOOKS_WRONG
              : ALL_IS_WELL;
 }
 
-static ap_status refuse_rewritten(const inputs *in, ap_error *err) {
-  return ap_fail(err, AP_IO, "%s: the file was rewritten while the run was reading it", in->path);
+static ap_status report_flaw(ap_session *session, ap_executor *executor, void *context,
+                             ap_error *err) {
+  (void)session, (void)executor;
+  const input_flaw *flaw = context;
+  *err = flaw->error;
+  return flaw->status;
 }
 
-/* A signal that comes during a save must not cost another step and another save. A step with a
- * wrong batch spoils the state, so the save comes before it. */
-static ap_status save_and_listen(trial *t, const command *c, const inputs *in, ap_error *err) {
-  bool is_due =
-      t->steps_taken == c->steps ||
-      (c->checkpoint_every && ap_session_steps_done(t->session) % c->checkpoint_every == 0);
-  if (c->checkpoint && is_due)
-    AP_TRY(ap_session_save(t->session, c->checkpoint, err));
-  bool needs_save = c->checkpoint && !is_due;
+/* A step with a wrong id spoils the state, so the save comes before it. */
+static ap_status prepare_step(trial *t, const command *c, const inputs *in, ap_error *err) {
+  if (t->steps_taken > 0)
+    AP_TRY(feed_step(t, in, err));
   int64_t news;
-  AP_TRY(ap_session_agree(t->session, look_ahead(t, c, in, needs_save), err, &news));
+  AP_TRY(ap_session_agree(t->session, look_ahead(t, c, in), err, &news));
   t->signal = ap_max(news - SIGNALS_START, 0);
-  if (needs_save && news != ALL_IS_WELL) {
-    AP_TRY(ap_session_save(t->session, c->checkpoint, err));
-    t->doubted_step = t->signal ? 0 : t->steps_taken;
-  }
-  return news == INPUT_WAS_REWRITTEN ? refuse_rewritten(in, err) : AP_OK;
+  if (news == ALL_IS_WELL)
+    return AP_OK;
+  AP_TRY(save(t, c, err));
+  t->doubted_step = t->signal ? 0 : t->steps_saved;
+  return news == INPUT_IS_FLAWED ? ap_session_attempt(t->session, report_flaw, &t->flaw, err)
+                                 : AP_OK;
+}
+
+static ap_status check_finite(const trial *t, ap_error *err) {
+  bool updates = strcmp(ap_plan_optimizer(t->plan), "none") != 0;
+  return updates ? ap_session_check_finite(t->session, err) : AP_OK;
+}
+
+/* Weights that are not finite soon show in the loss, so only then is a pass over them worth it. */
+static ap_status conclude_step(trial *t, const command *c, double loss, ap_error *err) {
+  int64_t done = ap_session_steps_done(t->session);
+  ap_status status =
+      isfinite(loss) || ap_session_skipped(t->session) ? AP_OK : check_finite(t, err);
+  if (status != AP_OK)
+    ap_error_prefix(err, "step %" PRId64, done);
+  bool is_due = c->checkpoint_every && done % c->checkpoint_every == 0;
+  return status == AP_OK && is_due ? save(t, c, err) : status;
+}
+
+/* A save looks at the weights itself. */
+static ap_status conclude_run(trial *t, const command *c, ap_error *err) {
+  if (t->signal)
+    return AP_OK;
+  AP_TRY(c->checkpoint ? save(t, c, err) : check_finite(t, err));
+  return ap_session_agree(t->session, signals_received(), err, &t->signal);
 }
 
 static void show_new_warnings(trial *t, const command *c) {
@@ -103,8 +140,9 @@ static void show_new_warnings(trial *t, const command *c) {
 static ap_status take_step(trial *t, const command *c, const inputs *in, progress *shown,
                            ap_error *err) {
   progress_begin_step(shown);
-  if (t->steps_taken > 0)
-    AP_TRY(feed_step(t, in, t->steps_taken, err));
+  AP_TRY(prepare_step(t, c, in, err));
+  if (t->signal)
+    return AP_OK;
   /* So the timeout holds for a step of the reference, and not for all of them. */
   if (t->waiting)
     AP_TRY(launch_follow(t->waiting, &(int64_t){TRIAL_GOES_ON}, err));
@@ -121,9 +159,8 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
     progress_show(shown, done + 1, loss, ap_session_skipped(t->session));
   if (t->is_reference)
     return AP_OK;
-  AP_TRY(save_and_listen(t, c, in, err));
-  if (c->checkpoint && t->shows_progress && !t->has_warned && !t->signal &&
-      t->steps_taken < c->steps)
+  AP_TRY(conclude_step(t, c, loss, err));
+  if (c->checkpoint && t->shows_progress && !t->has_warned && t->steps_taken < c->steps)
     t->has_warned = signals_warn_if_too_slow(ap_seconds_now() - shown->step_start);
   return AP_OK;
 }
@@ -137,9 +174,7 @@ ap_status trial_open(trial *t, const command *c, ap_error *err) {
 }
 
 ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_error *err) {
-  if (inputs_were_rewritten(in))
-    return refuse_rewritten(in, err);
-  AP_TRY(feed_step(t, in, 0, err));
+  AP_TRY(feed_step(t, in, err));
   if (!t->is_reference)
     signals_defer(c->checkpoint != NULL);
   int64_t before = ap_session_steps_done(t->session);
@@ -150,6 +185,8 @@ ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_erro
   watchdog_start(t->session, &dog);
   while (status == AP_OK && t->steps_taken < c->steps && !t->signal)
     status = take_step(t, c, in, &shown, err);
+  if (status == AP_OK && !t->is_reference)
+    status = conclude_run(t, c, err);
   watchdog_stop(&dog);
   progress_clear(&shown);
   if (status != AP_OK && t->doubted_step > 0 && t->doubted_step == t->steps_taken &&

@@ -13,7 +13,8 @@ typedef struct trial {
   ap_session *waiting; /* of a reference: the run whose other processes wait for it */
   ap_session *session; /* set by trial_open(); the caller closes it, even on failure */
   bool has_warned;     /* that it is too slow to stop for its launcher */
-  int64_t steps_taken;
+  int64_t steps_taken, steps_saved;
+  input_flaw flaw;
   int64_t doubted_step;   /* counted from 0: the last that got a save for its batch's sake, or 0 */
   int64_t signal;         /* one that asked some process to stop, or 0 */
   int64_t warnings_shown; /* of the session */

@@ -1,5 +1,6 @@
 /* Saving and loading through the library: any layout to any other, and what is refused. */
 #include <fcntl.h>
+#include <math.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/file.h>
@@ -53,7 +54,7 @@ START_TEST(any_layout_loads_from_any_other) {
     if (dtype == AP_I1 && strchr(layouts[from][1], '+'))
       continue;
     holder saver = hold(layouts[from][0], dtype, layouts[from][1], 1);
-    ASSERT_OK(ap_session_save(saver.session, test_folder(), &err));
+    ASSERT_OK(ap_session_overwrite(saver.session, test_folder(), &err));
     for (int to = 0; to < AP_COUNT(layouts); to++) {
       if (dtype == AP_I1 && strchr(layouts[to][1], '+'))
         continue;
@@ -128,18 +129,36 @@ START_TEST(a_failed_save_leaves_the_checkpoint_and_the_session) {
   for (int i = 0; i < AP_COUNT(limits); i++) {
     /* Check records each assertion in a file, so there is none under the limit. */
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){limits[i], usual.rlim_max});
-    ap_status status = ap_session_save(new.session, test_folder(), &err);
+    ap_status status = ap_session_overwrite(new.session, test_folder(), &err);
     setrlimit(RLIMIT_FSIZE, &usual);
     ASSERT_REFUSED(status, i < 2 ? "rank-0.draft: cannot write" : "index.draft: cannot write");
     ASSERT_OK(ap_session_load(loader.session, test_folder(), &err));
     ck_assert(hold_the_same(old, loader));
   }
-  ASSERT_OK(ap_session_save(new.session, test_folder(), &err));
+  ASSERT_OK(ap_session_overwrite(new.session, test_folder(), &err));
   ASSERT_OK(ap_session_load(loader.session, test_folder(), &err));
   ck_assert(hold_the_same(new, loader));
   release(old);
   release(new);
   release(loader);
+}
+END_TEST
+
+START_TEST(a_save_replaces_only_what_its_session_loaded_or_wrote) {
+  ap_error err;
+  holder one = hold("x1", AP_F32, "5 7", 1), other = hold("x2", AP_F32, "5x 7", 2);
+  ASSERT_OK(ap_session_save(one.session, test_folder(), &err));
+  ASSERT_OK(ap_session_save(one.session, test_folder(), &err));
+  ASSERT_REFUSED(ap_session_save(other.session, test_folder(), &err), "neither resumed nor wrote");
+  ASSERT_OK(ap_session_load(other.session, test_folder(), &err));
+  ck_assert(hold_the_same(one, other));
+  ASSERT_OK(ap_session_save(other.session, test_folder(), &err));
+  ASSERT_REFUSED(ap_session_save(one.session, test_folder(), &err), "neither resumed nor wrote");
+  float values[COUNT] = {[COUNT - 1] = INFINITY};
+  ASSERT_OK(ap_session_feed(other.session, 0, values, sizeof values, &err));
+  ASSERT_REFUSED(ap_session_overwrite(other.session, test_folder(), &err), "or an infinity");
+  release(one);
+  release(other);
 }
 END_TEST
 
@@ -232,6 +251,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, a_tensor_with_no_elements_needs_no_shard);
   tcase_add_test(tests, a_load_replaces_the_count_and_the_notes);
   tcase_add_test(tests, a_failed_save_leaves_the_checkpoint_and_the_session);
+  tcase_add_test(tests, a_save_replaces_only_what_its_session_loaded_or_wrote);
   tcase_add_test(tests, a_refused_load_changes_nothing);
   tcase_add_test(tests, a_save_waits_for_a_reader_but_not_forever);
   tcase_add_test(tests, an_index_is_held_to_its_format);

@@ -23,7 +23,7 @@ START_TEST(flags_take_either_form_in_any_order) {
                   &err, &c));
   ck_assert(c.verb == VERB_RUN && c.steps == 3 && c.seed == -5 && c.check && !c.grads);
   ck_assert_str_eq(c.source, "-");
-  ck_assert_str_eq(c.input, "a");
+  ck_assert_str_eq(c.inputs[0], "a");
   ck_assert_str_eq(ap_options_get(c.options, "mesh"), "dp=2");
   ck_assert_str_eq(ap_options_get(c.options, "tf32"), "true");
   ASSERT_OK(parse("compile -o p.plan --trace t -- --odd.mlir", &err, &c));
@@ -154,12 +154,12 @@ static void write_batches(const char *path, int rank, const int64_t *shape) {
 
 START_TEST(each_step_gets_its_own_batch) {
   ap_error err;
-  command c = {.steps = 3, .input = test_path("in.safetensors")};
+  command c = {.steps = 3, .inputs = {test_path("in.safetensors")}, .num_inputs = 1};
   ap_plan *plan = elementwise("y[i] * 1000 + x[i]");
   inputs in = {0};
   trial run = {.plan = plan};
   float y[64];
-  write_batches(c.input, 2, (int64_t[]){3, 64});
+  write_batches(c.inputs[0], 2, (int64_t[]){3, 64});
   ASSERT_OK(inputs_open(&c, plan, &err, &in));
   ASSERT_OK(trial_run(&run, &c, &in, &err));
   ASSERT_OK(ap_session_fetch(run.session, 1, y, sizeof y, &err));
@@ -170,7 +170,7 @@ START_TEST(each_step_gets_its_own_batch) {
   c.steps = 4;
   ASSERT_REFUSED(inputs_open(&c, plan, &err, &in), "each of 3 steps, too few for --steps 4");
   inputs_close(&in);
-  write_batches(c.input, 1, (int64_t[]){63});
+  write_batches(c.inputs[0], 1, (int64_t[]){63});
   ASSERT_REFUSED(inputs_open(&c, plan, &err, &in),
                  "'x' has the shape [63], but the program needs [64]");
   inputs_close(&in);
