@@ -80,7 +80,8 @@ START_TEST(training_may_come_after_evaluation) {
 
 START_TEST(inputs_are_shared_only_where_they_are_alike) {
   const ap_plan *training = model_training(8, SPLIT), *alike = model_evaluation(8, SPLIT);
-  const ap_plan *whole = model_evaluation(8, "mesh=dp=2,tp=2 shard=w0=_,tp shard=w1=tp,_");
+  const ap_plan *whole =
+      model_evaluation(8, "mesh=dp=2,tp=2 shard=x=_,_ shard=w0=_,tp shard=w1=tp,_");
   ap_session *session = model_open(training);
   double expected = model_step(session, alike, 1), loss;
   model_step(session, whole, 2);
