@@ -6,6 +6,7 @@
 #include "autopar/runtime.h"
 #include "base/checked.h"
 #include "base/map.h"
+#include "runtime/io/ties.h"
 #include "runtime/plan/query.h"
 
 const role_info roles[NUM_ROLES] = {{'P', "preparation"},
@@ -36,7 +37,7 @@ static const char *list_flags(survey *s) {
   ap_text_puts(&text, "");
   for (int64_t i = 0; i < s->plan->num_settings; i++) {
     const ap_setting *setting = &s->plan->settings[i];
-    if (strcmp(setting->name, "shard") == 0)
+    if (strcmp(setting->name, "shard") == 0 || ap_tied_argument(setting))
       continue;
     ap_text_printf(&text, "%s--%s", text.length > 0 ? " " : "", setting->name);
     if (strcmp(setting->value, "true") != 0)

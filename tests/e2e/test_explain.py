@@ -229,3 +229,10 @@ def test_calls_launches_and_kernel_bytes_match_a_count_by_hand(autopar):
     assert {name: count for name, count in rank["library_calls"].items() if count} == {"matmul": 2}
     assert rank["launches"] == 2
     assert rank["kernel_bytes"] == 4 * ((24 + 4 + 24) + (24 + 24))
+
+
+def test_a_tied_name_is_not_shown_as_a_flag(autopar):
+    program = autopar.write(layers(1).replace("ap.param", 'ap.param, ap.tied = ["twin"]'))
+    text = explain(autopar, program, *TRAIN)
+    assert "--optimizer=sgd" in text
+    assert "twin" not in text
