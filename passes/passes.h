@@ -8,6 +8,9 @@
 #include "ir/function.h"
 #include "passes/options.h"
 
+/* A longer sum is kept in f32, since bf16 would lose its later terms. */
+enum { AP_MAX_BF16_TERMS = 4 };
+
 typedef ap_status ap_function_pass(ap_program *program, MlirOperation function,
                                    const ap_options *options);
 

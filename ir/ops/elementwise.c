@@ -57,10 +57,13 @@ static void select_rule(const ap_op *op, ap_rule *rule) {
   rule->linear[0] = 2 | 4;
 }
 
-/* Only widening is linear: rounding each addend is not rounding their sum. */
+/* Only widening is linear, unless the op says so: rounding each addend is not rounding their sum.
+ */
 static void cast_rule(const ap_op *op, ap_rule *rule) {
   ap_elementwise_rule(op, rule);
-  rule->linear[0] = op->tensors[0]->dtype == AP_BF16 && op->tensors[1]->dtype == AP_F32;
+  ap_dtype from = op->tensors[0]->dtype, to = op->tensors[1]->dtype;
+  rule->linear[0] = (from == AP_BF16 && to == AP_F32) ||
+                    (from == AP_F32 && to == AP_BF16 && ap_attr_of(op, "each_addend")->number);
 }
 
 static void give(ap_backward *g, int operand, MlirValue grad) {
@@ -360,6 +363,7 @@ const ap_op_def ap_elementwise_rows[] = {
 
     {.name = "ap.cast",
      AP_TAKES(1),
+     .attrs = {{.name = "each_addend", .optional = true}},
      .shape = cast_shape,
      .rule = cast_rule,
      .gradient = cast_gradient,

@@ -177,6 +177,14 @@ static MlirValue pad(cutter *c, MlirValue value, int dim, int which) {
   return part;
 }
 
+/* One micro-batch's term of `whole`, in f32. */
+static MlirValue widened(cutter *c, MlirValue term, MlirValue whole, int which) {
+  ap_builder b = builder_for(c, ap_producer_of(whole), which);
+  term = ap_build_cast(&b, term, AP_F32);
+  c->status = b.status;
+  return term;
+}
+
 static MlirValue total_of(cutter *c, MlirValue value, MlirOperation user) {
   const ap_batch_value *known = ap_batch_value_of(&c->states, value);
   if (known->state != AP_BATCH_ROWS && known->state != AP_BATCH_PARTIAL)
@@ -189,15 +197,23 @@ static MlirValue total_of(cutter *c, MlirValue value, MlirOperation user) {
   ap_builder_inherit(&b, ap_producer_of(value), AP_ROLE_OPTIMIZER);
   b.origin.segment = mlirAttributeGetNull();
   const ap_type *type = ap_type_of(&b, value);
+  bool widens = type->dtype == AP_BF16 && known->dim < 0 && known->reduction == AP_SUM &&
+                c->count > AP_MAX_BF16_TERMS;
   MlirValue terms[MAX_SIZES];
-  for (int which = 0; which < c->num_sizes; which++)
+  for (int which = 0; which < c->num_sizes; which++) {
     terms[which] =
         known->dim >= 0 ? pad(c, value, known->dim, which) : part_of(c, &b, value, -1, which);
+    if (widens)
+      terms[which] = widened(c, terms[which], value, which);
+  }
   if (c->status != AP_OK)
     return value;
   ap_reduction reduction = known->dim >= 0 && type->dtype == AP_I1 ? AP_MAX : known->reduction;
   *total = AP_BUILD(&b, "ap.accumulate", .num_operands = c->num_sizes, .operands = terms,
                     .attrs = {{"kind", .number = reduction}});
+  if (widens)
+    *total = AP_BUILD(&b, "ap.cast", AP_OPERANDS(*total), .like = type,
+                      .attrs = {{"each_addend", .number = 1}});
   *total = ap_build_reshard(&b, *total, &type->layout, "joining the micro-batches");
   c->status = b.status;
   return b.status == AP_OK ? *total : value;

@@ -7,9 +7,6 @@
 
 #include "passes/passes.h"
 
-/* A longer sum, as for the weight of a recurrent layer, would lose its later terms in bf16. */
-enum { MAX_BF16_TERMS = 4 };
-
 typedef struct tracked {
   AP_VEC(MlirValue) contributions; /* in layouts that cannot be added without traffic */
   MlirOperation first_user;        /* of a parameter: the last op to contribute */
@@ -100,7 +97,7 @@ static MlirValue add_terms(ap_builder *b, MlirValue x, MlirValue y) {
 
 static ap_status contribute(sweep *s, tracked *target, MlirValue gradient) {
   ap_builder *b = &s->builder;
-  if (++target->num_terms > MAX_BF16_TERMS)
+  if (++target->num_terms > AP_MAX_BF16_TERMS)
     gradient = ap_build_cast(b, gradient, AP_F32);
   for (int64_t i = 0; i < target->contributions.count; i++) {
     MlirValue *earlier = &target->contributions.items[i];

@@ -306,3 +306,23 @@ def test_micro_batches_refuse_a_program_that_mixes_rows(autopar, mixer):
     message = autopar.refuse("explain", program, "--optimizer=sgd", "--micro-batches=2")
     assert re.search(r"program\.mlir:\d+:\d+: .*micro-batches.*(mixes rows|linear)", message)
     autopar.explain(program, "--optimizer=sgd", "--micro-batches=1")
+
+
+@pytest.mark.parametrize(
+    "flags", [[], zero(2), ["--mesh=dp=2,pp=2", "--pipeline-axis=pp"]], ids=str
+)
+def test_a_bf16_gradient_is_summed_over_micro_batches_in_f32(autopar, flags):
+    program = autopar.write("""!x = tensor<1200x2xbf16>
+        !w = tensor<2x2xbf16>
+        func.func @main(%v: !w {ap.name = "v", ap.param}, %w: !w {ap.name = "w", ap.param},
+                        %x: !x {ap.name = "x", ap.batch}) -> tensor<bf16> {
+          %0 = ap.matmul %x, %v {ap.scope = "0"} : (!x, !w) -> !x
+          %1 = ap.matmul %0, %w {ap.scope = "1"} : (!x, !w) -> !x
+          %2 = ap.reduce %1 {kind = "sum", dims = [0, 1]} : (!x) -> tensor<bf16>
+          return %2 : tensor<bf16>
+        }""")
+    inputs = {"v": np.eye(2, dtype="f4"), "w": np.eye(2, dtype="f4"), "x": np.ones((1200, 2), "f4")}
+    flags = ["--mesh=dp=2", *flags, "--optimizer=sgd", "--grads", "--micro-batches=600"]
+    run = autopar.run(program, *flags, inputs=inputs)
+    assert (run.tensors["v.grad"] == 1200).all() and (run.tensors["w.grad"] == 1200).all()
+    assert run.tensors["out0"] == 2400

@@ -6,14 +6,16 @@ PyTorch's autocast would make it so, on the CPU and on CUDA alike, and if that i
 
 import operator
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from ..errors import Error
 from .graph import Value
 
 KEEPS_F32 = "autopar.keeps_f32"  # the key of a node's note
@@ -39,18 +41,58 @@ EXACT = frozenset(("view", "broadcast", "slice", "stop_gradient", "cast", "argma
 
 
 @contextmanager
-def seeing_regions() -> Iterator[None]:
-    """transformers turns autocast off for a region only if it finds it on."""
-    is_enabled = torch.is_autocast_enabled
+def _answering(name: str, asks: Callable[[FrameType], bool], answer: Any) -> Iterator[None]:
+    """`answer` stands in for that function of torch, for the callers that `asks` picks."""
+    real = getattr(torch, name)
 
-    def answer(*device: Any) -> bool:
-        return sys._getframe(1).f_code.co_name == "maybe_autocast" or is_enabled(*device)
+    def stand_in(*args: Any, **options: Any) -> Any:
+        caller = sys._getframe(1)
+        while caller.f_code is stand_in.__code__ and caller.f_back:
+            caller = caller.f_back
+        return answer() if asks(caller) else real(*args, **options)
 
-    torch.is_autocast_enabled = answer
+    setattr(torch, name, stand_in)
     try:
         yield
     finally:
-        torch.is_autocast_enabled = is_enabled
+        setattr(torch, name, real)
+
+
+def seeing_regions() -> AbstractContextManager[None]:
+    """transformers turns autocast off for a region only if it finds it on."""
+    return _answering(
+        "is_autocast_enabled", lambda x: x.f_code.co_name == "maybe_autocast", lambda: True
+    )
+
+
+def _refuse_switch() -> None:
+    raise Error("amp cannot follow torch.set_autocast_enabled; use torch.autocast(enabled=False)")
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+@contextmanager
+def as_under_autocast() -> Iterator[None]:
+    """A model that asks hears that autocast is on, and that its casts are to f32.
+
+    So it takes the branch that it has for autocast, and `amp` rounds what that leaves.
+    """
+    depth = _autocast_depth()
+
+    def is_model(frame: FrameType) -> bool:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        return package not in ("torch", "autopar") and _autocast_depth() == depth
+
+    answers = {"is_autocast_enabled": lambda: True, "set_autocast_enabled": _refuse_switch}
+    for name in ("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype"):
+        answers[name] = lambda: torch.float32
+    with ExitStack() as stack:
+        for name, answer in answers.items():
+            stack.enter_context(_answering(name, is_model, answer))
+        yield
 
 
 def _floats_of(node: fx.Node) -> list[Tensor]:
