@@ -71,6 +71,7 @@ runtime_sources = files(
   'session/gpu_tensors.c',
   'session/held.c',
   'session/notes.c',
+  'session/peers.c',
   'session/plans.c',
   'session/processes.c',
   'session/report.c',

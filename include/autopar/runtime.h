@@ -114,11 +114,20 @@ AP_NODISCARD ap_status ap_session_fetch(ap_session *session, int64_t tensor, voi
 AP_NODISCARD ap_status ap_session_fetch_everywhere(ap_session *session, int64_t tensor, void *data,
                                                    int64_t bytes, ap_error *err);
 
+/* As ap_session_fetch(), but under a launcher any process may call it alone. It fails with
+ * AP_UNAVAILABLE, and the session goes on, unless that process's rank holds the whole tensor. */
+AP_NODISCARD ap_status ap_session_fetch_local(ap_session *session, int64_t tensor, void *data,
+                                              int64_t bytes, ap_error *err);
+
 /* The rank of this process under a launcher, and otherwise 0. */
 int64_t ap_session_first_rank(const ap_session *session);
 
 /* How many steps the state has had, skipped ones and those before a loaded checkpoint included. */
 int64_t ap_session_steps_done(const ap_session *session);
+
+/* For state that was fed from another session: dropout masks and AdamW's bias correction go on from
+ * this count, and the report starts again. */
+AP_NODISCARD ap_status ap_session_set_steps_done(ap_session *session, int64_t steps, ap_error *err);
 
 /* Stores the parameters, the optimizer's state, the step count, the seed and the notes in `folder`,
  * which is made if it is missing, and which all ranks must share. Each rank writes its own blocks.
@@ -152,6 +161,20 @@ const char *ap_session_note(const ap_session *session, const char *name);
  * though only one of them got a signal. */
 AP_NODISCARD ap_status ap_session_agree(ap_session *session, int64_t own, ap_error *err,
                                         int64_t *out_largest);
+
+/* How many processes the session has: one for each rank under a launcher, and otherwise 1. */
+int64_t ap_session_processes(const ap_session *session);
+
+/* Every process gives `count` numbers, and gets those of all processes in `all`, by rank. */
+AP_NODISCARD ap_status ap_session_all_gather(ap_session *session, const int64_t *own, int64_t count,
+                                             int64_t *all, ap_error *err);
+
+/* Overwrites every process's `data`, in host memory, with that of rank 0. */
+AP_NODISCARD ap_status ap_session_from_first(ap_session *session, void *data, int64_t bytes,
+                                             ap_error *err);
+
+/* XXH3-64, as in checkpoints. It tells contents apart, and does not resist forgery. */
+int64_t ap_checksum(const void *data, size_t bytes);
 
 /* Times each instruction of the steps that follow. On a GPU the host then waits for each one, so
  * those steps are slower, and nothing in them overlaps. */
