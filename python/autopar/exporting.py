@@ -10,6 +10,9 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import nn
 
+from . import watching
+from .checkpoints import INDEX
+from .compiling import TRACING, tensors_of
 from .errors import Error
 from .importer import import_model
 from .importer.graph import HELD_AS
@@ -27,6 +30,8 @@ def _replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if not path.parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
+    if path.name.startswith("autopar-") and (path.parent / INDEX).exists():
+        raise Error(f"cannot write {path}: that name belongs to the checkpoint in its folder")
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         yield temporary
@@ -47,7 +52,13 @@ def export(
     `weights` names a safetensors file for `autopar run --input`. It gets all of the program's
     arguments: the parameters, written buffers, large constants, and the example as the batch.
     """
-    program = import_model(model, example)
+    paths = [Path(x).resolve() for x in (path, weights) if x is not None]
+    if len(set(paths)) < len(paths):
+        raise Error(f"the program and the weights cannot both go to {path}")
+    if isinstance(model, nn.Module):
+        watching.release_all(tensors_of(model).values())
+    with TRACING:
+        program = import_model(model, example)
     program.results |= {f"{x.name}.next": x.next for x in program.sources if x.next is not None}
     text = write_program(program, INLINE_LIMIT)
     with ExitStack() as files:

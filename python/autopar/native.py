@@ -5,8 +5,9 @@ import functools
 import itertools
 import json
 import os
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -69,13 +70,22 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ap_session_fetch_everywhere": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
     "ap_session_feed_dlpack": [c_int, c_void_p, c_int64, c_void_p, _ERR],
     "ap_session_fetch_dlpack": [c_int, c_void_p, c_int64, c_void_p, _ERR],
-    "ap_session_agree": [c_int, c_void_p, c_int64, _ERR, POINTER(c_int64)],
+    "ap_session_fetch_local": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
+    "ap_session_use_plan": [c_int, c_void_p, c_void_p, _ERR],
+    "ap_session_drop_plan": [c_int, c_void_p, c_void_p, _ERR],
+    "ap_session_processes": [c_int64, c_void_p],
+    "ap_session_all_gather": [c_int, c_void_p, c_void_p, c_int64, c_void_p, _ERR],
+    "ap_session_from_first": [c_int, c_void_p, c_void_p, c_int64, _ERR],
+    "ap_session_skipped": [c_bool, c_void_p],
+    "ap_session_steps_done": [c_int64, c_void_p],
+    "ap_session_set_steps_done": [c_int, c_void_p, c_int64, _ERR],
     "ap_session_step": [c_int, c_void_p, c_double, _ERR, POINTER(c_double)],
     "ap_session_report": [c_int, c_void_p, c_int64, c_double, _ERR, _OUT],
     "ap_session_save": [c_int, c_void_p, c_char_p, _ERR],
+    "ap_session_overwrite": [c_int, c_void_p, c_char_p, _ERR],
     "ap_session_load": [c_int, c_void_p, c_char_p, _ERR],
     "ap_session_set_note": [c_int, c_void_p, c_char_p, c_char_p, _ERR],
-    "ap_session_note": [c_char_p, c_void_p, c_char_p],
+    "ap_checksum": [c_int64, c_void_p, c_size_t],
     "free": [None, c_void_p],
 }
 
@@ -135,6 +145,17 @@ def option_names() -> list[str]:
     return [info.contents.name.decode() for info in infos]
 
 
+def dense(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def checksum(tensor: Tensor) -> str:
+    """Of its type and its values. Checkpoints store these, so the form is fixed."""
+    data = dense(tensor.detach().cpu())
+    number = _call("ap_checksum", data.data_ptr(), data.nbytes) % 2**64
+    return f"{str(data.dtype).removeprefix('torch.')}{list(data.shape)}:{number:016x}"
+
+
 class Plan:
     def __init__(self, source: str, name: str, settings: Iterable[tuple[str, str]]) -> None:
         settings = list(settings)
@@ -167,28 +188,72 @@ class Plan:
         return dict(json.loads(_text_from("ap_plan_report", self.handle, rank, compile_seconds)))
 
 
-def _close(session: c_void_p, plan: Plan, process: int) -> None:
-    """Holds on to the plan, which must outlive its session. A fork has none of its threads."""
+def _close(session: c_void_p, plans: list[Plan], process: int) -> None:
+    """Holds on to the plans, which must outlive their session. A fork has none of its threads."""
     if os.getpid() == process:
         _call("ap_session_close", session)
+        plans.clear()
+
+
+class Turns:
+    """Threads take turns. A forked child gets none: a thread that it lacks may hold the lock."""
+
+    def __init__(self) -> None:
+        self._lock, self._process = threading.RLock(), os.getpid()
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def __enter__(self) -> None:
+        if self.is_forked:
+            raise Error(
+                "a forked process has no ranks. Use the trainer in the process that made it; "
+                "trainer.gather() before the fork gives the child the trained model"
+            )
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
 
 
 class Session:
     def __init__(self, plan: Plan, seed: int, timeout: float) -> None:
-        self._plan, self._warnings_taken = plan, 0
-        self._handle = _made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
-        self.close = weakref.finalize(self, _close, self._handle, plan, os.getpid())
-        self._is_one_process = self.agree(self.first_rank) == 0
-
-    def agree(self, own: int) -> int:
-        """The largest of all the processes' numbers."""
-        largest = c_int64()
-        _call("ap_session_agree", self._handle, own, byref(largest))
-        return largest.value
+        self._plan, self._plans, self._warnings_taken = plan, [plan], 0
+        self._open = _made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
+        self.close = weakref.finalize(self, _close, self._open, self._plans, os.getpid())
+        self.first_rank = int(_call("ap_session_first_rank", self._open))
+        self.processes = int(_call("ap_session_processes", self._open))
 
     @property
-    def first_rank(self) -> int:
-        return int(_call("ap_session_first_rank", self._handle))
+    def _handle(self) -> c_void_p:
+        if not self.close.alive:
+            raise Error("the trainer is closed")
+        return self._open
+
+    def use(self, plan: Plan) -> None:
+        _call("ap_session_use_plan", self._handle, plan.handle)
+        self._plan = plan
+        if plan not in self._plans:
+            self._plans.append(plan)
+
+    def drop(self, plan: Plan) -> None:
+        if plan in self._plans:
+            _call("ap_session_drop_plan", self._handle, plan.handle)
+            self._plans.remove(plan)
+
+    def all_gather(self, own: Sequence[int]) -> list[list[int]]:
+        """Each process's numbers."""
+        count = len(own)
+        given, got = (c_int64 * count)(*own), (c_int64 * (count * self.processes))()
+        _call("ap_session_all_gather", self._handle, given, count, got)
+        return [got[rank * count : (rank + 1) * count] for rank in range(self.processes)]
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's tensor, which has the same shape and dtype."""
+        data = dense(tensor.detach().to("cpu", copy=True))
+        _call("ap_session_from_first", self._handle, data.data_ptr(), data.nbytes)
+        return data
 
     def new_warnings(self) -> list[str]:
         texts = []
@@ -197,29 +262,35 @@ class Session:
             self._warnings_taken += 1
         return texts
 
+    def stays_on(self, device: torch.device | str) -> bool:
+        """Under a launcher a fetch passes through the host, so that every process gets it."""
+        is_gpu = torch.device(device).type == "cuda"
+        return is_gpu and self._plan.is_for_gpus and self.processes == 1
+
     def feed(self, role: int, name: str, tensor: Tensor) -> None:
         index, info = self._plan.tensors[role, name]
         stays = tensor.is_cuda and self._plan.is_for_gpus
-        dense = tensor.detach().to(tensor.device if stays else "cpu", DTYPES[info.dtype])
-        dense = dense.resolve_neg().contiguous()
+        data = dense(tensor.detach().to(tensor.device if stays else "cpu", DTYPES[info.dtype]))
         if not stays:
-            _call("ap_session_feed", self._handle, index, dense.data_ptr(), dense.nbytes)
+            _call("ap_session_feed", self._handle, index, data.data_ptr(), data.nbytes)
             return
-        with dlpack.lent(dense) as buffer:
+        with dlpack.lent(data) as buffer:
             _call("ap_session_feed_dlpack", self._handle, index, buffer)
 
-    def fetch(self, role: int, name: str, device: torch.device | str = "cpu") -> Tensor:
-        """Under a launcher it passes through the host, so that every process gets it."""
+    def fetch(
+        self, role: int, name: str, device: torch.device | str = "cpu", alone: bool = False
+    ) -> Tensor:
+        """A process that fetches alone is refused unless its rank has the whole tensor."""
         index, info = self._plan.tensors[role, name]
-        stays = torch.device(device).type == "cuda" and self._plan.is_for_gpus
-        stays = stays and self._is_one_process
+        stays = self.stays_on(device)
         shape, dtype = info.shape[: info.rank], DTYPES[info.dtype]
         tensor = torch.empty(shape, dtype=dtype, device=device if stays else "cpu")
         if stays:
             with dlpack.lent(tensor) as buffer:
                 _call("ap_session_fetch_dlpack", self._handle, index, buffer)
             return tensor
-        _call("ap_session_fetch_everywhere", self._handle, index, tensor.data_ptr(), tensor.nbytes)
+        function = "ap_session_fetch_local" if alone else "ap_session_fetch_everywhere"
+        _call(function, self._handle, index, tensor.data_ptr(), tensor.nbytes)
         return tensor.to(device)
 
     def step(self, learning_rate: float) -> float:
@@ -227,19 +298,29 @@ class Session:
         _call("ap_session_step", self._handle, learning_rate, byref(loss))
         return loss.value
 
+    @property
+    def skipped(self) -> bool:
+        return bool(_call("ap_session_skipped", self._handle))
+
+    @property
+    def steps_done(self) -> int:
+        return int(_call("ap_session_steps_done", self._handle))
+
+    @steps_done.setter
+    def steps_done(self, steps: int) -> None:
+        _call("ap_session_set_steps_done", self._handle, steps)
+
     def report(self, rank: int, compile_seconds: float) -> dict[str, Any]:
         text = _text_from("ap_session_report", self._handle, rank, compile_seconds)
         return dict(json.loads(text))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        _call("ap_session_save", self._handle, _bytes(path))
+    def save(self, path: str | os.PathLike[str], overwrite: bool) -> None:
+        function = "ap_session_overwrite" if overwrite else "ap_session_save"
+        _call(function, self._handle, _bytes(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         _call("ap_session_load", self._handle, _bytes(path))
 
-    def set_note(self, name: str, text: str) -> None:
-        _call("ap_session_set_note", self._handle, _bytes(name), _bytes(text))
-
-    def note(self, name: str) -> str | None:
-        text = _call("ap_session_note", self._handle, _bytes(name))
-        return None if text is None else str(text.decode())
+    def set_note(self, name: str, text: str | None) -> None:
+        value = None if text is None else _bytes(text)
+        _call("ap_session_set_note", self._handle, _bytes(name), value)

@@ -1,214 +1,247 @@
-"""A model, compiled for a mesh, with its weights on the ranks."""
+"""A model, compiled for a mesh, with its weights on the ranks.
 
-import difflib
-import glob
-import json
+A step does what the plain PyTorch loop would do with the live model and optimizer, or raises.
+"""
+
+import gc
 import os
-import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from . import native
-from .errors import Error, LayoutWarning
-from .importer import import_model
-from .importer.fused_weights import part_fused_weights
-from .importer.graph import in_order
-from .importer.index_limits import find_index_limits
-from .importer.program import Kind, Program, Source
-from .importer.text import write_program
-from .layouts import TENSOR_AXIS, Layout, shard_rules
-from .optimizers import GROUP_TABLE, Optimizer
+from .checkpoints import Checkpoints, Scheduler
+from .compiling import Recipe, Step, tensors_of
+from .errors import Error
+from .importer import identity_of
+from .layouts import TENSOR_AXIS, Layout
+from .optimizers import GROUP_TABLE
+from .peers import refuse_torchrun, take_first_buffers, together
+from .ranks import Fit, Ranks
 
-HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
-NOTE, NOTE_VERSION = "python.state", 1
-
-
-def _settings_of(keywords: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each keyword as the flag of the same name."""
-    known = [name.replace("-", "_") for name in native.option_names()]
-    for keyword, value in keywords.items():
-        if keyword not in known:
-            close = difflib.get_close_matches(keyword, known, n=1)
-            hint = f"; did you mean '{close[0]}'?" if close else ""
-            raise TypeError(f"parallelize() has no keyword '{keyword}'{hint}")
-        if value is None or value is False:
-            continue
-        words = list(value) if isinstance(value, list | tuple) else [value]
-        words = ["true" if x is True else "bf16" if x is torch.bfloat16 else str(x) for x in words]
-        for text in words if keyword == "recompute" else [",".join(words)]:
-            yield keyword.replace("_", "-"), text
-
-
-def _checkpointed_scopes(program: Program) -> list[str]:
-    """Globs for the checkpointed modules that the loss needs."""
-    scopes = {x.origin.scope for x in in_order(program.outputs) if x.origin and x.operands}
-    return [
-        glob.escape(name)
-        for name in program.checkpointed
-        if any(f"{scope}.".startswith(f"{name}.") for scope in scopes)
-    ]
-
-
-def _role_of(source: Source) -> int:
-    if source.next is not None:
-        return native.BUFFER
-    return native.PARAM if source.is_trained else native.INPUT
-
-
-class _StateReader(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self) -> Any:
-        return self.model.state_dict(keep_vars=True)
+# Aliases that last this long, and are this large, get a warning.
+ALIASED_STEPS, ALIASED_BYTES = 10, 1 << 20
 
 
 class Trainer:
     """Made by `parallelize`. Under a launcher, every process makes the same calls in order."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        program: Program,
-        optimizer: Optimizer | None,
-        settings: list[tuple[str, str]],
-        seed: int,
-        timeout: float,
-    ) -> None:
-        self._model, self._program, self._optimizer = model, program, optimizer
-        self._held = program.of_kind(Kind.PARAMETER, Kind.BUFFER)
-        self._limits = find_index_limits(program)
-        text = write_program(program, inline_limit=0)
-        start = time.perf_counter()
-        self._plan = native.Plan(text.mlir, type(model).__name__, settings)
-        self._compile_seconds = time.perf_counter() - start
-        for warning in self._plan.warnings():
-            warnings.warn(warning, LayoutWarning, stacklevel=3)
-
-        self._open_session: native.Session | None = None
+    def __init__(self, recipe: Recipe, seed: int, timeout: float) -> None:
+        self._recipe, self._optimizer, self._turns = recipe, recipe.optimizer, native.Turns()
+        self._checkpoints = Checkpoints(recipe)
+        self._aliased_steps = 0
+        self._open_ranks: Ranks | None = None
         self._why_closed = "the model is on the meta device, so only explain() and report() work"
-        if any(source.tensor.is_meta for source in self._held):
-            return
-        session = self._open_session = native.Session(self._plan, seed, timeout)
-        for source in self._held:
-            self._feed(source, source.tensor)
-        for name, tensor in text.constants.items():
-            session.feed(native.INPUT, name, tensor)
-        for name, tensor in optimizer.earlier_states() if optimizer else ():
-            if (native.STATE, name) in self._plan.tensors:
-                session.feed(native.STATE, name, tensor)
+        is_meta = any(x.is_meta for x in tensors_of(recipe.model).values())
+        if not is_meta:
+            refuse_torchrun()
+        if self._optimizer:
+            self._optimizer.read(recipe.model)
+        self._last_step = Step(recipe, set())
+        if not is_meta:
+            self._open_ranks = self._open(seed, timeout)
+            self._open_ranks.follow("parallelize", Fit.STEP)
+
+    def _open(self, seed: int, timeout: float) -> Ranks:
+        recipe, step = self._recipe, self._last_step
+        try:
+            return Ranks(recipe, step, self._turns, seed, timeout)
+        except Error as error:
+            if "has a different plan" not in str(error):
+                raise
+            ranks = len(step.plan.report(native.ALL_RANKS, 0)["ranks"])
+            target = recipe.setting("target") or "cpu"
+            if not take_first_buffers(recipe.model, ranks, target, timeout):
+                raise
+        return Ranks(recipe, Step(recipe, set()), self._turns, seed, timeout)
 
     @property
-    def _session(self) -> native.Session:
-        if self._open_session is None:
+    def _ranks(self) -> Ranks:
+        if self._open_ranks is None:
             raise Error(self._why_closed)
-        return self._open_session
+        return self._open_ranks
 
-    def _feed(self, source: Source, tensor: Tensor) -> None:
-        for name, part in source.split(tensor).items():
-            self._session.feed(_role_of(source), name, part)
-
-    def _fetch(self, source: Source, role: int | None = None) -> Tensor:
-        role = _role_of(source) if role is None else role
-        parts = [self._session.fetch(role, name) for name in source.parts]
-        whole = parts[0] if len(parts) == 1 else torch.cat(parts, source.dim)
-        return whole.to(source.tensor.dtype)
+    @property
+    def _step(self) -> Step:
+        return self._open_ranks.step if self._open_ranks else self._last_step
 
     @property
     def rank(self) -> int:
         """The rank of this process under mpirun or srun, and otherwise 0."""
-        return self._session.first_rank
+        return self._ranks.session.first_rank
+
+    @property
+    def steps(self) -> int:
+        """The steps done, skipped and loaded ones included."""
+        with self._turns:
+            return self._ranks.session.steps_done
 
     def step(self, /, **batch: Any) -> float:
         """Trains on a whole batch like the example, and gives its loss before the update."""
-        session, optimizer = self._session, self._optimizer
-        tensors = self._program.inputs.match(batch)
-        for limit in self._limits:
-            limit.check(tensors[limit.name])
-        if optimizer and (native.INPUT, GROUP_TABLE) in self._plan.tensors:
-            tensors[GROUP_TABLE] = optimizer.table()
-        for name, tensor in tensors.items():
-            session.feed(native.INPUT, name, tensor)
-        loss = session.step(optimizer.learning_rate if optimizer else self._plan.learning_rate)
-        if optimizer:
-            optimizer.count_step()
-        for warning in session.new_warnings():
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        with self._turns:
+            ranks, optimizer = self._ranks, self._optimizer
+            aliased = ranks.follow("step", Fit.STEP, lambda: self._feed(batch))
+            session = ranks.session
+            rate = optimizer.learning_rate if optimizer else ranks.step.plan.learning_rate
+            with ranks.mirror.changing(aliased):
+                loss = session.step(rate)
+                is_skipped = self._recipe.trains and session.skipped
+                if optimizer:
+                    optimizer.count_step(is_skipped)
+                    for new in () if is_skipped else optimizer.new_states():
+                        ranks.mirror.add(*new, is_behind=True)
+            notes = session.new_warnings() + self._alias_notes(aliased)
+            if is_skipped:
+                notes.append(
+                    f"step {session.steps_done} changed nothing, because its gradients are not "
+                    f"finite; its loss is {loss:.6g}"
+                )
+        for note in notes:
+            warnings.warn(note, RuntimeWarning, stacklevel=2)
         return loss
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """The model's `state_dict()` as training has left it, in whole tensors on the CPU."""
-        trained: dict[str, Tensor] = {}
-        for source in self._held:
-            trained |= dict.fromkeys((f"model.{x}" for x in source.names), self._fetch(source))
-        # The model's own method runs on the trained tensors, since its hooks may rename them.
-        state: dict[str, Tensor] = torch.func.functional_call(
-            _StateReader(self._model), trained, tie_weights=False
-        )
-        fetched = set(map(id, trained.values()))
-        for name, value in state.items():
-            if isinstance(value, Tensor) and id(value) not in fetched:
-                state[name] = value.detach().to("cpu", copy=True)
-        return state
+    def _check_context(self) -> None:
+        if self._recipe.trains and not torch.is_grad_enabled():
+            raise Error(
+                "step() trains, so it cannot run under no_grad or inference_mode. For a loss with "
+                "no update, call the model, or a trainer that has no optimizer"
+            )
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            dtype = torch.get_autocast_dtype(device)
+            if dtype is not torch.bfloat16 or not self._recipe.setting("amp"):
+                raise Error(
+                    f"step() is called under an autocast to {dtype}, but it is compiled. Leave the "
+                    "autocast out; parallelize() takes amp='bf16'"
+                )
 
-    def gradients(self) -> dict[str, Tensor]:
+    def _feed(self, batch: Mapping[str, Any]) -> None:
+        self._check_context()
+        ranks, step = self._ranks, self._step
+        tensors = step.inputs.match(batch)
+        for limit in step.limits:
+            limit.check(tensors[limit.name])
+        if self._optimizer and (native.INPUT, GROUP_TABLE) in step.plan.tensors:
+            tensors[GROUP_TABLE] = self._optimizer.table(ranks.leaders)
+        for name, tensor in tensors.items():
+            ranks.session.feed(native.INPUT, name, tensor)
+
+    def _alias_notes(self, aliased: list[str]) -> list[str]:
+        size = sum(self._ranks.mirror[key].tensor.nbytes for key in aliased)
+        self._aliased_steps = self._aliased_steps + 1 if size >= ALIASED_BYTES else 0
+        if self._aliased_steps == ALIASED_STEPS // 2:
+            gc.collect()  # the aliases may be garbage
+        if self._aliased_steps != ALIASED_STEPS:
+            return []
+        return [
+            f"other tensors share the memory of '{aliased[0]}' and {len(aliased) - 1} more, so "
+            f"each step must copy or compare {size / 1e6:.0f} MB. Delete or clone what you keep "
+            "from model.state_dict(), .data or .detach()"
+        ]
+
+    def _meet(self, call: str) -> Ranks:
+        with together(self._ranks.session, call):
+            return self._ranks
+
+    def gather(self) -> None:
+        """Brings all trained values into the model and the optimizer now, rather than on their use.
+        Under a launcher, any process can then read them alone until the next step."""
+        with self._turns:
+            self._meet("gather").mirror.gather()
+
+    def state_dict(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+        """A copy of the model's `state_dict()`, which later steps leave alone."""
+        with self._turns:
+            self._meet("state_dict").mirror.gather(only_model=True)
+            state: dict[str, Tensor] = self._recipe.model.state_dict()
+            copies: dict[Any, Tensor] = {}  # tied weights stay one tensor
+            for name, x in state.items():
+                if isinstance(x, Tensor):
+                    key = identity_of(x) if x.layout is torch.strided else name
+                    if key not in copies:
+                        copies[key] = x.to(device, copy=True)
+                    state[name] = copies[key]
+            return state
+
+    def gradients(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         """Those of the last step, before clipping, for each parameter that has one."""
-        return {
-            source.name: self._fetch(source, native.GRADIENT)
-            for source in self._held
-            if all((native.GRADIENT, name) in self._plan.tensors for name in source.parts)
-        }
+        with self._turns:
+            session = self._meet("gradients").session
+            return {
+                name: held.gradient.fetch(session, device).to(held.dtype)
+                for name, held in self._step.held.items()
+                if held.has_gradient
+            }
 
     def explain(self, rank: int | None = None) -> str:
         """What a step does and costs: the text of `autopar explain`."""
-        return self._plan.explain(native.ALL_RANKS if rank is None else rank)
+        return self._step.plan.explain(native.ALL_RANKS if rank is None else rank)
 
     def report(self, rank: int | None = None) -> dict[str, Any]:
         """What `autopar run --report` writes. Before the first step its figures are predicted."""
         which = native.ALL_RANKS if rank is None else rank
-        report = self._session.report(which, self._compile_seconds) if self._open_session else {}
-        if not report.get("steps"):
-            report = self._plan.report(which, self._compile_seconds) | {"steps": []}
-        wholes = {name: source.name for source in self._held for name in source.parts}
+        with self._turns:
+            ranks, step = self._open_ranks, self._step
+            report = ranks.session.report(which, step.compile_seconds) if ranks else {}
+            if not report.get("steps"):
+                report = step.plan.report(which, step.compile_seconds) | {"steps": []}
+            if ranks and ranks.earlier_steps:
+                report["steps"] = ranks.earlier_steps + report["steps"]
+                report.pop("steps_before", None)
+                if before := self.steps - len(report["steps"]):
+                    report["steps_before"] = before
+        wholes = {part: name for name, held in step.held.items() for part, _ in held.slot.parts}
         for figures in report["ranks"]:
             figures["params"] = list(dict.fromkeys(wholes[name] for name in figures["params"]))
         return report
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint folder, which a trainer with any other strategy can load."""
-        note = {
-            "version": NOTE_VERSION,
-            "earlier_steps": self._optimizer.earlier_steps() if self._optimizer else {},
-        }
-        self._session.set_note(NOTE, json.dumps(note))
-        self._session.save(path)
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        scheduler: Scheduler | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes a checkpoint folder, which a trainer with any other strategy can load.
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Goes on from a checkpoint. The optimizer's settings and any scheduler are not in it."""
-        self._session.load(path)
-        note = json.loads(self._session.note(NOTE) or "{}")
-        if note.get("version", NOTE_VERSION) != NOTE_VERSION:
-            self.close()
-            raise Error(f"{path} was written by a newer version of the package")
-        if self._optimizer:
-            self._optimizer.set_earlier_steps(note.get("earlier_steps", {}))
+        A checkpoint that this trainer neither wrote nor loaded is replaced only with `overwrite`.
+        """
+        with self._turns:
+            self._checkpoints.save(self._ranks, path, scheduler, overwrite)
+
+    def load(self, path: str | os.PathLike[str], *, scheduler: Scheduler | None = None) -> None:
+        """Goes on from a checkpoint, with its optimizer's settings. A refusal changes nothing."""
+        with self._turns:
+            self._checkpoints.load(self._ranks, path, scheduler)
 
     def close(self) -> None:
-        """Frees the ranks' memory and threads now, rather than when the trainer is collected."""
-        if self._open_session:
-            self._open_session.close()
-            self._open_session, self._why_closed = None, "the trainer is closed"
+        """Brings the trained values into the model and the optimizer, and frees the ranks."""
+        self._close(gathers=True)
+
+    def _close(self, gathers: bool) -> None:
+        if self._turns.is_forked:
+            return
+        with self._turns:
+            if (ranks := self._open_ranks) is None:
+                return
+            try:
+                if gathers and not ranks.mirror.is_gathered:
+                    self._meet("close").mirror.gather()
+            except Error:
+                pass  # reading a tensor that could not be fetched raises instead
+            ranks.mirror.release()
+            ranks.session.close()
+            self._last_step = ranks.step
+            self._open_ranks, self._why_closed = None, "the trainer is closed"
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type | None, *exception: object) -> None:
+        # After an exception, the other processes may be anywhere.
+        self._close(gathers=kind is None)
 
 
 def parallelize(
@@ -225,12 +258,13 @@ def parallelize(
 ) -> Trainer:
     """Compiles the model's training step for a mesh, and copies its weights to the ranks.
 
-    The model is left as it is. Its output, or the output's `.loss`, is the loss.
+    The model's output, or the output's `.loss`, is the loss. The model and the optimizer stay live:
+    changes to them reach the next step, and reading them gives the trained values.
 
     Args:
         example: keyword arguments of the model, which fix the shapes.
-        optimizer: torch's AdamW, Adam or SGD, whose groups are read before every step; or a value
-            of `--optimizer`, with `lr` and the like as keywords; or None to only compute the loss.
+        optimizer: torch's AdamW, Adam or SGD; or a value of `--optimizer`, with `lr` and the like
+            as keywords; or None to only compute the loss.
         mesh: the size of each axis, such as `{"dp": 2, "tp": 2}`.
         shard: layouts by glob, such as `{"*q_proj.weight": ("tp", None)}`, or a `tp_plan`.
         tp_axis: the axis that a `tp_plan` splits over.
@@ -238,27 +272,5 @@ def parallelize(
         timeout: the most seconds that a rank waits for another.
         strategy: any strategy flag of the `autopar` command, such as `zero=3` or `amp="bf16"`.
     """
-    settings = list(_settings_of(strategy))
-    if not isinstance(mesh, Mapping | None):
-        raise TypeError("the mesh must map axes to sizes, as in {'dp': 2, 'tp': 2}")
-    if mesh:
-        settings.append(("mesh", ",".join(f"{axis}={size}" for axis, size in mesh.items())))
-    for keyword in HYPERPARAMETERS:
-        if strategy.get(keyword) is not None and not isinstance(optimizer, str):
-            raise TypeError(f"set {keyword} on the torch optimizer, or name one: optimizer='adamw'")
-
-    program = import_model(model, example)
-    part_fused_weights(program)
-    followed = None
-    if isinstance(optimizer, str):
-        settings.append(("optimizer", optimizer))
-    elif optimizer is not None:
-        followed = Optimizer(optimizer, program)
-        settings += followed.settings()
-    if optimizer is not None and strategy.get("recompute") is None:
-        settings += [("recompute", scope) for scope in _checkpointed_scopes(program)]
-    axes = [axis for axis in mesh or () if axis != strategy.get("pipeline_axis")]
-    settings += [
-        ("shard", rule) for rule in shard_rules(model, program, shard or {}, axes, tp_axis)
-    ]
-    return Trainer(model, program, followed, settings, seed, timeout or 0)
+    recipe = Recipe(model, example, optimizer, mesh, shard, tp_axis, strategy)
+    return Trainer(recipe, seed, timeout or 0)

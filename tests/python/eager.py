@@ -53,7 +53,7 @@ def assert_same_state(got, wanted, tolerance=1e-4):
 
 
 def assert_trains_alike(model, batches, make_optimizer=adamw, make_scheduler=None, **strategy):
-    """Leaves the model as it is, and returns the trainer."""
+    """Trains the model, and returns the trainer."""
     twin = copy.deepcopy(model)
     optimizer, twin_optimizer = make_optimizer(model), make_optimizer(twin)
     schedulers = [make_scheduler(each) for each in (optimizer, twin_optimizer) if make_scheduler]
@@ -75,3 +75,36 @@ def exported_ops(folder, model, example):
         if " = ap." in line:
             ops.setdefault(line.split()[2].removeprefix("ap."), []).append(line)
     return ops
+
+
+class Twins:
+    """A model that a trainer has wrapped, and its copy, which the plain loop trains."""
+
+    def __init__(self, model=None, make_optimizer=adamw, **strategy):
+        self.model = regression() if model is None else model
+        self.twin = copy.deepcopy(self.model)
+        self.optimizer, self.twin_optimizer = make_optimizer(self.model), make_optimizer(self.twin)
+        self.wrap(**strategy)
+
+    def wrap(self, **strategy):
+        example, strategy = regression_batches(1)[0], {"mesh": {"dp": 2}} | strategy
+        self.trainer = autopar.parallelize(
+            self.model, example, optimizer=self.optimizer, **strategy
+        )
+
+    def step(self, count=1):
+        """Reads no weight, since a read would bring the model up to date."""
+        for batch in regression_batches(count):
+            wanted = eager_step(self.twin, self.twin_optimizer, batch)
+            assert self.trainer.step(**batch) == pytest.approx(wanted, abs=1e-5)
+        return self
+
+    def change(self, function):
+        function(self.model, self.optimizer)
+        function(self.twin, self.twin_optimizer)
+        return self
+
+    def assert_alike(self):
+        assert_same_state(self.model.state_dict(), self.twin.state_dict(), 1e-5)
+        states = (x.state_dict()["state"] for x in (self.optimizer, self.twin_optimizer))
+        torch.testing.assert_close(*states, atol=1e-5, rtol=0)

@@ -137,7 +137,7 @@ def test_batch_norm_trains_as_in_pytorch(strategy):
 
 def test_without_an_optimizer_the_buffers_change_too():
     model = Normed()
-    trainer = autopar.parallelize(model, batch(0))
+    trainer = autopar.parallelize(Normed(), batch(0))
     for step in range(2):
         assert trainer.step(**batch(step)) == pytest.approx(model(**batch(step)).item())
     assert_state(trainer.state_dict(), model.state_dict())
@@ -161,5 +161,6 @@ def test_a_skipped_step_leaves_batch_norms_statistics():
     trainer.step(**good)
     before = trainer.state_dict()
     assert before["net.1.num_batches_tracked"] == 1
-    trainer.step(**good | {"x": good["x"] * torch.nan})
+    with pytest.warns(RuntimeWarning, match="step 2 changed nothing"):
+        trainer.step(**good | {"x": good["x"] * torch.nan})
     assert_same_state(trainer.state_dict(), before, tolerance=0)

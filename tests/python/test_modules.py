@@ -79,9 +79,7 @@ def test_a_first_input_that_all_rows_share_is_not_the_batch():
 
 def test_the_state_dict_is_trained_also_where_a_wrapper_renames_its_keys():
     model = regression(checkpoint_wrapper(nn.Linear(6, 3)))
-    before = copy.deepcopy(model.state_dict())
     assert_trains_alike(model, regression_batches(2))
-    assert_same_state(model.state_dict(), before, tolerance=0)
 
 
 def test_a_constant_is_reshaped_whatever_its_strides():
@@ -126,6 +124,7 @@ def test_a_stored_checkpoint_of_version_1_goes_on():
     optimizer = adamw(model)
     trainer = autopar.parallelize(model, batch, optimizer=optimizer)
     trainer.load(Path(__file__).parent / "data/checkpoint-1")
+    optimizer = adamw(model := Averaging())
     wanted = [eager_step(model, optimizer, batch) for _ in range(5)]
     assert [trainer.step(**batch) for _ in range(2)] == pytest.approx(wanted[3:], rel=1e-5)
     assert_same_state(trainer.state_dict(), model.state_dict(), tolerance=1e-6)
@@ -157,7 +156,7 @@ def test_a_checkpointed_module_is_recomputed():
     assert recomputed > plain
 
 
-def test_inputs_may_be_nested_or_no_tensors_and_the_model_is_left_alone():
+def test_inputs_may_be_nested_or_no_tensors_and_the_model_gets_only_the_weights():
     def loss(model, pair, scale, unused):
         if torch.rand([]) < 0.0:  # a LayerDrop that is switched off
             return None
@@ -168,11 +167,13 @@ def test_inputs_may_be_nested_or_no_tensors_and_the_model_is_left_alone():
     before = {name: x.clone() for name, x in model.state_dict().items()}
     with autopar.parallelize(model, example, optimizer=adamw(model), mesh={"dp": 3}) as trainer:
         assert trainer.report()["steps"] == []
-        assert trainer.step(**example) == pytest.approx(model(**example)["loss"].item(), abs=1e-6)
+        wanted = model(**example)["loss"].item()
+        assert trainer.step(**example) == pytest.approx(wanted, abs=1e-6)
         assert len(trainer.report()["steps"]) == 1 and trainer.report(2)["ranks"][0]["rank"] == 2
         assert "all_reduce" in trainer.explain() and "test_modules.py:" in trainer.explain()
-        assert not trainer.state_dict()["net.bias"].equal(before["net.bias"])
-    assert_same_state(model.state_dict(), before, tolerance=0)
+        trained = trainer.state_dict()
+        assert not trained["net.bias"].equal(before["net.bias"])
+    assert_same_state(model.state_dict(), trained, tolerance=0)
     assert not model.net._forward_pre_hooks and model.net.weight.grad is None
     with pytest.raises(autopar.Error, match="closed"):
         trainer.step(**example)
@@ -182,6 +183,7 @@ def test_a_model_in_bf16():
     model, (batch,) = regression().bfloat16(), regression_batches(1)
     batch = {name: x.bfloat16() for name, x in batch.items()}
     trainer = autopar.parallelize(model, batch, optimizer=adamw(model), mesh={"dp": 2})
+    model = copy.deepcopy(model)
     optimizer = adamw(model)
     for _ in range(3):
         assert trainer.step(**batch) == pytest.approx(eager_step(model, optimizer, batch), rel=2e-2)

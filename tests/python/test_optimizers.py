@@ -8,6 +8,7 @@ import pytest
 import torch
 from eager import (
     Loss,
+    Twins,
     adamw,
     assert_same_state,
     assert_trains_alike,
@@ -98,6 +99,7 @@ def test_training_goes_on_from_pytorch_and_through_a_checkpoint(kind, tmp_path):
     for batch in batches[:3]:
         eager_step(model, optimizer, batch)
     first = autopar.parallelize(model, batches[0], optimizer=optimizer, mesh={"dp": 2}, zero=3)
+    model, optimizer = copy.deepcopy((model, optimizer))
     losses = [first.step(**batch) for batch in batches[3:5]]
     first.save(tmp_path / "state")
     second = autopar.parallelize(fresh, batches[0], optimizer=GROUPS[kind](fresh))
@@ -110,6 +112,7 @@ def test_training_goes_on_from_pytorch_and_through_a_checkpoint(kind, tmp_path):
 def test_flags_describe_an_optimizer_too_and_clipping_applies():
     model, (batch,) = regression(), regression_batches(1)
     trainer = autopar.parallelize(model, batch, optimizer="sgd", lr=0.5, clip_norm=0.1)
+    model = copy.deepcopy(model)
     trainer.step(**batch)
     model(**batch).backward()
     assert nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.1
@@ -120,9 +123,33 @@ def test_flags_describe_an_optimizer_too_and_clipping_applies():
 def test_a_step_that_bf16_skips_does_not_count():
     model, (batch,) = regression(), regression_batches(1)
     plain, disturbed = (
-        autopar.parallelize(model, batch, optimizer=adamw(model), amp="bf16") for _ in range(2)
+        autopar.parallelize(each, batch, optimizer=adamw(each), amp="bf16")
+        for each in (copy.deepcopy(model), copy.deepcopy(model))
     )
-    disturbed.step(**batch | {"y": batch["y"] / 0})
+    with pytest.warns(RuntimeWarning, match="step 1 changed nothing.*its loss is inf"):
+        disturbed.step(**batch | {"y": batch["y"] / 0})
     losses = [plain.step(**batch) for _ in range(3)]
     assert [disturbed.step(**batch) for _ in range(3)] == losses
     assert losses[0] == pytest.approx(model(**batch).item(), rel=2e-2) and losses[2] < losses[0]
+
+
+def test_momentum_may_start_late_and_pause():
+    twins = Twins(make_optimizer=lambda m: optim.SGD(m.parameters(), lr=0.1)).step()
+    for momentum in (0.9, 0, 0.5):
+        twins.change(lambda m, o, x=momentum: o.param_groups[0].update(momentum=x)).step(2)
+        twins.assert_alike()
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
+def test_each_group_says_whether_its_decay_is_decoupled(kind):
+    groups = ({"weight_decay": 0.5, "decoupled_weight_decay": x} for x in (True, False))
+    Twins(make_optimizer=partial(grouped, kind, *groups)).step(3).assert_alike()
+
+
+def test_a_skipped_step_is_not_in_the_optimizers_count():
+    twins, (batch,) = Twins(amp="bf16"), regression_batches(1)
+    for counts in ([], [1] * 4):
+        with pytest.warns(RuntimeWarning, match="changed nothing"):
+            twins.trainer.step(**batch | {"x": batch["x"] * torch.nan})
+        assert [state["step"] for state in twins.optimizer.state.values()] == counts
+        twins.trainer.step(**batch)

@@ -173,10 +173,11 @@ def test_a_refused_step_or_checkpoint_loses_nothing(tmp_path):
     with pytest.raises(autopar.Error, match=str(tmp_path)):
         trainer.load(tmp_path)
     assert_same_state(trainer.state_dict(), model.state_dict(), tolerance=0)
-    assert trainer.step(**batch | {"ids": ids.int()}) == pytest.approx(model(**batch).item())
+    wanted = model(**batch).item()
+    assert trainer.step(**batch | {"ids": ids.int()}) == pytest.approx(wanted)
 
     model.table.weight.requires_grad_(False)
-    with pytest.raises(autopar.Error, match="changed after parallelize"):
+    with pytest.raises(autopar.Error, match="nothing to train"):
         trainer.step(**batch)
 
 

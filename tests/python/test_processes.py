@@ -1,0 +1,83 @@
+"""Under a launcher the processes agree or raise, and none waits in vain."""
+
+import sys
+from pathlib import Path
+
+import autopar
+import pytest
+import torch
+from eager import Twins, regression, regression_batches
+from test_modules import run_command
+from torch import nn
+
+
+def test_two_processes(tmp_path):
+    """One launch runs them all, since it takes seconds to start."""
+    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--wdir", Path(__file__).parent]
+    output = run_command(*launcher, "-np", "2", sys.executable, "-B", __file__, tmp_path)
+    assert "<done 0>" in output and "<done 1>" in output
+
+
+def test_torchrun_is_refused(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(autopar.Error, match="torchrun is not supported"):
+        Twins()
+
+
+def weights_are_those_of_rank_0(rank):
+    model = regression(nn.Linear(6, 3).requires_grad_(False), nn.BatchNorm1d(3).eval())
+    twins = Twins(model)
+    for tensor in model.state_dict().values() if rank else ():
+        tensor.add_(1)
+    twins.wrap()
+    twins.step().assert_alike()
+    nn.init.constant_(model.net[1].bias, 1 + rank)
+    nn.init.ones_(twins.twin.net[1].bias)
+    twins.step(2)
+    if rank == 1:  # each process has all of this model, and so reads it alone
+        twins.assert_alike()
+    twins.step().trainer.close()
+
+
+def a_split_weight_is_read_after_a_gather(rank, folder):
+    twins = Twins(zero=3).step()
+    if rank == 0:
+        with pytest.raises(autopar.Error, match=r"other processes hold.*trainer.gather\(\)"):
+            twins.model.state_dict()
+    twins.model.load_state_dict(twins.twin.state_dict())
+    twins.step().trainer.gather()
+    if rank == 0:
+        twins.assert_alike()
+    twins.change(lambda m, o: m.net[0].requires_grad_(False)).step()
+    twins.trainer.save(folder)
+    twins.trainer.load(folder)
+    twins.change(lambda m, o: m.requires_grad_(True)).step(2).trainer.close()
+    twins.assert_alike()
+
+
+def what_differs_is_refused_everywhere(rank):
+    twins = Twins(regression(nn.Linear(6, 3), nn.Dropout()).eval()).step()
+    trainer, batches = twins.trainer, regression_batches(2)
+    with pytest.raises(autopar.Error, match="lacks the tensor" if rank else "process of rank 1"):
+        trainer.step(**{} if rank else batches[0])
+    with pytest.raises(autopar.Error, match="in the same order"):
+        trainer.step(**batches[0]) if rank else trainer.state_dict()
+    twins.model.train(rank == 0)
+    with pytest.raises(autopar.Error, match="differ in their model's mode"):
+        trainer.step(**batches[0])
+    twins.model.eval()
+    twins.step(2).assert_alike()
+    trainer.close()
+
+
+if __name__ == "__main__":
+    import os
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    own = int(os.environ["OMPI_COMM_WORLD_RANK"])
+    weights_are_those_of_rank_0(own)
+    a_split_weight_is_read_after_a_gather(own, sys.argv[1])
+    what_differs_is_refused_everywhere(own)
+    print(f"<done {own}>")
