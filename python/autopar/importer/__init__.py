@@ -8,8 +8,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ..errors import Error
-from . import views
-from .capture import PREFIX, capture
+from . import carried_state, views
+from .capture import PREFIX, Capture, capture
+from .eager_check import hold_to_eager
+from .gradients import check_outside_tensors, is_hooked, with_zero_gradients
 from .graph import HELD_AS, Value, broadcast, cast, constant, plain_torch, stamp
 from .inputs import Inputs
 from .lowering import lower_graph
@@ -54,7 +56,7 @@ def _model_sources(model: nn.Module, written: set[str]) -> dict[str, Source]:
     by_identity: dict[Hashable, Source] = {}
     by_address: dict[int, str] = {}
     for kind, name, tensor in tensors:
-        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        if is_hooked(tensor):
             raise Error(f"'{name}' has a hook on its gradient, which a compiled step cannot call")
         if tied := by_identity.get(identity_of(tensor)):
             tied.names.append(name)
@@ -109,6 +111,26 @@ def _stored_in(buffer: Source, value: Value) -> Value:
     return stored
 
 
+def _lowered(model: nn.Module, inputs: Inputs, captured: Capture, kept: Collection[str]) -> Program:
+    exported, given = captured.program, _input_sources(inputs)
+    loss_node, written = _outputs(exported, model)
+    held = _model_sources(model, {*written, *kept})
+    values = _placeholders(exported, given, held)
+    sources = [*given, *dict.fromkeys(held.values())]
+    with plain_torch():
+        loss, *buffers = lower_graph(captured, values, [loss_node, *written.values()])
+        reached = [x for x in sources if captured.differentiated.intersection(x.names)]
+        results = {"loss": with_zero_gradients(views.reshape(loss, ()), reached)}
+        stamp(results["loss"], loss.origin)
+        for name, value in zip(written, buffers, strict=True):
+            held[name].next = _stored_in(held[name], value)
+        buffers = [x for name, x in model.named_buffers() if name not in held]
+        folded = [*buffers, *captured.outside]
+        program = Program(inputs, sources, results, captured.checkpointed, folded)
+        recognise_patterns(program.outputs)
+    return program
+
+
 def import_model(
     model: nn.Module, example: Mapping[str, Any], kept: Collection[str] = ()
 ) -> Program:
@@ -116,21 +138,13 @@ def import_model(
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
     inputs = Inputs(example)
-    given = _input_sources(inputs)
     captured = capture(model, inputs)
-    exported = captured.program
-    loss_node, written = _outputs(exported, model)
-    held = _model_sources(model, {*written, *kept})
-    values = _placeholders(exported, given, held)
-    with plain_torch():
-        loss, *buffers = lower_graph(captured, values, [loss_node, *written.values()])
-
-    results = {"loss": views.reshape(loss, ())}
-    stamp(results["loss"], loss.origin)
-    sources = [*given, *dict.fromkeys(held.values())]
-    program = Program(inputs, sources, results, captured.checkpointed)
-    with plain_torch():
-        for name, value in zip(written, buffers, strict=True):
-            held[name].next = _stored_in(held[name], value)
-        recognise_patterns(program.outputs)
+    program = _lowered(model, inputs, captured, kept)
+    check_outside_tensors(captured.outside, program)
+    if captured.changes:
+        written = [name for x in program.sources if x.next is not None for name in x.names]
+        second = capture(model, inputs, written)
+        carried_state.check_second_call(captured, second, program)
+        carried_state.check_same(captured, program, _lowered(model, inputs, second, kept))
+    hold_to_eager(model, captured, program)
     return program

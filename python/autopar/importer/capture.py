@@ -2,22 +2,26 @@
 
 import traceback
 import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensor
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..errors import Error, UnsupportedOp
+from .decompositions import decomposition_table, only_from_the_table
+from .draws import ADVICE, watched_draws
 from .inputs import Inputs
-from .ops import LOWERINGS
+from .places import model_line
 from .precision import note_types, seeing_regions
-from .watcher import PLACE, Watcher, model_line
+from .state import Change, State, is_like
+from .watcher import PLACE, Watcher
 
 PREFIX = "model."  # of the names in the exported program
 
@@ -25,11 +29,15 @@ PREFIX = "model."  # of the names in the exported program
 @dataclass
 class Capture:
     program: torch.export.ExportedProgram
+    undecomposed: torch.export.ExportedProgram
     checkpointed: list[str]  # the modules that run under torch.utils.checkpoint
     unsupported: list[UnsupportedOp]  # beside those in the graph
+    outside: list[Tensor]  # that the model reads, and that are neither parameters nor buffers
+    differentiated: set[str]  # the parameters that autograd reaches from the loss
+    changes: list[Change]  # that the call makes to Python's objects
 
 
-def _loss_of(output: Any) -> Tensor:
+def loss_of(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
     if isinstance(loss, tuple | list) and loss:
         loss = loss[0]
@@ -42,10 +50,27 @@ def _loss_of(output: Any) -> Tensor:
     )
 
 
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return parameters | dict(model.named_buffers(remove_duplicate=False))
+
+
+def example_for(model: nn.Module, inputs: Inputs) -> tuple[Tensor, ...]:
+    """Copies, since one tensor under two names would become one placeholder."""
+    device = next((weight.device for weight in model.parameters()), "cpu")
+    return tuple(x.detach().to(device, copy=True) for x in inputs.tensors.values())
+
+
 def _untraceable(error: Exception, cause: str) -> Error:
     file, line = model_line(reversed(list(traceback.walk_tb(error.__traceback__))))
     place = f"{file}:{line}: " if file else ""
     return Error(f"{place}torch.export cannot trace the model: {cause}")
+
+
+def _set_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        model.get_submodule(owner)._buffers[attribute] = buffer
 
 
 def _write_assigned_buffers(model: nn.Module, before: Mapping[str, Tensor]) -> None:
@@ -58,31 +83,98 @@ def _write_assigned_buffers(model: nn.Module, before: Mapping[str, Tensor]) -> N
                     f"the model's forward changes the shape or dtype of the buffer '{name}'"
                 )
             assigned[name] = new.detach().clone()
-    for name, new in assigned.items():
+    _set_buffers(model, {name: before[name].copy_(new) for name, new in assigned.items()})
+
+
+def _saved_tensors(model: nn.Module) -> dict[str, int]:
+    """What a state dict has. A buffer may be replaced, since the graph can write it."""
+    saved = {name: id(x) for name, x in model.named_parameters(remove_duplicate=False)}
+    for name, _ in model.named_buffers(remove_duplicate=False):
         owner, _, attribute = name.rpartition(".")
-        model.get_submodule(owner)._buffers[attribute] = before[name].copy_(new)
+        if attribute not in model.get_submodule(owner)._non_persistent_buffers_set:
+            saved[name] = 0
+    return saved
+
+
+class _Tracer:
+    """Calls the model inside the export, which has given it fake parameters and buffers."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs, written: Collection[str] | None) -> None:
+        self.model, self.inputs, self.written = model, inputs, written
+        self.real, self.watcher = tensors_of(model), Watcher()
+        self.changes: list[Change] = []
+        self.differentiated: set[str] = set()
+
+    def _call(self, tensors: Collection[Tensor]) -> Tensor:
+        saved = _saved_tensors(self.model)
+        try:
+            with watched_draws(), self.watcher:
+                loss = loss_of(self.model(**self.inputs.keywords(list(tensors))))
+        except GuardOnDataDependentSymNode as error:
+            # Left to the export, it would print the whole graph so far.
+            raise _untraceable(error, "it branches on a tensor's values") from error
+        self.watcher.check_nothing_stays_frozen()
+        for name, _ in sorted(saved.items() ^ _saved_tensors(self.model).items()):
+            raise Error(
+                f"the model's forward creates, replaces or removes '{name}'. If only its first "
+                "call does, call the model once beforehand"
+            )
+        return self.watcher.current(loss)
+
+    def _call_earlier(self, tensors: Collection[Tensor], fakes: Mapping[str, Tensor]) -> None:
+        """On copies of all that differs from step to step, which leaves the buffers unwritten."""
+        self.watcher.is_earlier = True
+        with self.watcher:
+            copies = [x.clone() for x in tensors]
+            buffers = {name: fakes[name].clone() for name in self.written or ()}
+        _set_buffers(self.model, buffers)
+        self.watcher.begin(self.real, {**fakes, **buffers})
+        self._call(copies)
+        _set_buffers(self.model, {name: fakes[name] for name in buffers})
+        self.watcher.is_earlier = False
+        self.watcher.read.clear()
+
+    def _is_kept(self, change: Change) -> bool:
+        """A second call may replace a tensor, if it has not read the old one."""
+
+        def are_alike(old: Tensor, new: Tensor) -> bool:
+            is_same = self.watcher.traced(old) is self.watcher.traced(new)
+            return is_same or (self.written is not None and id(old) not in self.watcher.read)
+
+        return is_like(change.before, change.after, are_alike)
+
+    def loss(self, tensors: Collection[Tensor]) -> Tensor:
+        fakes = tensors_of(self.model)
+        start = state = State(self.model, self.inputs.others)
+        try:
+            if self.written is not None:
+                self._call_earlier(tensors, fakes)
+                state = State(self.model, self.inputs.others)
+            self.watcher.begin(self.real, fakes)
+            buffers = dict(self.model.named_buffers(remove_duplicate=False))
+            loss = self._call(tensors)
+            self.watcher.find_own_gradients(loss)
+            leaves = set(map(id, self.watcher.leaves))
+            self.differentiated = {name for name, x in fakes.items() if id(x) in leaves}
+            _write_assigned_buffers(self.model, {k: x for k, x in buffers.items() if k in fakes})
+            self.changes = [x for x in state.changes() if not self._is_kept(x)]
+            for name in (x.name for x in self.changes if x.is_draw):
+                raise Error(f"the model's forward draws a number from {name}, {ADVICE}")
+            return loss
+        finally:
+            start.restore()
 
 
 class _Loss(nn.Module):
     """Takes flat tensors and gives only the loss, since an output may hold a cache."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, watcher: Watcher) -> None:
+    def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
-        self.model = model
-        self.keywords = inputs.keywords
-        self.watcher = watcher
+        self.model = tracer.model
+        self.loss = tracer.loss
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        buffers = dict(self.model.named_buffers(remove_duplicate=False))
-        try:
-            with self.watcher:
-                loss = _loss_of(self.model(**self.keywords(tensors)))
-        except GuardOnDataDependentSymNode as error:
-            # Left to the export, it would print the whole graph so far.
-            raise _untraceable(error, "it branches on a tensor's values") from error
-        self.watcher.find_own_gradients(loss)
-        _write_assigned_buffers(self.model, buffers)
-        return loss
+        return self.loss(tensors)
 
 
 def _place_regions(root: fx.GraphModule) -> None:
@@ -96,33 +188,45 @@ def _place_regions(root: fx.GraphModule) -> None:
                 region.meta["custom"] = region.meta.get("custom", {}) | {PLACE: places[0]}
 
 
-def capture(model: nn.Module, inputs: Inputs) -> Capture:
-    device = next((weight.device for weight in model.parameters()), "cpu")
-    # One tensor under two names would become one placeholder.
-    tensors = tuple(x.detach().to(device, copy=True) for x in inputs.tensors.values())
-    decompositions = torch.export.default_decompositions()
-    for op in LOWERINGS:
-        decompositions.pop(op, None)
-    watcher = Watcher()
+@contextmanager
+def as_in_a_step() -> Iterator[None]:
+    """With gradients and without torch.compile, whatever the caller has set."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+        with only_from_the_table(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # of PyTorch to itself
+            yield
+
+
+def capture(model: nn.Module, inputs: Inputs, written: Collection[str] | None = None) -> Capture:
+    """Leaves the model as it was. Given the buffers that it writes, traces its second call."""
+    tracer = _Tracer(model, inputs, written)
+    watcher = tracer.watcher
     with ExitStack() as stack:
+        stack.callback(State(model, inputs.others).restore)
         for name, module in list(model.named_modules())[1:]:
             hook = partial(watcher.enter_module, name)
             stack.enter_context(module.register_forward_pre_hook(hook))
             stack.enter_context(module.register_forward_hook(watcher.leave_module))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(as_in_a_step())
         stack.enter_context(seeing_regions())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(fx_traceback.preserve_node_meta())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # of PyTorch to itself
         try:
-            program = torch.export.export(_Loss(model, inputs, watcher), tensors, strict=False)
+            program = torch.export.export(_Loss(tracer), example_for(model, inputs), strict=False)
             _place_regions(program.graph_module)
             note_types(program.graph_module)
-            program = program.run_decompositions(decompositions)
-            return Capture(program, watcher.checkpointed, watcher.unsupported)
+            decomposed = program.run_decompositions(decomposition_table())
         except Error:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
             raise _untraceable(error, cause) from error
+    outside = [x for x in watcher.read.values() if not isinstance(watcher.traced(x), FakeTensor)]
+    return Capture(
+        decomposed,
+        program,
+        watcher.checkpointed,
+        watcher.unsupported,
+        outside,
+        tracer.differentiated,
+        tracer.changes,
+    )

@@ -8,6 +8,7 @@ import itertools
 from collections import defaultdict
 
 from . import views
+from .gradients import differentiated
 from .graph import Value, in_order
 from .program import Kind, Program, Source
 
@@ -61,11 +62,15 @@ def _project_apart(y: Value, users: dict[Value, list[Value]], weights: set[Value
         part.become(result + views.narrow(bias, 0, *_span(part)) if bias else result)
 
 
-def _store_apart(source: Source, users: dict[Value, list[Value]]) -> None:
+def _store_apart(source: Source, users: dict[Value, list[Value]], reached: set[Value]) -> None:
     whole = source.parts[source.name]
     dim = _tiled_dim(whole, users[whole])
     readers = [reader for part in users[whole] for reader in users[part]]
     if dim is None or any(reader.op not in ("matmul", "add") for reader in readers):
+        return
+    # A part without a gradient would not decay, where PyTorch gives it zeros.
+    spans = {_span(part) for part in users[whole] if part in reached}
+    if source.is_trained and spans and spans != set(map(_span, users[whole])):
         return
     source.dim, source.parts = dim, {}
     for i, span in enumerate(sorted(set(map(_span, users[whole])))):
@@ -82,6 +87,6 @@ def part_fused_weights(program: Program) -> None:
     users = _users_of(program)
     for value in list(users):
         _project_apart(value, users, weights)
-    users = _users_of(program)
+    users, reached = _users_of(program), differentiated(program.results["loss"])
     for source in parameters:
-        _store_apart(source, users)
+        _store_apart(source, users, reached)

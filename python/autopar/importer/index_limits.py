@@ -20,18 +20,19 @@ from .program import Kind, Program
 class IndexLimit:
     name: str
     is_read: Tensor  # for each element of the input
-    bound: int
-    is_label: bool
+    allowed: range
+    ignored: float | None  # a label that may be outside
 
     def check(self, given: Tensor) -> None:
-        given = given.to("cpu", torch.int64)
-        is_wrong = self.is_read & ((given < 0) | (given >= self.bound))
-        if self.is_label:
-            is_wrong &= given != IGNORED_LABEL
+        given = given.detach().to("cpu", None if given.is_floating_point() else torch.int64)
+        is_wrong = self.is_read & ((given < self.allowed.start) | (given > self.allowed.stop - 1))
+        if self.ignored is not None:
+            is_wrong &= given != self.ignored
         if is_wrong.any():
             place = is_wrong.nonzero()[0].tolist()
             value = given[tuple(place)].item()
-            raise Error(f"{self.name}{place} is {value}, outside the range 0 to {self.bound - 1}")
+            allowed = f"{self.allowed.start} to {self.allowed.stop - 1}"
+            raise Error(f"{self.name}{place} is {value}, outside the range {allowed}")
 
 
 def _places(x: Value, argument: Value) -> Tensor | None:
@@ -60,17 +61,56 @@ def _bound_of(value: Value) -> int | None:
     return value.attrs["bound"] if value.op == "check_index" else None
 
 
+def _probabilities(index: Value, bound: int) -> Value | None:
+    """x, if the index is a cast of `select(x < 0 or x > 1, ..., 0)`, as in a binary loss."""
+    if bound != 2 or index.op != "cast" or index.operands[0].op != "select":
+        return None
+    either = index.operands[0].operands[0]
+    tests = [(x.attrs.get("kind"), *x.operands) for x in either.operands if either.op == "max"]
+    match tests:
+        case [("lt", x, low), ("gt", y, high)] if x is y and (_number(low), _number(high)) == (
+            0,
+            1,
+        ):
+            return x
+    return None
+
+
+def _number(x: Value) -> float | None:
+    return x.data.item() if x.is_constant and x.data.numel() == 1 else None
+
+
+def _as_given(value: Value, bound: int) -> tuple[Value, range, float | None]:
+    """The indices before ignored ones become 0 or negative ones count from the end."""
+    index = value.operands[-1]
+    while index.op == "view":
+        index = index.operands[0]
+    if (probabilities := _probabilities(index, bound)) is not None:
+        return probabilities, range(bound), None
+    if index.op == "select" and (test := index.operands[0]).op == "compare":
+        (given, limit), (_, then, otherwise) = test.operands, index.operands
+        number = _number(limit)
+        if number is not None and test.attrs["kind"] == "ne" and then is given:
+            if value.op != "cross_entropy":  # which would ignore -100 too
+                return given, range(bound), number
+        is_wrapped = then.op == "add" and then.operands[0] is given and then.operands[1].is_constant
+        if number == 0 and test.attrs["kind"] == "lt" and otherwise is given and is_wrapped:
+            if bool((then.operands[1].data == bound).all()):
+                return given, range(-bound, bound), None
+    return index, range(bound), IGNORED_LABEL if value.op == "cross_entropy" else None
+
+
 @plain_torch()
 def find_index_limits(program: Program) -> list[IndexLimit]:
     limits = []
     for value in in_order(program.outputs):
         if (bound := _bound_of(value)) is None:
             continue
-        index, is_label = value.operands[-1], value.op == "cross_entropy"
+        index, allowed, ignored = _as_given(value, bound)
         for source in program.of_kind(Kind.BATCH, Kind.INPUT):
             argument = source.parts[source.name]
             if (places := _places(index, argument)) is not None:
                 is_read = torch.zeros(argument.shape, dtype=torch.bool)
                 is_read.view(-1)[places[places >= 0]] = True
-                limits.append(IndexLimit(source.name, is_read, bound, is_label))
+                limits.append(IndexLimit(source.name, is_read, allowed, ignored))
     return limits

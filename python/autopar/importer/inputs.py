@@ -34,6 +34,7 @@ class Inputs:
             if not isinstance(x, Tensor) and hasattr(x, "ndim") and x.ndim:
                 raise Error(f"'{name}' is a {type(x).__name__}; give it as a tensor")
         self.tensors = {name: x for name, x in self._leaves.items() if isinstance(x, Tensor)}
+        self.others = {name: x for name, x in self._leaves.items() if name not in self.tensors}
 
     def keywords(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
         """The example, with other tensors."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from ..errors import UnsupportedOp, UnsupportedOpsError
+from ..errors import Error, UnsupportedOp, UnsupportedOpsError
 from .capture import PREFIX, Capture
 from .graph import (
     Origin,
@@ -27,6 +27,10 @@ from .watcher import PLACE
 
 # What they give is not defined, so zeros will do.
 UNINITIALIZED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
+
+
+class _Rejected(Exception):
+    """PyTorch does not accept an op's constant operands."""
 
 
 class _Unknown:
@@ -64,7 +68,10 @@ def _fold(node: fx.Node, args: Any, kwargs: Any) -> Any:
         kwargs["device"] = "cpu"
     if op in (aten.view.default, aten._unsafe_view.default):
         op = aten.reshape.default
-    result = op(*args, **kwargs)
+    try:
+        result = op(*args, **kwargs)
+    except (RuntimeError, IndexError) as error:
+        raise _Rejected(str(error).partition("\n")[0]) from error
     if is_elementwise and isinstance(result, Tensor):
         result = result.expand(fake.shape)
     return pytree.tree_map_only(Tensor, constant, result)
@@ -133,7 +140,7 @@ def _name_of(node: fx.Node) -> str:
     return name if called in name else f"{name} (from {called})"
 
 
-def _needed_nodes(outputs: list[fx.Node]) -> set[fx.Node]:
+def needed_nodes(outputs: list[fx.Node]) -> set[fx.Node]:
     needed, pending = set(), list(outputs)
     while pending:
         if (node := pending.pop()) not in needed:
@@ -146,7 +153,7 @@ def lower_graph(
     captured: Capture, values: dict[fx.Node, Any], outputs: list[fx.Node]
 ) -> list[Value]:
     """`values` starts with the placeholders."""
-    needed = _needed_nodes(outputs)
+    needed = needed_nodes(outputs)
     unsupported = dict.fromkeys(captured.unsupported)
     for order, node in enumerate(captured.program.graph.nodes):
         if node not in needed or node in values:
@@ -162,6 +169,8 @@ def lower_graph(
             place = origin.scope, origin.file, origin.line
             unsupported[UnsupportedOp(_name_of(node), str(refusal), *place)] = None
             values[node] = _placeholder(node.meta.get("val"))
+        except _Rejected as error:
+            raise Error(f"{origin.file}:{origin.line}: {_name_of(node)}: {error}") from error
         for value in pytree.tree_leaves(values[node]):
             if isinstance(value, Value):
                 stamp(value, origin)

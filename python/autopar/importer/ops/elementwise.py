@@ -44,6 +44,16 @@ def promoting(*ops: Any) -> Callable[[Callable[..., Value]], Callable[..., Value
     return register
 
 
+def in_f32(function: Callable[..., Value]) -> Callable[..., Value]:
+    """For a formula of several ops, whose result PyTorch rounds to bf16 only once."""
+
+    def widened(*operands: Any, **options: Any) -> Value:
+        wide = (cast(x, torch.float32) if isinstance(x, Value) else x for x in operands)
+        return cast(function(*wide, **options), operands[0].dtype)
+
+    return widened
+
+
 for _name in "neg exp log sqrt rsqrt tanh sigmoid silu sin cos erf".split():
     promoting(getattr(aten, _name).default)(partial(unary, _name))
 promoting(aten.maximum.default, aten.max.other)(partial(binary, "max"))
@@ -131,6 +141,68 @@ def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
 def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     is_positive = compare("gt", x, 0)
     return select(is_positive, x, expm1(select(is_positive, 0, x) * input_scale) * alpha) * scale
+
+
+@promoting(aten.celu.default)
+@in_f32
+def celu(x: Value, alpha: float = 1) -> Value:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@promoting(aten.hardsigmoid.default)
+@in_f32
+def hardsigmoid(x: Value) -> Value:
+    return select(compare("le", x, -3), 0, select(compare("ge", x, 3), 1, (x + 3) * (1 / 6)))
+
+
+@promoting(aten.hardswish.default)
+@in_f32
+def hardswish(x: Value) -> Value:
+    return x * hardsigmoid(x)
+
+
+@promoting(aten.sinc.default)
+@in_f32
+def sinc(x: Value) -> Value:
+    is_zero = compare("eq", x, 0)
+    angle = select(is_zero, 1, x) * math.pi
+    return select(is_zero, 1, unary("sin", angle) / angle)
+
+
+@in_f32
+def _times_log(x: Value, y: Operand, log: Callable[[Value], Value], pole: float) -> Value:
+    """0 where x is, even at the logarithm's pole or beyond it."""
+    y = cast(y, x.dtype)
+    is_void = binary("min", compare("eq", x, 0), compare("le", y, pole))
+    return x * log(select(is_void, pole + 1, y))
+
+
+promoting(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)(
+    partial(_times_log, log=partial(unary, "log"), pole=0)
+)
+promoting(
+    aten.special_xlog1py.default,
+    aten.special_xlog1py.self_scalar,
+    aten.special_xlog1py.other_scalar,
+)(partial(_times_log, log=lambda y: log1p(y), pole=-1))
+
+
+@promoting(aten.special_entr.default)
+@in_f32
+def entropy(x: Value) -> Value:
+    """At 0 the value is 0 and the slope infinite, as that of a root is."""
+    is_zero = compare("eq", x, 0)
+    inside = -x * unary("log", select(is_zero, 1, x))
+    inside = select(is_zero, unary("sqrt", select(is_zero, x, 1)), inside)
+    return select(compare("lt", x, 0), -math.inf, inside)
+
+
+@promoting(aten.logit.default)
+@in_f32
+def logit(x: Value, eps: float | None = None) -> Value:
+    if eps is not None:
+        x = select(compare("lt", x, eps), eps, select(compare("gt", x, 1 - eps), 1 - eps, x))
+    return unary("log", x) - unary("log", 1 - x)
 
 
 @promoting(aten.softplus.default)

@@ -73,6 +73,12 @@ def embedding(
     return select(is_padding, stop_gradient(rows), rows)
 
 
+@lowers(aten.one_hot.default)
+def one_hot(out: Tensor, index: Value, num_classes: int) -> Value:
+    index = views.unsqueeze(checked(index, num_classes), index.rank)
+    return cast(compare("eq", positions(tuple(out.shape), index.rank - 1), index), out.dtype)
+
+
 @lowers(aten.gather.default)
 def gather(out: Any, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     if not x.rank:

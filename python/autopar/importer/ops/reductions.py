@@ -24,6 +24,7 @@ from ..graph import (
 )
 from .elementwise import absolute, power
 from .indexing import pick
+from .products import product
 from .table import aten, lowers
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -136,6 +137,21 @@ def deviation(out: Tensor, *operands: Any, **options: Any) -> Value:
     return _root(variance(out, *operands, **options), 2)
 
 
+@lowers(aten.std_mean.correction)
+def deviation_and_mean(out: Any, *operands: Any, **options: Any) -> list[Value]:
+    squared, mean = variance_and_mean(out, *operands, **options)
+    return [_root(squared, 2), mean]
+
+
+@lowers(aten._euclidean_dist.default)
+def distances(out: Tensor, x: Value, y: Value) -> Value:
+    """Between all rows, through a product as in PyTorch, whose rounding may go below 0."""
+    x, y = cast(x, torch.float32), cast(y, torch.float32)
+    of_x, of_y = (reduce("sum", z * z, [-1], keep_dims=True) for z in (x, y))
+    squares = of_x + views.move_dim(of_y, -1, -2) - product(x, y, transpose_b=True) * 2
+    return cast(_root(select(compare("lt", squares, 0), 0, squares), 2), out.dtype)
+
+
 @lowers(aten.linalg_vector_norm.default)
 def vector_norm(
     out: Tensor,
@@ -150,6 +166,8 @@ def vector_norm(
         norm = reduce("max" if ord > 0 else "min", absolute(x), dims, keepdim)
     elif ord == 0:
         norm = reduce("sum", cast(compare("ne", x, 0), x.dtype), dims, keepdim)
+    elif 0 < ord < 1:
+        norm = _root(reduce("sum", _root(absolute(x), 1 / ord), dims, keepdim), ord)
     else:
         norm = _root(reduce("sum", power(x if ord == 2 else absolute(x), ord), dims, keepdim), ord)
     return cast(norm, out.dtype)
@@ -158,6 +176,15 @@ def vector_norm(
 @lowers(aten._softmax.default)
 def softmax(out: Tensor, x: Value, dim: int, half_to_float: bool = False) -> Value:
     return unary("softmax", cast(x, out.dtype), dim=dim % x.rank)
+
+
+@lowers(aten._safe_softmax.default)
+def safe_softmax(out: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
+    """Zeros for a row that is all masked."""
+    x = views.with_rank(cast(x, out.dtype), max(x.rank, 1))
+    is_blind = compare("eq", reduce("max", stop_gradient(x), [dim], keep_dims=True), -math.inf)
+    weights = select(is_blind, 0, softmax(out, select(is_blind, 0, x), dim))
+    return views.reshape(weights, out.shape)
 
 
 def log_softmax(x: Value, dim: int) -> Value:

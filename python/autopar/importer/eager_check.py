@@ -1,0 +1,216 @@
+"""Holds a traced step to one eager step on the example, for what no other check knows of.
+
+Both run in PyTorch, with the same dropout masks. The loss, the gradients and the written buffers
+must agree. The model, its gradients and the random generators are left as they were.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..errors import Error
+from .capture import PREFIX, Capture, as_in_a_step, example_for, loss_of, tensors_of
+from .graph import in_order
+from .ops.table import aten
+from .program import Kind, Program
+from .state import State
+
+# A model is often compiled because one device cannot run it. The limits are fixed, so that all
+# processes of a job decide alike.
+MAX_BYTES = 2 << 30
+MAX_MULTIPLICATIONS = 5 * 10**10
+# Of a tensor's own norm, and of the norm of all gradients, beside which some are only rounding.
+TOLERANCES = {torch.float32: (5e-3, 1e-4), torch.bfloat16: (0.2, 0.02)}
+LEAST_ERROR = 1e-6
+
+LOSS = "the loss"
+Outcome: TypeAlias = dict[str, Tensor]  # by what a message calls each
+
+# A graph's strides need not be those of its trace, and its copies have no derivative.
+REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    aten.view.default: torch.reshape,
+    aten._unsafe_view.default: torch.reshape,
+    aten.copy.default: lambda old, new, *_: old.clone().copy_(new),
+    aten.bernoulli.p: lambda like, p=0.5, **_: _mask(like, p).to(like.dtype),
+}
+
+
+def _mask(like: Tensor, p: float) -> Tensor:
+    draws = torch.rand(like.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (draws < p).to(like.device)
+
+
+class _SameMasks(TorchDispatchMode):
+    """Makes a mask depend on its shape alone, and not on strides or on the draws before it."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.bernoulli_.float:
+            return args[0].copy_(_mask(args[0], args[1] if len(args) > 1 else 0.5))
+        if op is aten.bernoulli.p:
+            return REPLACEMENTS[op](*args)
+        if op is aten.native_dropout.default and args[2] is not False and args[1] < 1:
+            mask = _mask(args[0], 1 - args[1])
+            return args[0] * mask / (1 - args[1]), mask
+        if torch.Tag.nondeterministic_seeded in op.tags and args:
+            if isinstance(args[0], Tensor) and args[0].is_cuda:  # attention draws inside its kernel
+                torch.cuda.default_generators[args[0].device.index].manual_seed(0)
+        return op(*args, **(kwargs or {}))
+
+
+class _Runner(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return REPLACEMENTS.get(target, target)(*args, **kwargs)
+
+
+def _is_affordable(program: Program) -> bool:
+    values = in_order(program.outputs)
+    elements = sum(math.prod(x.shape) for x in values if x.op not in ("view", "slice", "broadcast"))
+    elements += 2 * sum(x.tensor.numel() for x in program.sources if x.is_trained)
+    multiplications = 0
+    for value in values:
+        if value.op == "matmul":
+            depth = value.operands[0].shape[-2 if value.attrs["transpose_a"] else -1]
+            multiplications += math.prod(value.shape) * depth
+        elif value.op == "attention":
+            scores = math.prod(value.shape[:-1]) * value.operands[1].shape[-2]
+            elements += 3 * scores
+            multiplications += 2 * scores * value.shape[-1]
+    return 4 * elements <= MAX_BYTES and multiplications <= MAX_MULTIPLICATIONS
+
+
+@contextmanager
+def _undone(model: nn.Module, program: Program) -> Iterator[None]:
+    buffers, parameters = tuple(model.buffers()), list(model.parameters())
+    copies, gradients = [x.detach().clone() for x in buffers], [x.grad for x in parameters]
+    flags = [x.requires_grad for x in parameters]
+    gpus = {x.device.index for x in parameters if x.is_cuda}
+    with ExitStack() as stack:
+        stack.callback(State(model, program.inputs.others).restore)
+        stack.enter_context(torch.random.fork_rng(gpus))
+        counted = tuple(x for x in buffers if not x.is_inference())
+        stack.enter_context(torch.autograd._unsafe_preserve_version_counter(counted))
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            yield
+        finally:
+            for parameter, gradient, flag in zip(parameters, gradients, flags, strict=True):
+                parameter.requires_grad_(flag).grad = gradient
+            for buffer, copy in zip(buffers, copies, strict=True):
+                if not buffer.equal(copy):
+                    buffer.data.copy_(copy)
+
+
+def _gradient_name(name: str) -> str:
+    return f"the gradient of '{name}'"
+
+
+def _eager_step(model: nn.Module, program: Program) -> Outcome:
+    with _undone(model, program):
+        loss = loss_of(model(**program.inputs.keywords(example_for(model, program.inputs))))
+        trained = [x for x in model.parameters() if x.requires_grad]
+        if loss.requires_grad and trained:
+            loss.backward(inputs=trained)
+        outcome, tensors = {LOSS: loss.detach().clone()}, tensors_of(model)
+        for source in program.of_kind(Kind.PARAMETER, Kind.BUFFER):
+            tied = {id(tensors[name]): tensors[name] for name in source.names}.values()
+            if source.next is not None:
+                outcome[f"the buffer '{source.name}'"] = tensors[source.name].detach().clone()
+            elif gradients := [x.grad for x in tied if x.grad is not None]:
+                outcome[_gradient_name(source.name)] = sum(gradients[1:], gradients[0])
+        return outcome
+
+
+def _traced_step(model: nn.Module, exported: ExportedProgram, program: Program) -> Outcome:
+    sources = {PREFIX + k: x for x in program.of_kind(Kind.PARAMETER, Kind.BUFFER) for k in x.names}
+    leaves = {x: x.tensor.detach().requires_grad_() for x in sources.values() if x.is_trained}
+    example, tensors = iter(example_for(model, program.inputs)), tensors_of(model)
+    operands = []
+    for spec in exported.graph_signature.input_specs:
+        if spec.kind is InputKind.USER_INPUT:
+            operands.append(next(example))
+        elif (source := sources.get(str(spec.target))) in leaves:
+            operands.append(leaves[source])
+        else:
+            name = str(spec.target).removeprefix(PREFIX)
+            tensor = tensors[name] if name in tensors else exported.constants[spec.target]
+            operands.append(tensor.detach())
+    # The graph already has the casts of an autocast.
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        *changes, loss = _Runner(exported.graph_module).run(*operands, enable_io_processing=False)
+    outcome = {LOSS: loss.detach()}
+    for spec, value in zip(exported.graph_signature.output_specs, changes, strict=False):
+        if spec.kind is OutputKind.BUFFER_MUTATION:
+            source = sources[str(spec.target)]
+            outcome[f"the buffer '{source.name}'"] = value.detach().to(source.tensor.dtype)
+    if loss.requires_grad and leaves:
+        gradients = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        pairs = zip(leaves, gradients, strict=True)
+        outcome |= {_gradient_name(x.name): y for x, y in pairs if y is not None}
+    return outcome
+
+
+def _finite_norm(x: Tensor) -> float:
+    return float(x.float().nan_to_num(0, 0, 0).norm(dtype=torch.float64))
+
+
+def _difference(
+    traced: Mapping[str, Tensor], eager: Mapping[str, Tensor], tolerances: Sequence[float]
+) -> str | None:
+    """Elements that are not finite in PyTorch are left out: an example may be all zeros."""
+    whole = math.hypot(*(_finite_norm(x) for name, x in eager.items() if "gradient" in name))
+    for name in {**eager, **traced}:
+        got = traced[name] if name in traced else torch.zeros_like(eager[name])
+        wanted = eager[name] if name in eager else torch.zeros_like(got)
+        errors = (got.float() - wanted.float()).where(wanted.isfinite(), 0)
+        error, size = float(errors.norm(dtype=torch.float64)), _finite_norm(wanted)
+        floor = LEAST_ERROR + (tolerances[1] * whole if "gradient" in name else 0)
+        if not error <= tolerances[0] * size + floor:
+            if name == LOSS:
+                return f"{name} is {float(got):.6g} instead of {float(wanted):.6g}"
+            return f"{name} is off by {error:.3g}, at a norm of {size:.3g}"
+    return None
+
+
+def _tolerances(exported: ExportedProgram) -> Sequence[float]:
+    fakes = pytree.tree_leaves([node.meta.get("val") for node in exported.graph.nodes])
+    is_rounded = any(getattr(x, "dtype", None) == torch.bfloat16 for x in fakes)
+    return TOLERANCES[torch.bfloat16 if is_rounded else torch.float32]
+
+
+def hold_to_eager(model: nn.Module, captured: Capture, program: Program) -> None:
+    tensors = [*tensors_of(model).values(), *program.inputs.tensors.values()]
+    if any(x.is_meta for x in tensors) or not _is_affordable(program):
+        return
+    tolerances = _tolerances(captured.program)
+
+    def difference(exported: ExportedProgram) -> str | None:
+        with _undone(model, program), _SameMasks():
+            return _difference(_traced_step(model, exported, program), eager, tolerances)
+
+    with as_in_a_step():
+        warnings.simplefilter("ignore")  # the trace has given the model's own
+        try:
+            with _SameMasks():
+                eager = _eager_step(model, program)
+        except Exception:  # the example may have only its shapes right
+            return
+        # Decompositions round in their own way, which may tip a comparison. Without them, the
+        # graph runs the very kernels of the eager step.
+        if not eager[LOSS].isfinite() or not difference(captured.program):
+            return
+        if cause := difference(captured.undecomposed.run_decompositions({})):
+            raise Error(
+                f"the traced model differs from PyTorch on the example: {cause}. Its forward does "
+                "something that torch.export cannot see, such as reading a clock, asking whether "
+                "it is traced, or changing what autograd saves"
+            )
