@@ -104,6 +104,9 @@ ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int6
   AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
   const ap_plan *plan = session->plan;
   AP_TRY(ap_session_check_fetchable(session, tensor, err));
+  if (!data && bytes > 0 && session->first_rank == 0)
+    return ap_fail(err, AP_INVALID, "there is nowhere to put '%s'",
+                   ap_tensor_binding(plan, tensor)->name);
   const ap_type *type = ap_tensor_type(plan, tensor);
   memset(session->blocks, 0, (size_t)plan->world_size * sizeof *session->blocks);
   ap_status status = ap_session_each_rank(session, read_blocks, &(order){tensor, data}, err);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/host/machine.h"
 #include "runtime/plan/query.h"
 #include "runtime/session/session.h"
 
@@ -200,6 +201,25 @@ static ap_status build(ap_session *session, ap_executor *executor, void *context
              : AP_OK;
 }
 
+/* CPU ranks share their machine's memory, and each would find room for itself alone. */
+static ap_status check_shared_room(ap_session *session, ap_executor *executor, void *context,
+                                   ap_error *err) {
+  (void)context;
+  if (executor != session->ranks || executor->device->table->gpu)
+    return AP_OK;
+  double needed = 0, available = (double)ap_machine_memory_bytes();
+  for (int64_t i = 0; i < session->num_ranks; i++)
+    needed += (double)(session->arena_bytes[session->first_rank + i] -
+                       session->members[i].arena_bytes + ap_held_new_bytes(session, i));
+  needed *= session->launcher ? (double)session->launcher->local_size : 1;
+  if (needed <= available)
+    return AP_OK;
+  return ap_fail(err, AP_NO_MEMORY,
+                 "the plan needs %.2f GB more memory for this machine's ranks, but only %.2f GB is "
+                 "available",
+                 needed / 1e9, available / 1e9);
+}
+
 static ap_status join_groups(ap_session *session, ap_executor *executor, void *context,
                              ap_error *err) {
   (void)session, (void)context;
@@ -211,6 +231,7 @@ static ap_status host(ap_session *session, const ap_plan *plan, ap_error *err) {
   AP_TRY(ap_session_attempt(session, build, NULL, err));
   session->has_results = NULL;
   ap_plans_size_arenas(session);
+  AP_TRY(ap_session_attempt(session, check_shared_room, NULL, err));
   AP_TRY(ap_session_attempt(session, ap_plans_load_rank, NULL, err));
   AP_TRY(session->fabric->table->extend(session->fabric, session->groupings.list.count,
                                         session->groupings.list.items, err));

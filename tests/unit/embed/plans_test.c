@@ -113,7 +113,8 @@ START_TEST(a_plan_that_does_not_fit_is_refused_and_changes_nothing) {
       {model_evaluation(8, "mesh=dp=2"), "the plan has 2 ranks, and the session 4"},
       {model_evaluation(8, model_is_on_gpus() ? SPLIT " target=cpu" : SPLIT " target=cuda"),
        "another target"},
-      {model_large(1 << 23, "mesh=dp=2,tp=2"), "memory"},
+      {model_large(1 << 23, "mesh=dp=2,tp=2"),
+       model_is_on_gpus() ? "GPU memory" : "more memory for this machine's ranks"},
       {NULL, "null"}};
   ap_session *session = model_open(training), *plain = model_open(training);
   for (int i = 0; i < AP_COUNT(misfits); i++) {
@@ -142,6 +143,8 @@ START_TEST(results_last_until_another_plan_runs) {
   ASSERT_OK(ap_session_use_plan(session, training, &err));
   ASSERT_OK(ap_session_fetch_everywhere(session, result, &fetched, sizeof fetched, &err));
   ck_assert_double_eq(fetched, loss);
+  if (!model_is_launched())
+    ASSERT_REFUSED(ap_session_fetch(session, result, NULL, sizeof fetched, &err), "nowhere to put");
   model_step(session, evaluation, 0);
   ASSERT_OK(ap_session_use_plan(session, training, &err));
   ASSERT_REFUSED(ap_session_fetch(session, result, &fetched, sizeof fetched, &err), "has no value");

@@ -130,6 +130,21 @@ START_TEST(a_forked_child_is_refused) {
   ap_session_close(session);
 }
 
+START_TEST(a_forked_child_may_open_its_own_session) {
+  const ap_plan *plan = model_training(8, DATA);
+  ap_session *session = model_open(plan);
+  double loss = model_step(session, plan, 0);
+  pid_t child = fork();
+  if (child == 0) {
+    ck_assert_double_eq(model_step(model_open(plan), plan, 0), loss);
+    _exit(0);
+  }
+  int outcome;
+  ck_assert_int_eq(waitpid(child, &outcome, 0), child);
+  ck_assert_int_eq(outcome, 0);
+  ap_session_close(session);
+}
+
 static int (*get_blas_threads)(void);
 static void (*set_blas_threads)(int);
 
@@ -181,6 +196,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, threads_take_turns);
   tcase_add_loop_test(tests, a_forked_child_is_refused, 0, 2);
   if (!model_is_on_gpus()) {
+    tcase_add_test(tests, a_forked_child_may_open_its_own_session);
     tcase_add_test(tests, openblas_keeps_its_threads_between_calls);
     tcase_add_loop_test(tests, openblas_has_its_default_threads_after_a_session, 0, 2);
   }
