@@ -22,10 +22,12 @@ static ap_session *session, *plain; /* the second gets the same from the host */
 static int64_t x, y, w1;
 static int gpu;
 
-/* The stand-ins run the default stream as late as they may, or as early. */
+/* The stand-ins run the default stream as late as they may and the session's compute stream as
+ * early, or the other way round. */
 static void start(int number) {
-  const char *local_rank = getenv("OMPI_COMM_WORLD_LOCAL_RANK");
   setenv("FAKE_GPU_EAGER_DEFAULT_STREAM", number % 2 ? "1" : "0", 1);
+  setenv("FAKE_GPU_EAGER_STREAM", number % 2 ? "1" : "0", 1);
+  const char *local_rank = getenv("OMPI_COMM_WORLD_LOCAL_RANK");
   gpu = local_rank ? (int)strtol(local_rank, NULL, 10) : cases[number / 2].gpu;
   plan = model_training(ROWS, cases[number / 2].strategy);
   x = host_tensor(plan, "x", AP_BINDING_INPUT);

@@ -135,11 +135,10 @@ CUresult cuCtxGetCurrent(CUcontext *pctx) {
 
 CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes,
                                 void **data, CUdeviceptr ptr) {
-  int ordinal = 0;
-  while (gpu_at(ordinal) >= 0 &&
-         !(contexts[gpu_at(ordinal)].references > 0 && fake_holds(&contexts[gpu_at(ordinal)], ptr)))
-    ordinal++;
-  bool is_found = gpu_at(ordinal) >= 0;
+  int ordinal = 0, gpu = gpu_at(0);
+  while (gpu >= 0 && !(contexts[gpu].references > 0 && fake_holds(&contexts[gpu], ptr)))
+    gpu = gpu_at(++ordinal);
+  bool is_found = gpu >= 0;
   for (unsigned i = 0; i < numAttributes; i++) {
     if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
       *(unsigned *)data[i] = is_found ? CU_MEMORYTYPE_DEVICE : 0;

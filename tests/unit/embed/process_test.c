@@ -80,6 +80,32 @@ START_TEST(threads_take_turns) {
   ap_session_close(plain);
 }
 
+static void *save_and_load(void *argument) {
+  caller *c = argument;
+  for (int i = 0; i < STEPS_EACH && c->status == AP_OK; i++) {
+    c->status = ap_session_save(c->session, model_folder(), &c->err);
+    if (c->status == AP_OK)
+      c->status = ap_session_load(c->session, model_folder(), &c->err);
+  }
+  return NULL;
+}
+
+/* A checkpoint switches to the training plan for a while, which no other thread may see. */
+START_TEST(a_checkpoint_is_one_turn) {
+  const ap_plan *training = model_training(8, DATA), *evaluation = model_evaluation(8, DATA);
+  ap_session *session = model_open(training);
+  double expected = model_step(session, evaluation, 0), loss;
+  caller saver;
+  start(&saver, session, training, save_and_load);
+  for (int i = 0; i < 10 * STEPS_EACH; i++) {
+    ASSERT_OK(ap_session_step(session, 0.01, &err, &loss));
+    ck_assert_double_eq(loss, expected);
+  }
+  finish(&saver);
+  model_remove_folder();
+  ap_session_close(session);
+}
+
 /* Gives the number of the first call that was not refused, counting from 1. */
 static int call_everything(ap_session *session, const ap_plan *plan) {
   double loss;
@@ -194,6 +220,7 @@ Suite *test_suite(void) {
   Suite *suite = suite_create("process");
   TCase *tests = model_case(suite);
   tcase_add_test(tests, threads_take_turns);
+  tcase_add_test(tests, a_checkpoint_is_one_turn);
   tcase_add_loop_test(tests, a_forked_child_is_refused, 0, 2);
   if (!model_is_on_gpus()) {
     tcase_add_test(tests, a_forked_child_may_open_its_own_session);
