@@ -1,5 +1,6 @@
 /* What a product does to its result by itself: it writes a gradient in f32, adds that to the total
- * of the micro-batches, or on CUDA adds a bias. Each saves a kernel's pass over the result. */
+ * of the micro-batches, or adds a bias, on the CPU only in bf16. Each saves a kernel's pass over
+ * the result. */
 #include "codegen/schedule.h"
 
 static MlirOperation only_user(MlirValue value) {
@@ -32,8 +33,8 @@ static MlirValue bias_in(ap_program *program, const ap_op *product, MlirOperatio
   return fits ? bias : (MlirValue){0};
 }
 
-/* --amp adds an f32 bias in f32, between two casts. cuBLASLt takes it in bf16, as autocast gives
- * it. */
+/* --amp adds an f32 bias in f32, between two casts. A product takes it in bf16 and rounds once, as
+ * under autocast. */
 static ap_status narrow_bias(ap_program *program, const ap_op *product) {
   MlirOperation widen, sum, narrow;
   const ap_op_def *def = follow(program, product->handle, &widen);
@@ -59,8 +60,6 @@ static ap_status narrow_bias(ap_program *program, const ap_op *product) {
 }
 
 ap_status ap_narrow_biases(ap_schedule *s) {
-  if (s->options.target != AP_TARGET_CUDA)
-    return AP_OK;
   AP_FOR_EACH_OP (handle, ap_body_of(s->function)) {
     ap_op op;
     if (!ap_has_form(s->program, handle, AP_FORM_CONTRACT))
@@ -90,7 +89,8 @@ void ap_choose_epilogue(ap_schedule *s, const ap_op *op) {
   ap_value *next = def && mlirOperationGetNumResults(user) == 1
                        ? ap_value_of(s, mlirOperationGetResult(user, 0))
                        : NULL;
-  if (next && def->adds && s->options.target == AP_TARGET_CUDA) {
+  if (next && def->adds &&
+      (s->options.target == AP_TARGET_CUDA || result->type->dtype == AP_BF16)) {
     MlirValue bias = bias_in(s->program, op, user, result->handle);
     if (!bias.ptr)
       return;

@@ -189,8 +189,8 @@ static ap_status prepare_matmul(ap_device *base, const ap_library_call *call, ap
   AP_TRY(ap_product_of(call, err, product));
   if (!((cpu_device *)base)->backend->blas.sgemm)
     return ap_fail(err, AP_INVALID, "no plan with a matmul was built for the device");
-  if (product->has_bias)
-    return ap_fail(err, AP_UNAVAILABLE, "BLAS adds no bias to a product");
+  if (product->has_bias && product->gemm.result_dtype != AP_BF16)
+    return ap_fail(err, AP_UNAVAILABLE, "BLAS adds no bias to a product in f32");
   if (!ap_blas_accepts(&product->gemm))
     return ap_fail(err, AP_INVALID, "a side of a matrix is over BLAS's limit of 2^31 - 1");
   *out_prepared = product;

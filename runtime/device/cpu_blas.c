@@ -79,6 +79,7 @@ static ap_gemm part_of(const ap_gemm *g, int64_t member, ap_range m, ap_range n,
   part.b = (const char *)g->b + (b + member * g->b_batch_stride) * item;
   part.result = (char *)g->result +
                 (result + member * g->result_batch_stride) * ap_dtype_bytes(g->result_dtype);
+  part.bias = g->bias ? (const char *)g->bias + n.offset * ap_dtype_bytes(g->result_dtype) : NULL;
   return part;
 }
 
@@ -121,6 +122,13 @@ static void multiply_bf16_tile(const ap_blas *blas, const ap_gemm *g, float *wor
     }
     part.accumulate |= k > 0;
     multiply_f32(blas, &part);
+  }
+  if (g->bias) {
+    float *bias = a;
+    ap_floats_load(AP_BF16, g->bias, bias, g->n);
+    for (int64_t row = 0; row < g->m; row++)
+      for (int64_t column = 0; column < g->n; column++)
+        sums[row * AP_BLAS_TILE + column] += bias[column];
   }
   for (int64_t row = 0; rounds && row < g->m; row++)
     ap_floats_store(AP_BF16, sums + row * AP_BLAS_TILE,

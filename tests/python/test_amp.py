@@ -95,9 +95,20 @@ def test_a_difference_of_long_sums_of_log_probabilities():
         )
         return F.softplus(theirs - ours).mean()
 
-    model = Loss(loss, a=nn.Linear(8, 100, bias=False), b=nn.Linear(8, 100, bias=False))
-    model.b.weight.data = model.a.weight.data + torch.randn(100, 8) / 100
-    assert_step(model, {"x": torch.randn(2, 300, 8), "y": torch.randint(100, (2, 300, 1))}, 0.01)
+    model = Loss(loss, a=nn.Linear(8, 300), b=nn.Linear(8, 300))
+    model.b.weight.data = model.a.weight.data + torch.randn(300, 8) / 100
+    model.b.bias.data = model.a.bias.data.clone()
+    assert_step(model, {"x": torch.randn(2, 300, 8), "y": torch.randint(300, (2, 300, 1))}, 0.01)
+
+
+def test_a_linear_layer_rounds_once():
+    model = Loss(lambda m, x: m.a(x).float().square().sum(), a=nn.Linear(2, 700))
+    model.a.weight.data = torch.tensor([256.0, 1]).repeat(700, 1)
+    model.a.bias.data = -256.0 + torch.arange(700) % 7
+    trainer = autopar.parallelize(model, {"x": torch.ones(3, 2)}, amp="bf16")
+    with torch.autocast("cpu", torch.bfloat16):
+        wanted = model(x=torch.ones(3, 2)).item()
+    assert trainer.step(x=torch.ones(3, 2)) == wanted == 3 * 100 * 140
 
 
 def test_resized_class_ids_are_not_rounded():

@@ -1,13 +1,13 @@
-// A product writes its gradient in f32, adds it to the micro-batches' total, and on CUDA adds a bias.
+// A product writes its gradient in f32, adds it to the micro-batches' total, and adds a bias.
 // RUN: autopar-opt %s --ap-pipeline='optimizer=none amp=bf16' \
 // RUN:   | FileCheck %s --check-prefixes=CHECK,CPU
 // RUN: autopar-opt %s --ap-pipeline='optimizer=none amp=bf16 micro-batches=4 target=cuda' \
 // RUN:   | autopar-opt | FileCheck %s --check-prefixes=CHECK,CUDA
 
 // CHECK: %[[GRAD:.*]] = plan.buffer {{.*}} binds 4 : tensor<8x16xf32
-// CUDA: %[[BIAS:.*]] = plan.buffer {{.*}} : tensor<16xbf16
+// CHECK: %[[BIAS:.*]] = plan.buffer {{.*}} : tensor<16xbf16
 // CHECK-NOT: writes({{.*}}%[[GRAD]]{{[,)]}}
-// CPU: plan.blas.gemm "mk,kn->mn"
+// CPU: plan.blas.gemm "mk,kn,n->mn" reads(%{{.*}}, %{{.*}}, %[[BIAS]])
 // CUDA: plan.cublas.gemm "mk,kn,n->mn" reads(%{{.*}}, %{{.*}}, %[[BIAS]])
 // CHECK-NOT: writes({{.*}}%[[GRAD]]{{[,)]}}
 // CPU: plan.blas.gemm {{.*}} writes(%[[GRAD]]) on "compute"{{$}}
