@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from .importer import import_model
 from .importer.fused_weights import part_fused_weights
 from .importer.graph import in_order
 from .importer.index_limits import find_index_limits
+from .importer.precision import as_under_autocast
 from .importer.program import Kind, Program, Source
 from .importer.text import write_program
 from .layouts import Layout, shard_rules
@@ -172,7 +174,8 @@ class Step:
         model, buffers = recipe.model, dict(recipe.model.named_buffers(remove_duplicate=False))
         watching.release_all(tensors_of(model).values())
         with TRACING, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-            with recording_reads() as reads:
+            rules = as_under_autocast() if recipe.setting("amp") else nullcontext()
+            with recording_reads() as reads, rules:
                 program = import_model(model, recipe.example, self.kept & buffers.keys())
         for source in program.of_kind(Kind.PARAMETER, Kind.BUFFER):
             source.is_trained = source.name in self.trained

@@ -46,6 +46,13 @@ def disabled_if_on(m, h, x):
         return F.linear(x * 100, m.table)
 
 
+def disabled_if_asked(m, h, x):
+    if torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            return disabled_if_asked(m, h, x)
+    return (x * 100) @ m.table
+
+
 def written_into_f32(m, h, x):
     whole = torch.zeros(h.shape)
     whole[:, :] = h
@@ -57,6 +64,7 @@ KEPT = {
     "autocast disabled": disabled("cpu"),
     "autocast disabled for CUDA": disabled("cuda"),
     "autocast disabled by transformers": disabled_if_on,
+    "autocast disabled if it is on": disabled_if_asked,
     "float()": lambda m, h, x: h.float() * 101.3,
     "float() and a view": lambda m, h, x: h.to(torch.float32).T.contiguous().T * 101.3,
     "type_as": lambda m, h, x: h.type_as(x) + 300,
@@ -86,6 +94,15 @@ def test_what_autocast_keeps_in_f32_stays_f32(name):
     batch = {"x": torch.randint(-4, 5, (8, 4)) / 2}
     trainer = autopar.parallelize(model, batch, amp="bf16")
     assert trainer.step(**batch) == pytest.approx(model(**batch).item(), abs=2e-3)
+
+
+def test_switching_autocast_off_by_hand_is_refused():
+    def loss(m, x):
+        torch.set_autocast_enabled("cpu", False)
+        return m.a(x).sum()
+
+    with pytest.raises(autopar.Error, match=r"use torch.autocast\(enabled=False\)"):
+        autopar.parallelize(Loss(loss, a=nn.Linear(4, 4)), {"x": torch.randn(2, 4)}, amp="bf16")
 
 
 def test_a_difference_of_long_sums_of_log_probabilities():
