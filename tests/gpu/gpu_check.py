@@ -44,9 +44,14 @@ KERNEL_TESTS = [
     for topic in ("loops", "math", "attention", "scatter")
 ]
 LIBRARY_TESTS = ["tests/gpu/calls/attention_test", "tests/gpu/calls/products_test"]
-SESSION_TESTS: dict[str, int] = {}
+SESSION_TESTS = {
+    "tests/gpu/graphs_test": 1,
+    "tests/gpu/device_tensors_test": 1,
+    "tests/unit/embed/process_test": 2,
+    "tests/unit/embed/plans_test": 4,
+}
 WRITE_LLAMA, CHECK_CUBINS = "examples/write-llama", "tests/unit/spelling/check_cubins.py"
-BINARIES = [AUTOPAR, "tools/autopar-opt", WRITE_LLAMA, "lib/libautopar.so.0"]
+BINARIES = [AUTOPAR, "tools/autopar-opt", WRITE_LLAMA]
 BINARIES += [*RUNTIME_TESTS, *KERNEL_TESTS, *LIBRARY_TESTS, *SESSION_TESTS]
 SOURCES = ["tests/gpu/block.mlir", "tests/e2e/**/*", "examples/*.mlir", "bench/*.py", CHECK_CUBINS]
 SOURCES += ["python/**/*.py", "tests/python/*.py"]
@@ -143,7 +148,7 @@ def prepare(bundle: Path) -> None:
         run("strip", "-o", with_folder(bundle / "build" / binary), build / binary)
         for name, path in re.findall(r"(\S+) => (/.*) \(", run("ldd", build / binary)):
             if not SYSTEM_LIBRARY.match(name):
-                shutil.copyfile(path, with_folder(bundle / "lib" / name))
+                run("strip", "-o", with_folder(bundle / "lib" / name), path)
     for source in (path for pattern in SOURCES for path in root.glob(pattern) if path.is_file()):
         shutil.copy(source, with_folder(bundle / source.relative_to(root)))
     shutil.copy(build / "examples/llama.mlir", bundle / "build/examples")
@@ -431,9 +436,10 @@ def set_environment(bundle: Path) -> None:
     paths = [os.environ.get("LD_LIBRARY_PATH"), bundle / "lib", *folders]
     os.environ["LD_LIBRARY_PATH"] = ":".join(str(path) for path in paths if path)
     os.environ["AUTOPAR_BUILD_DIR"] = str(bundle / "build")
-    os.environ["AUTOPAR_LIBRARY_DIR"] = str(bundle / "build/lib")
+    os.environ["AUTOPAR_LIBRARY_DIR"] = str(bundle / "lib")
     paths = [bundle / "python", os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = ":".join(str(path) for path in paths if path)
+    os.environ["AUTOPAR_TEST_BLOCK"] = str(bundle / "tests/gpu/block.mlir")
     os.environ["AUTOPAR_TEST_TARGET"] = "cuda"
     os.environ["AUTOPAR_TEST_FLAGS"] = "--target cuda"
     os.environ.setdefault("AUTOPAR_TEST_CASES", "60")

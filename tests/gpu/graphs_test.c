@@ -61,7 +61,8 @@ START_TEST(replayed_steps_have_the_bits_of_eager_ones) {
 /* Through cuBLASLt and cuDNN. Gathered weights are in flight at the first use of each. */
 START_TEST(a_transformer_block_is_replayed) {
   static char source[8192];
-  FILE *file = fopen(AP_TEST_BLOCK, "r");
+  const char *path = getenv("AUTOPAR_TEST_BLOCK");
+  FILE *file = fopen(path ? path : "tests/gpu/block.mlir", "r");
   ck_assert(file && fread(source, 1, sizeof source - 1, file) > 0);
   fclose(file);
   const ap_plan *plan = model_compile(

@@ -12,6 +12,7 @@ subdir('stand_ins')
 
 gpu_settings = {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'cache', 'CK_FORK': 'yes'}
 on_stand_ins = environment(gpu_settings + {'AUTOPAR_TEST_TARGET': 'cuda'})
+on_stand_ins.set('AUTOPAR_TEST_BLOCK', meson.current_source_dir() / 'block.mlir')
 on_stand_ins.prepend('LD_LIBRARY_PATH', stand_ins_folder)
 
 rig = declare_dependency(
@@ -38,7 +39,6 @@ foreach topic : ['graphs', 'device_tensors', 'host_calls']
     topic: executable(
       topic + '_test',
       [topic + '_test.c', 'caller.c'],
-      c_args: '-DAP_TEST_BLOCK="@0@"'.format(meson.current_source_dir() / 'block.mlir'),
       dependencies: [embedder, cuda_headers],
     ),
   }

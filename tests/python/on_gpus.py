@@ -91,13 +91,13 @@ class OnGpu(torch.Tensor):
 
 @pytest.fixture
 def lend_from_gpu(monkeypatch):
-    """Makes DLPack describe a copy in the memory of GPU `lend_from_gpu.ordinal`."""
+    """Makes DLPack describe a copy on GPU 0, as if on GPU `lend_from_gpu.ordinal`."""
     driver, export = ctypes.CDLL("libcuda.so.1"), torch.utils.dlpack.to_dlpack
 
     def lend(tensor):
         context, copy = ctypes.c_void_p(), ctypes.c_uint64()
         data, size = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
-        assert not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), lend.ordinal)
+        assert not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
         assert not driver.cuCtxSetCurrent(context)
         assert not driver.cuMemAlloc_v2(ctypes.byref(copy), size)
         assert not driver.cuMemcpyHtoDAsync_v2(
