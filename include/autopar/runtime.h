@@ -89,9 +89,18 @@ AP_NODISCARD ap_status ap_session_drop_plan(ap_session *session, const ap_plan *
 const char *ap_session_warning(const ap_session *session, int64_t index);
 
 /* Sets an input, a parameter, a buffer or optimizer state, which keeps its value until it is set
- * again or a step updates it. Each rank copies its block of `data` before the call returns. */
+ * again or a step updates it. Each rank copies its block of `data` before the call returns.
+ *
+ * Under a launcher, an input must be the same in all processes, or the next step is refused and
+ * changes nothing. Any other tensor gets the values of rank 0. */
 AP_NODISCARD ap_status ap_session_feed(ap_session *session, int64_t tensor, const void *data,
                                        int64_t bytes, ap_error *err);
+
+/* As ap_session_feed(), for an input that holds weights. Under a launcher it gets the values of
+ * rank 0. A save records their checksum, and a load is refused if other values have been fed this
+ * way. */
+AP_NODISCARD ap_status ap_session_feed_frozen(ap_session *session, int64_t tensor, const void *data,
+                                              int64_t bytes, ap_error *err);
 
 /* As ap_session_feed(), with values that depend only on the seed, the name and the index. */
 AP_NODISCARD ap_status ap_session_feed_seeded(ap_session *session, int64_t tensor, ap_error *err);

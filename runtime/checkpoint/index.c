@@ -75,12 +75,13 @@ static void append_value(ap_text *text, const char *before, json_t *value, size_
   json_decref(value);
 }
 
-/* Version 2 adds only buffers, so a checkpoint without any stays readable by earlier releases. */
+/* Version 2 adds only buffers and frozen weights, so a checkpoint without any stays readable by
+ * earlier releases. */
 static int version_of(const ap_checkpoint_index *index) {
   for (int64_t i = 0; i < index->num_tensors; i++)
     if (index->tensors[i].role == AP_BINDING_BUFFER)
       return AP_CHECKPOINT_VERSION;
-  return 1;
+  return index->num_frozen > 0 ? AP_CHECKPOINT_VERSION : 1;
 }
 
 static json_t *describe_head(const ap_checkpoint_index *index) {
@@ -113,6 +114,11 @@ static json_t *describe_tensor(const ap_saved_tensor *tensor) {
                    integers(tensor->shards, tensor->num_pieces));
 }
 
+static json_t *describe_frozen(const ap_frozen_tensor *tensor) {
+  return json_pack("{sssIso}", "name", tensor->name, "bytes", (json_int_t)tensor->bytes, "checksum",
+                   json_sprintf("%016" PRIx64, tensor->checksum));
+}
+
 ap_status ap_checkpoint_index_encode(const ap_checkpoint_index *index, ap_error *err,
                                      ap_text *out_text) {
   ap_text *text = out_text;
@@ -124,6 +130,9 @@ ap_status ap_checkpoint_index_encode(const ap_checkpoint_index *index, ap_error 
   ap_text_puts(text, "],\n\"tensors\": [");
   for (int64_t i = 0; i < index->num_tensors; i++)
     append_value(text, i ? ",\n  " : "\n  ", describe_tensor(&index->tensors[i]), 0);
+  for (int64_t i = 0; i < index->num_frozen; i++)
+    append_value(text, i ? ",\n  " : "],\n\"frozen\": [\n  ", describe_frozen(&index->frozen[i]),
+                 0);
   ap_text_puts(text, "],\n");
   ap_checkpoint_index_seal(text);
   if (text->failed)
@@ -244,6 +253,23 @@ static ap_status read_tensor(reader *r, json_t *entry, ap_saved_tensor *tensor) 
   return AP_OK;
 }
 
+/* The list may be absent. */
+static ap_status read_frozen(reader *r, const json_t *list) {
+  ap_checkpoint_index *index = r->index;
+  index->num_frozen = (int64_t)json_array_size(list);
+  AP_TRY_NEW(r->arena, index->frozen, index->num_frozen, r->err);
+  for (int64_t i = 0; i < index->num_frozen; i++) {
+    const char *name, *checksum;
+    json_int_t bytes;
+    if (json_unpack(json_array_get(list, (size_t)i), "{sssIss}", "name", &name, "bytes", &bytes,
+                    "checksum", &checksum) != 0)
+      return refuse(r, "a frozen tensor's entry");
+    index->frozen[i] = (ap_frozen_tensor){.bytes = bytes, .checksum = strtoull(checksum, NULL, 16)};
+    AP_TRY(keep_text(r, name, &index->frozen[i].name));
+  }
+  return AP_OK;
+}
+
 static ap_status read_index(reader *r, json_t *root) {
   const char *format, *optimizer;
   json_int_t version, step, seed;
@@ -277,7 +303,7 @@ static ap_status read_index(reader *r, json_t *root) {
   AP_TRY_NEW(r->arena, index->tensors, index->num_tensors, r->err);
   for (int64_t i = 0; i < index->num_tensors; i++)
     AP_TRY(read_tensor(r, json_array_get(tensors, (size_t)i), &index->tensors[i]));
-  return AP_OK;
+  return read_frozen(r, json_object_get(root, "frozen"));
 }
 
 ap_status ap_checkpoint_index_decode(const char *bytes, size_t size, ap_arena *arena, ap_error *err,

@@ -26,6 +26,13 @@ typedef struct ap_saved_tensor {
   int64_t *shards; /* by block, row-major, and then by addend */
 } ap_saved_tensor;
 
+/* Weights that the run had, and that the checkpoint does not hold. */
+typedef struct ap_frozen_tensor {
+  const char *name;
+  int64_t bytes;
+  uint64_t checksum;
+} ap_frozen_tensor;
+
 typedef struct ap_checkpoint_index {
   int64_t steps_done, seed;
   const char *optimizer;
@@ -35,6 +42,8 @@ typedef struct ap_checkpoint_index {
   ap_shard *shards; /* by rank */
   int64_t num_tensors;
   ap_saved_tensor *tensors;
+  int64_t num_frozen;
+  ap_frozen_tensor *frozen;
   uint64_t checksum; /* set by decoding */
 } ap_checkpoint_index;
 

@@ -283,6 +283,24 @@ static ap_status match(ap_checkpoint *c, const ap_plan *plan, ap_error *err) {
   return status;
 }
 
+/* One of another size is no weight but a table, such as a mask, for another length of the batch. */
+static ap_status check_frozen(const ap_checkpoint *c, const ap_session *session, ap_error *err) {
+  ap_tensor_info info;
+  for (int64_t i = 0; ap_plan_tensor(session->plan, i, &info); i++) {
+    const ap_held_tensor *held = session->hosted->held[i];
+    for (int64_t j = 0; held && held->is_frozen && j < c->index.num_frozen; j++) {
+      const ap_frozen_tensor *saved = &c->index.frozen[j];
+      if (strcmp(saved->name, info.name) == 0 && saved->bytes == info.bytes &&
+          saved->checksum != held->fingerprint)
+        return ap_fail(err, AP_INVALID,
+                       "%s: the checkpoint was trained with other values of the frozen '%.200s'; "
+                       "give those",
+                       c->folder, info.name);
+    }
+  }
+  return AP_OK;
+}
+
 /* The other ranks wait for rank 0 meanwhile, so it gives up before they do. */
 static ap_status lock_folder(ap_session *session, ap_executor *executor, void *context,
                              ap_error *err) {
@@ -305,7 +323,8 @@ static ap_status read_index(ap_session *session, ap_executor *executor, void *co
     if (!c->shards[i].path)
       return ap_out_of_memory(err);
   }
-  return match(c, session->plan, err);
+  AP_TRY(match(c, session->plan, err));
+  return check_frozen(c, session, err);
 }
 
 static ap_status compare_indexes(ap_checkpoint *c, ap_session *session, ap_error *err) {

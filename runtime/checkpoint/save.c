@@ -78,6 +78,18 @@ static ap_status assign_tensor(save *s, const ap_plan *plan, int64_t tensor, ap_
   return AP_OK;
 }
 
+static ap_status list_frozen(save *s, const ap_session *session, ap_error *err) {
+  AP_TRY_NEW(&s->arena, s->index.frozen, session->plan->num_tensors, err);
+  ap_tensor_info info;
+  for (int64_t i = 0; ap_plan_tensor(session->plan, i, &info); i++) {
+    const ap_held_tensor *held = session->hosted->held[i];
+    if (held && held->is_frozen)
+      s->index.frozen[s->index.num_frozen++] =
+          (ap_frozen_tensor){info.name, info.bytes, held->fingerprint};
+  }
+  return AP_OK;
+}
+
 /* Every process comes to the same answer. */
 static ap_status assign(save *s, const ap_session *session, ap_error *err) {
   const ap_plan *plan = session->plan;
@@ -101,7 +113,7 @@ static ap_status assign(save *s, const ap_session *session, ap_error *err) {
           ap_dtype_bytes(ap_tensor_type(plan, i)->dtype) == width)
         AP_TRY(assign_tensor(s, plan, i, err));
     }
-  return AP_OK;
+  return list_frozen(s, session, err);
 }
 
 /* Some file systems report no size at all. */

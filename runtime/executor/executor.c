@@ -160,7 +160,10 @@ static ap_status make_call(ap_executor *e, const ap_job *job, const ap_instructi
   }
 }
 
-static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t index, ap_error *err) {
+static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t index, bool is_in_vain,
+                                 ap_error *err) {
+  if (is_in_vain && e->program->instructions[index].opcode != AP_OP_COLLECTIVE)
+    return AP_OK;
   for (int64_t i = e->starts[index].address; i < e->starts[index + 1].address; i++)
     ap_move_to_slot(&e->addresses.items[i], job->micro_batch);
   for (int64_t i = e->starts[index].call; i < e->starts[index + 1].call; i++)
@@ -172,6 +175,8 @@ static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t inde
 static ap_status run_jobs(ap_executor *e, ap_error *err) {
   const ap_plan_program *program = e->program;
   double *time = e->times;
+  int64_t to_commit = e->gate ? e->commit_point : -1;
+  bool stops = false;
   e->counted = (ap_figures){0};
   memset(e->is_recorded, 0, (size_t)program->num_events);
   if (time)
@@ -179,14 +184,19 @@ static ap_status run_jobs(ap_executor *e, ap_error *err) {
   for (int64_t i = 0; i < program->num_jobs; i++) {
     const ap_job *job = &program->jobs[i];
     for (int64_t index = job->first; index < job->first + job->count; index++) {
-      ap_status status = run_instruction(e, job, index, err);
+      if (to_commit == 0)
+        AP_TRY(e->gate->arrive(e->gate, e, false, err, &stops));
+      if (stops)
+        return AP_OK;
+      bool is_in_vain = to_commit-- > 0 && e->gate->gives_up(e->gate);
+      ap_status status = run_instruction(e, job, index, is_in_vain, err);
       if (status != AP_OK)
         return blame(e, &program->instructions[index], status, err);
       if (time)
         *++time = ap_seconds_now();
     }
   }
-  return AP_OK;
+  return to_commit == 0 ? e->gate->arrive(e->gate, e, true, err, &stops) : AP_OK;
 }
 
 /* A call that accumulates may run another kernel from the second micro-batch on. */

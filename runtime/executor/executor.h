@@ -11,8 +11,19 @@ typedef struct ap_call_index {
   int64_t call, address;
 } ap_call_index;
 
+typedef struct ap_executor ap_executor;
+
+/* Decides whether a step goes past its commit point. */
+typedef struct ap_step_gate {
+  /* Before that point: whether the rank's work is in vain, so that it makes only its collectives.
+   */
+  bool (*gives_up)(struct ap_step_gate *gate);
+  ap_status (*arrive)(struct ap_step_gate *gate, ap_executor *executor, bool is_at_end,
+                      ap_error *err, bool *out_stops);
+} ap_step_gate;
+
 /* The caller sets the fields above the gap and zeroes the rest; all of those are borrowed. */
-typedef struct ap_executor {
+struct ap_executor {
   const ap_plan *plan;
   const ap_plan_program *program;
   const ap_groupings *groupings;
@@ -21,6 +32,8 @@ typedef struct ap_executor {
   ap_device *device;
   ap_endpoint *endpoint;
   ap_memory memory;
+  ap_step_gate *gate; /* may be NULL */
+  int64_t commit_point;
 
   ap_arena arena;
   ap_module *module;
@@ -35,7 +48,7 @@ typedef struct ap_executor {
   /* NULL unless steps are timed: when each instruction of the last step began, then when the last
    * ended. */
   double *times;
-} ap_executor;
+};
 
 /* Loads the kernels and prepares the library calls. Whether or not it fails, the caller ends with
  * ap_executor_release(). */

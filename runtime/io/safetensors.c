@@ -276,6 +276,13 @@ bool ap_tensor_file_is_at(const ap_tensor_file *file, const char *path) {
          info.st_ino == file->opened.st_ino;
 }
 
+uint64_t ap_tensor_file_identity(const ap_tensor_file *file) {
+  const struct stat *info = &file->opened;
+  const int64_t marks[] = {(int64_t)info->st_ino, info->st_size,        info->st_mtim.tv_sec,
+                           info->st_mtim.tv_nsec, info->st_ctim.tv_sec, info->st_ctim.tv_nsec};
+  return file->is_on_disk ? ap_hash(marks, sizeof marks) : 0;
+}
+
 static ap_status refuse_rewritten(const ap_tensor_file *file, ap_error *err) {
   return ap_fail(err, AP_IO, "%s: the file was rewritten while the run was reading it", file->path);
 }

@@ -45,6 +45,9 @@ const char *ap_tensor_file_metadata(const ap_tensor_file *file, const char *key)
 bool ap_tensor_file_is_at(const ap_tensor_file *file, const char *path);
 AP_NODISCARD ap_status ap_tensor_file_check_unchanged(const ap_tensor_file *file, ap_error *err);
 
+/* Equal in processes that have opened one file, be it over a network. 0 for a stream. */
+uint64_t ap_tensor_file_identity(const ap_tensor_file *file);
+
 /* The message for a missing tensor suggests the nearest name. */
 AP_NODISCARD ap_status ap_tensor_file_find(const ap_tensor_file *file, const char *name,
                                            ap_error *err, ap_stored_tensor *out_tensor);

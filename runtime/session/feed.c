@@ -133,9 +133,6 @@ static ap_status read_slab(const ap_element_source *source, const slab *s, ap_er
     AP_TRY(source->read(source->context, global_index(s->type, &s->box, s->first + i), count,
                         s->data + i * item, err));
   }
-  if (source->release)
-    source->release(source->context, global_index(s->type, &s->box, s->first),
-                    global_index(s->type, &s->box, s->first + s->count - 1) + 1);
   for (int64_t i = 0; s->type->dtype == AP_I1 && i < s->count; i++)
     s->data[i] = (char)(s->data[i] != 0);
   return AP_OK;
@@ -186,35 +183,92 @@ ap_status ap_session_check_feedable(const ap_session *session, int64_t tensor, a
                        binding->name);
 }
 
+static ap_status feed(ap_session *session, int64_t tensor, const ap_element_source *source,
+                      uint64_t fingerprint, ap_error *err) {
+  AP_TRY(ap_session_each_rank(session, feed_rank, &(feeding){tensor, source}, err));
+  ap_session_mark_fed(session, tensor);
+  session->hosted->held[tensor]->fingerprint = fingerprint;
+  session->hosted->held[tensor]->is_frozen = source->is_frozen;
+  return AP_OK;
+}
+
 ap_status ap_session_feed_runs(ap_session *session, int64_t tensor, const ap_element_source *source,
                                ap_error *err) {
   AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
   AP_TRY(ap_session_check_feedable(session, tensor, err));
-  AP_TRY(ap_session_each_rank(session, feed_rank, &(feeding){tensor, source}, err));
-  ap_session_mark_fed(session, tensor);
-  return AP_OK;
+  uint64_t fingerprint = 0;
+  if (source->is_frozen || (session->launcher && !source->is_common))
+    AP_TRY(ap_source_fingerprint(source, ap_tensor_type(session->plan, tensor), err, &fingerprint));
+  return feed(session, tensor, source, fingerprint, err);
+}
+
+static ap_status feed_bytes(ap_session *session, int64_t tensor, const void *data, bool is_frozen,
+                            uint64_t fingerprint, ap_error *err) {
+  whole_tensor whole = {data, ap_dtype_bytes(ap_tensor_type(session->plan, tensor)->dtype)};
+  ap_element_source source = {.read = read_whole, .context = &whole, .is_frozen = is_frozen};
+  return feed(session, tensor, &source, fingerprint, err);
+}
+
+/* Most often all processes have the same weights, and none need to travel. */
+static ap_status feed_weights(ap_session *session, int64_t tensor, const void *data, int64_t bytes,
+                              bool is_frozen, ap_error *err) {
+  uint64_t fingerprint = session->launcher || is_frozen ? ap_hash(data, (size_t)bytes) : 0;
+  int64_t dissenter;
+  AP_TRY(ap_session_find_dissent(session, fingerprint, err, &dissenter));
+  if (dissenter == 0)
+    return feed_bytes(session, tensor, data, is_frozen, is_frozen ? fingerprint : 0, err);
+  char *first = malloc((size_t)bytes);
+  if (!first)
+    return ap_out_of_memory(err);
+  memcpy(first, data, (size_t)bytes);
+  ap_status status = ap_session_broadcast(session, first, bytes, err);
+  if (status == AP_OK)
+    status = feed_bytes(session, tensor, first, is_frozen,
+                        is_frozen ? ap_hash(first, (size_t)bytes) : 0, err);
+  free(first);
+  return status;
+}
+
+static ap_status check_data(const ap_session *session, int64_t tensor, const void *data,
+                            int64_t bytes, ap_error *err) {
+  AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
+  if (!data && bytes > 0)
+    return ap_fail(err, AP_INVALID, "there is no data for '%s'",
+                   ap_tensor_binding(session->plan, tensor)->name);
+  return ap_session_check_feedable(session, tensor, err);
 }
 
 ap_status ap_session_feed(ap_session *session, int64_t tensor, const void *data, int64_t bytes,
                           ap_error *err) {
   AP_TAKE_TURN(session, err);
-  AP_TRY(ap_session_check_tensor(session, tensor, &bytes, err));
-  if (!data && bytes > 0)
-    return ap_fail(err, AP_INVALID, "there is no data for '%s'",
-                   ap_tensor_binding(session->plan, tensor)->name);
-  whole_tensor whole = {data, ap_dtype_bytes(ap_tensor_type(session->plan, tensor)->dtype)};
-  return ap_session_feed_runs(session, tensor,
-                              &(ap_element_source){.read = read_whole, .context = &whole}, err);
+  AP_TRY(check_data(session, tensor, data, bytes, err));
+  if (ap_role_is_state(ap_tensor_binding(session->plan, tensor)->role))
+    return feed_weights(session, tensor, data, bytes, false, err);
+  return feed_bytes(session, tensor, data, false,
+                    session->launcher ? ap_hash(data, (size_t)bytes) : 0, err);
 }
 
-/* The first copy says how to seed them all. */
-ap_status ap_session_feed_seeded(ap_session *session, int64_t tensor, ap_error *err) {
+ap_status ap_session_feed_frozen(ap_session *session, int64_t tensor, const void *data,
+                                 int64_t bytes, ap_error *err) {
   AP_TAKE_TURN(session, err);
+  AP_TRY(check_data(session, tensor, data, bytes, err));
+  bool is_input = ap_tensor_binding(session->plan, tensor)->role == AP_BINDING_INPUT;
+  return feed_weights(session, tensor, data, bytes, is_input, err);
+}
+
+/* The first copy says how to seed them all. The processes have compared their seeds. */
+ap_status ap_session_feed_from_seed(ap_session *session, int64_t tensor, bool is_frozen,
+                                    ap_error *err) {
   AP_TRY(ap_session_check_tensor(session, tensor, NULL, err));
   const ap_binding *binding = ap_tensor_binding(session->plan, tensor);
   seeded values = {
       binding, ap_tensor_type(session->plan, tensor)->dtype,
       random_bits(ap_hash(binding->name, strlen(binding->name)), (uint64_t)session->config.seed)};
-  return ap_session_feed_runs(session, tensor,
-                              &(ap_element_source){.read = read_seeded, .context = &values}, err);
+  ap_element_source source = {read_seeded, &values, .is_common = true, .is_frozen = is_frozen};
+  return ap_session_feed_runs(session, tensor, &source, err);
+}
+
+ap_status ap_session_feed_seeded(ap_session *session, int64_t tensor, ap_error *err) {
+  AP_TAKE_TURN(session, err);
+  return ap_session_feed_from_seed(session, tensor, false, err);
 }

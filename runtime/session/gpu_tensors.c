@@ -1,10 +1,11 @@
 /* Feeds and fetches a whole, dense tensor in the caller's GPU memory.
  *
- * The rank on that GPU copies the blocks, its peers' too. With one rank a process, nothing waits on
- * the host: the caller's default stream is ordered before and after the copies. What needs the host
- * in any case, such as a pending sum or another process's block, passes through it. */
+ * The rank on that GPU copies the blocks, its peers' too. With one rank, nothing waits on the host:
+ * the caller's default stream is ordered before and after the copies. What needs the host in any
+ * case, such as a pending sum, another process's block or rank 0's weights, passes through it. */
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "runtime/plan/query.h"
 #include "runtime/session/session.h"
 
@@ -14,6 +15,7 @@ typedef struct transfer {
   bool feeds;
   char *host; /* NULL unless the tensor passes through it */
   int64_t bytes;
+  uint64_t fingerprint;
 } transfer;
 
 static ap_status drain(ap_session *session, ap_executor *executor, void *context, ap_error *err) {
@@ -43,12 +45,30 @@ static ap_status copy_blocks(const ap_session *session, const transfer *t, ap_de
   return AP_OK;
 }
 
+/* Bringing all of a large batch to the host would cost a good part of a step, so windows that are
+ * spread over it stand for it. */
+static ap_status take_fingerprint(transfer *t, ap_device *device, ap_error *err) {
+  enum { MOST_BYTES = 1 << 20, WINDOWS = 16 };
+  int64_t bytes = ap_min(t->bytes, MOST_BYTES), windows = bytes < t->bytes ? WINDOWS : 1;
+  int64_t size = bytes / windows, stride = (t->bytes - size) / ap_max(windows - 1, 1);
+  char *sample = malloc((size_t)bytes + 1);
+  ap_status status = sample ? AP_OK : ap_out_of_memory(err);
+  for (int64_t i = 0; status == AP_OK && size > 0 && i < windows; i++)
+    status =
+        device->table->read(device, sample + i * size, t->caller->data + i * stride, size, err);
+  t->fingerprint = status == AP_OK && size > 0 ? ap_hash(sample, (size_t)bytes) : 0;
+  free(sample);
+  return status;
+}
+
 static ap_status move(ap_session *session, ap_executor *executor, void *context, ap_error *err) {
-  const transfer *t = context;
+  transfer *t = context;
   ap_device *device = executor->device;
   if (device != t->caller->device)
     return AP_OK;
   AP_TRY(device->table->gpu->await_caller(device, err));
+  if (session->launcher && t->feeds && !t->host)
+    AP_TRY(take_fingerprint(t, device, err));
   AP_TRY(!t->host   ? copy_blocks(session, t, device, err)
          : t->feeds ? device->table->read(device, t->host, t->caller->data, t->bytes, err)
                     : device->table->write(device, t->caller->data, t->host, t->bytes, err));
@@ -60,7 +80,9 @@ static ap_status move(ap_session *session, ap_executor *executor, void *context,
 static bool needs_host(const ap_session *session, const transfer *t) {
   const ap_plan *plan = session->plan;
   const ap_type *first = ap_tensor_type(plan, t->tensor);
-  bool needs = t->feeds ? t->caller->may_exceed_one
+  bool needs = t->feeds ? t->caller->may_exceed_one ||
+                              (session->launcher &&
+                               ap_role_is_state(ap_tensor_binding(plan, t->tensor)->role))
                         : session->launcher &&
                               (session->first_rank > 0 || ap_fetched_bytes(first, 0) != t->bytes);
   for (int64_t copy = plan->first_copies[t->tensor]; copy >= 0; copy = plan->next_copies[copy])
@@ -79,7 +101,8 @@ static ap_status move_through_host(ap_session *session, transfer *t, ap_error *e
 ap_status ap_session_move_gpu_tensor(ap_session *session, int64_t tensor,
                                      const ap_gpu_tensor *caller, bool feeds, ap_error *err) {
   const ap_type *type = ap_tensor_type(session->plan, tensor);
-  transfer t = {caller, tensor, feeds, NULL, ap_type_elements(type) * ap_dtype_bytes(type->dtype)};
+  transfer t = {caller, tensor, feeds, NULL, ap_type_elements(type) * ap_dtype_bytes(type->dtype),
+                0};
   AP_TRY(feeds ? ap_session_check_feedable(session, tensor, err)
                : ap_session_check_fetchable(session, tensor, err));
   if (needs_host(session, &t)) {
@@ -91,7 +114,9 @@ ap_status ap_session_move_gpu_tensor(ap_session *session, int64_t tensor,
   if (session->num_ranks > 1)
     AP_TRY(ap_session_each_rank(session, drain, NULL, err));
   AP_TRY(ap_session_each_rank(session, move, &t, err));
-  if (feeds)
-    ap_session_mark_fed(session, tensor);
+  if (!feeds)
+    return AP_OK;
+  ap_session_mark_fed(session, tensor);
+  session->hosted->held[tensor]->fingerprint = t.fingerprint;
   return AP_OK;
 }

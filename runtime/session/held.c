@@ -245,4 +245,6 @@ void ap_session_mark_fed(ap_session *session, int64_t tensor) {
         other->is_fed = false;
     }
   fed->is_fed = true;
+  fed->is_frozen = false;
+  fed->fingerprint = 0;
 }

@@ -11,7 +11,9 @@
 typedef struct ap_held_tensor {
   const char *name;
   bool is_state, is_optimizers, is_fed;
-  int64_t num_plans; /* that bind it */
+  bool is_frozen;       /* fed as frozen weights */
+  uint64_t fingerprint; /* of what was fed, if that is frozen or may differ by process; or 0 */
+  int64_t num_plans;    /* that bind it */
   int64_t num_copies;
   ap_type *types;   /* by copy, on the session's meshes */
   int64_t *offsets; /* in the pool, by copy and then by hosted rank; -1 where a rank has none */

@@ -8,6 +8,7 @@
 #include "autopar/runtime.h"
 #include "runtime/host/team.h"
 #include "runtime/session/held.h"
+#include "runtime/session/interruption.h"
 #include "runtime/session/turns.h"
 
 /* The scalars that the session reads after each step. */
@@ -80,6 +81,7 @@ struct ap_session {
   AP_VEC(ap_setting) notes; /* the texts are from malloc() */
   ap_map checkpoints;       /* by folder: those that it may replace */
   int64_t *votes;           /* room for one number a rank */
+  ap_interruption interruption;
   atomic_bool failed;
 
   /* A call returns only when all of this process's ranks have. These let another thread see that
@@ -125,13 +127,26 @@ AP_NODISCARD ap_status ap_session_use_whole_state(ap_session *session, ap_error 
 /* Copies the text, unless the session has that warning already. */
 AP_NODISCARD ap_status ap_session_warn(ap_session *session, const char *text, ap_error *err);
 
-/* A tensor's elements, numbered in row-major order. The ranks' threads call both functions. */
+/* A tensor's elements, numbered in row-major order. The ranks' threads call `read`. */
 typedef struct ap_element_source {
   ap_status (*read)(void *context, int64_t first, int64_t count, void *target, ap_error *err);
-  /* The rank has read all that it needs from `first` up to `end`. May be NULL. */
-  void (*release)(void *context, int64_t first, int64_t end);
   void *context;
+  bool is_common; /* known to be the same in all processes */
+  bool is_frozen; /* an input that holds weights, which checkpoints then vouch for */
 } ap_element_source;
+
+/* ap_hash() of all the elements. */
+AP_NODISCARD ap_status ap_source_fingerprint(const ap_element_source *source, const ap_type *type,
+                                             ap_error *err, uint64_t *out_fingerprint);
+/* The first rank whose process has another number than rank 0, or 0. */
+AP_NODISCARD ap_status ap_session_find_dissent(ap_session *session, uint64_t own, ap_error *err,
+                                               int64_t *out_rank);
+/* Before a step: refuses, in all processes, a tensor that they have fed with different values. */
+AP_NODISCARD ap_status ap_session_compare_feeds(ap_session *session, ap_error *err);
+
+/* As ap_session_feed_seeded(). */
+AP_NODISCARD ap_status ap_session_feed_from_seed(ap_session *session, int64_t tensor,
+                                                 bool is_frozen, ap_error *err);
 
 /* As ap_session_feed(). A rank reads only its own block, and holds little of it at a time. */
 AP_NODISCARD ap_status ap_session_feed_runs(ap_session *session, int64_t tensor,

@@ -43,6 +43,10 @@ static ap_status step_rank(ap_session *session, ap_executor *executor, void *con
   ap_rank_outcome *outcome = &session->hosted->outcomes[executor->rank];
   outcome->control = *(const ap_control *)context;
   AP_TRY(ap_executor_step(executor, &outcome->control, err));
+  if (ap_session_was_interrupted(session)) {
+    session->last_finished[executor - session->ranks] = outcome->control.step;
+    return AP_OK;
+  }
   outcome->counted = executor->counted;
   for (int scalar = 0; scalar < AP_NUM_SCALARS; scalar++) {
     int64_t binding = session->hosted->scalar_bindings[scalar];
@@ -125,6 +129,8 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
       return ap_fail(err, AP_INVALID, "'%s' has not been fed", ap_tensor_binding(plan, i)->name);
   }
   double start = ap_seconds_now();
+  AP_TRY(ap_session_compare_feeds(session, err));
+  ap_interruption_reset(&session->interruption);
   AP_TRY(ap_plans_prepare(session, err));
   AP_TRY(ap_session_capture(session, err));
   ap_control control = {.step = ap_session_steps_done(session) + 1,
@@ -132,7 +138,9 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
                         .learning_rate = learning_rate};
   AP_TRY(ap_session_each_rank(session, step_rank, &control, err));
   session->hosted->has_run = true;
-  session->has_results = session->hosted;
+  session->has_results = ap_session_was_interrupted(session) ? NULL : session->hosted;
+  if (!session->has_results)
+    return AP_OK;
   AP_TRY(check_rates_agree(session, err));
   for (int64_t rank = 0; rank < plan->world_size; rank++)
     if (session->hosted->outcomes[rank].control.faulted)

@@ -14,7 +14,7 @@ foreach topic : [
   'optimizers', 'overlap', 'pipeline', 'pitfalls', 'property', 'refusals',
   'aliases', 'buffers', 'stored_plans',
   'benchmark', 'kernel_cache', 'limits', 'names', 'tensor_files',
-  'model_folders', 'slips',
+  'interruption', 'model_folders', 'slips',
 ]
   test(
     topic,

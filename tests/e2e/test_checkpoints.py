@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from checkpoints import INDEX, contents_of, index_of, shards_of, strays_in, tensors_of
 from graph import Graph
-from harness import ROOT, Autopar, assert_close, assert_same_bits, load
+from harness import ROOT, Autopar, assert_close, assert_same_bits, load, save
 from layouts import Layout, Mesh
 from models import network, tied_model
 
@@ -196,6 +196,16 @@ def test_version_1_resumes(autopar):
     flags = [DATA / "tiny.mlir", "--optimizer=adamw", "--lr=0.1"]
     resumed = autopar.run(*flags, "--steps=2", "--resume", DATA / "checkpoint-1")
     assert_close(resumed.tensors, autopar.run(*flags, "--steps=5", "--seed=5").tensors, 1e-5)
+
+
+def test_version_2_resumes(autopar):
+    """Two steps of AdamW at 0.1 from the seed 5, on two ranks, with a buffer and frozen weights."""
+    flags = [DATA / "tiny-with-buffer.mlir", "--optimizer=adamw"]
+    resume = ["--steps=2", "--resume", DATA / "checkpoint-2"]
+    whole = autopar.run(*flags, "--lr=0.1", "--steps=4", "--seed=5")
+    assert_close(autopar.run(*flags, *resume).tensors, whole.tensors, 1e-5)
+    other = save(autopar.folder / "in", {"x": np.ones((2, 3)), "scale": np.ones(3)})
+    assert "frozen 'scale'" in autopar.refuse("run", *flags, *resume, "--input", other)
 
 
 @pytest.fixture(scope="module")

@@ -131,15 +131,24 @@ def test_a_wrong_batch_costs_no_earlier_step(autopar, plan, launcher, wrong, wor
     assert_same_bits(resumed.tensors, whole.tensors)
 
 
-def test_an_input_that_is_rewritten_ends_the_run_with_a_save(autopar, plan):
-    """It grows, since a cut could come between the look at the file and the read."""
+def write_in_place(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(8))
+
+
+@pytest.mark.parametrize("change", [write_in_place, lambda path: os.truncate(path, 0)])
+def test_an_input_that_is_rewritten_ends_the_run_with_a_save(autopar, plan, change):
     given = save(autopar.folder / "in", batches(10**5))
     with started(autopar, plan, "--input", given, "--checkpoint=c", f"--steps={10**5}") as process:
         wait_for_a_step(process)
-        os.truncate(given, given.stat().st_size + 1)
+        change(given)
         status, message = finish(process)
+    step = index_of(autopar.folder / "c")["step"]
     assert status == 1 and "in: the file was rewritten" in message
-    assert f"saved after step {index_of(autopar.folder / 'c')['step']};" in message
+    assert f"saved after step {step};" in message
+    autopar.run(plan, f"--steps={step}", "--checkpoint=whole", inputs=batches(10**5))
+    assert_same_bits(tensors_of(autopar.folder / "c"), tensors_of(autopar.folder / "whole"))
 
 
 def test_a_run_that_diverges_keeps_the_last_good_checkpoint(autopar, plan):
@@ -159,7 +168,7 @@ def test_periodic_saves_count_from_the_first_step_of_all(autopar, plan):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_finishes_the_step_and_saves(autopar, plan, number):
+def test_a_signal_saves_the_last_finished_step(autopar, plan, number):
     autopar.write("old", "out")
     flags = ["--checkpoint=c", "--output=out", "--report=report", FOREVER]
     with started(autopar, plan, *flags) as process:

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import line
 import numpy as np
 import pytest
 from background import mpirun, needs_mpirun, two_machines
@@ -160,13 +161,45 @@ def test_an_embedder_opens_sessions_in_turn(autopar, owner):
         env=os.environ | {"AUTOPAR_CC": autopar.compiler},
         timeout=PATIENCE_SECONDS,
     )
-    ranks = [json.loads(line) for line in output.splitlines()]
+    ranks = [json.loads(text) for text in output.splitlines()]
     assert sorted(found["rank"] for found in ranks) == [0, 1]
     for found in ranks:
         assert found["processes"] == found["threads"]
         assert found["processes"][0] != found["processes"][1]
         assert "rank 1 has the seed 1" in found["refusal"]
         assert owner == "theirs" or "MPI has ended" in found["after the end"]
+
+
+def test_weights_are_rank_0s_and_a_batch_that_differs_is_refused(autopar):
+    program = autopar.write(line.PROGRAM)
+    autopar.succeed("compile", program, "--mesh=dp=2", "--optimizer=sgd", "-o", "plan")
+    script = [sys.executable, "-B", Path(__file__).parent / "feeder.py"]
+    output = subprocess.check_output(
+        [*mpirun(2), *script, BINARY.parents[1] / "lib/libautopar-runtime.so", "plan"],
+        cwd=autopar.folder,
+        env=os.environ | {"AUTOPAR_CC": autopar.compiler},
+        timeout=PATIENCE_SECONDS,
+    )
+    first, second = map(json.loads, output.splitlines())
+    assert first == second
+    assert "step 1: 'x' differs between rank 1 and rank 0" in first["refusal"]
+    assert first["loss"] == pytest.approx((3 * 1 * 3 * 2) ** 2)
+    assert "other values of the frozen 'base.weight'" in first["load"]
+
+
+@pytest.mark.parametrize(("name", "step"), [("head.weight", 1), ("x", 3)])
+def test_input_files_that_differ_are_refused(autopar, name, step):
+    """They differ in one element, which for `x` is not in rank 1's block."""
+    tensors = line.TENSORS | {"x": np.stack([line.BATCH["x"]] * 4)}
+    changed = tensors[name].copy()
+    changed[2, 0] += 1
+    save(autopar.folder / "in0", tensors)
+    save(autopar.folder / "in1", tensors | {name: changed})
+    autopar.launcher = [*mpirun(2), "sh", "-c", 'exec "$@" --input=in$OMPI_COMM_WORLD_RANK', "sh"]
+    flags = ["--mesh=dp=2", "--optimizer=sgd", "--steps=4", "--checkpoint=c"]
+    message = autopar.refuse("run", autopar.write(line.PROGRAM), *flags)
+    assert message.count(f"step {step}: '{name}' differs between rank 1 and rank 0") == 1
+    assert ("saved after step 2" in message) == (step == 3)
 
 
 def test_the_command_needs_no_mpi_to_start():

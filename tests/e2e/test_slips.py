@@ -44,6 +44,7 @@ def files_in(folder):
         (f"{TRAIN} --resume=c --output=out", "give --input"),
         (f"{RUN} --resume=c", "give --input"),
         (f"{RUN} --input=c", "which --resume reads"),
+        (f"{TRAIN} --input=rebased --resume=c --checkpoint=c", "frozen 'base.weight'"),
         (f"{GO_ON} --report=c/{INDEX}", "a file of a checkpoint"),
         (f"{GO_ON} --trace=link", "a file of a checkpoint"),
         (f"{RUN} --output=SHARD", "a file of a checkpoint"),
@@ -130,3 +131,23 @@ def test_a_rate_that_is_given_wins_over_the_checkpoint(autopar):
     assert [rate("--lr=0.2"), rate("--resume=c"), rate("--resume=c", "--lr=0.3")] == [0.2, 0.2, 0.3]
     autopar.succeed("compile", "program.mlir", "--optimizer=sgd", "--lr=0.4", "-o", "a.plan")
     assert rate("--resume=c") == 0.4
+
+
+def test_seeded_frozen_weights_are_known_too(autopar):
+    autopar.run(autopar.write(PROGRAM), "--optimizer=sgd", "--checkpoint=c")
+    save(autopar.folder / "all", TENSORS)
+    assert "frozen 'base.weight'" in autopar.refuse(*GO_ON.split())
+
+
+def test_another_batch_and_strategy_may_follow(autopar, trained):
+    flags = ["--optimizer=sgd", "--resume", trained.folder / "c", "--mesh=x=2"]
+    other = BASE | {"x": BATCH["x"] + 1}
+    run = autopar.run(autopar.write(PROGRAM), *flags, "--shard=base*=_,x", inputs=other)
+    weights = BASE["base.weight"] @ load(trained.folder / "out")["head.weight"]
+    assert run.losses == pytest.approx([np.mean((other["x"] @ weights) ** 2)])
+
+
+def test_skipped_steps_are_told_and_a_run_of_nothing_else_fails(trained):
+    flags = f"{TRAIN} --input=huge --amp=bf16".split()
+    assert "skipped the update in 2 of 2 steps" in trained.succeed(*flags, "--steps=2")[1]
+    assert "nothing was trained" in trained.refuse(*flags, "--steps=10")

@@ -148,6 +148,30 @@ void inputs_close(inputs *in) {
   *in = (inputs){0};
 }
 
+ap_status inputs_compare_files(inputs *in, ap_session *session, ap_error *err) {
+  uint64_t identity = 0;
+  for (int64_t i = 0; i < in->files.files.count; i++) {
+    uint64_t own = ap_tensor_file_identity(in->files.files.items[i]);
+    identity += own ? own : (uint64_t)session->first_rank;
+  }
+  int64_t dissenter;
+  AP_TRY(ap_session_find_dissent(session, identity, err, &dissenter));
+  in->are_common = dissenter == 0;
+  return AP_OK;
+}
+
+/* A program does not mark its frozen weights. They are the float tensors that are no batch, where
+ * it marks its batch at all. Scalars and the optimizer's table are settings. */
+static bool is_frozen(const inputs *in, const ap_plan *plan, const ap_tensor_info *info) {
+  if (!in->marks_frozen || info->role != AP_BINDING_INPUT || info->is_batch || info->rank == 0 ||
+      !ap_dtype_is_float(info->dtype) || strcmp(info->name, "optimizer.groups") == 0)
+    return false;
+  for (int64_t i = 0; i < plan->num_bindings; i++)
+    if (plan->bindings[i].is_batch)
+      return true;
+  return strstr(info->name, "weight") || strstr(info->name, "bias");
+}
+
 static bool has_wrong_id(const ap_stored_tensor *stored, int64_t bound, int64_t first,
                          int64_t end) {
   int64_t values[1024];
@@ -209,19 +233,33 @@ ap_status inputs_feed(const inputs *in, ap_session *session, int64_t tensor, int
                       input_flaw *flaw, ap_error *err, bool *out_fed) {
   ap_tensor_info info;
   *out_fed = ap_plan_tensor(session->plan, tensor, &info) && is_fed(in, &info) &&
-             (step == 0 || (info.is_batch && batches_of(in, &info)));
+             (step == 0 ? info.role != AP_BINDING_INPUT || !ap_session_is_fed(session, tensor)
+                        : info.is_batch && batches_of(in, &info));
   if (!*out_fed)
     return AP_OK;
   const ap_stored_tensor *stored = stored_of(in, &info);
+  bool frozen = is_frozen(in, session->plan, &info);
   if (!stored)
-    return ap_session_feed_seeded(session, tensor, err);
+    return ap_session_feed_from_seed(session, tensor, frozen, err);
   int64_t number = has_batches(&info, stored) ? in->first_batch + step : 0;
   stored_batch batch = {stored, info.dtype, number * (info.bytes / ap_dtype_bytes(info.dtype)),
                         flaw};
   AP_TRY(ap_session_feed_runs(session, tensor,
-                              &(ap_element_source){.read = read_run, .context = &batch}, err));
+                              &(ap_element_source){read_run, &batch, in->are_common, frozen}, err));
   /* That explains any other flaw. */
   if (ap_tensor_file_check_unchanged(stored->file, &flaw->error) != AP_OK)
     flaw->status = AP_IO;
   return AP_OK;
+}
+
+ap_status inputs_feed_frozen(const inputs *in, ap_session *session, ap_error *err) {
+  input_flaw flaw = {0};
+  ap_tensor_info info;
+  for (int64_t i = 0; flaw.status == AP_OK && ap_plan_tensor(session->plan, i, &info); i++) {
+    bool fed;
+    if (stored_of(in, &info) && is_frozen(in, session->plan, &info))
+      AP_TRY(inputs_feed(in, session, i, 0, &flaw, err, &fed));
+  }
+  *err = flaw.error;
+  return flaw.status;
 }

@@ -12,6 +12,8 @@ typedef struct inputs {
   ap_map stored;       /* by the name of an argument that they give: its ap_stored_tensor */
   int64_t first_batch; /* of the files, for the run's first step */
   bool is_resumed;
+  bool are_common;   /* all processes have opened the same files */
+  bool marks_frozen; /* for a checkpoint */
   ap_arena arena;
   ap_map resumed_buffers;    /* by name */
   ap_checkpoint *checkpoint; /* kept for the runs of --check; otherwise NULL */
@@ -22,6 +24,9 @@ typedef struct inputs {
 AP_NODISCARD ap_status inputs_open(const command *c, const ap_plan *plan, ap_error *err,
                                    inputs *in);
 void inputs_close(inputs *in);
+
+/* Finds whether the processes must compare what they read. */
+AP_NODISCARD ap_status inputs_compare_files(inputs *in, ap_session *session, ap_error *err);
 
 /* Makes `first_batch` the run's first, if enough follow it. */
 AP_NODISCARD ap_status inputs_seek(inputs *in, const command *c, const ap_plan *plan,
@@ -45,5 +50,8 @@ typedef struct input_flaw {
  * value is wrong if `flaw` is then set. */
 AP_NODISCARD ap_status inputs_feed(const inputs *in, ap_session *session, int64_t tensor,
                                    int64_t step, input_flaw *flaw, ap_error *err, bool *out_fed);
+
+/* Feeds the frozen weights of the files, so that a load can hold them to its checkpoint. */
+AP_NODISCARD ap_status inputs_feed_frozen(const inputs *in, ap_session *session, ap_error *err);
 
 #endif

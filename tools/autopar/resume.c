@@ -181,7 +181,8 @@ static ap_status check_replaced(const command *c, const ap_plan *plan, ap_error 
 
 ap_status resume_prepare(const command *c, const ap_plan *plan, ap_error *err, inputs *out_inputs) {
   ap_arena arena = {0};
-  *out_inputs = (inputs){.is_resumed = c->resume != NULL};
+  *out_inputs =
+      (inputs){.is_resumed = c->resume != NULL, .marks_frozen = c->resume || c->checkpoint};
   ap_status status = c->resume ? check_resumed(c, plan, &arena, out_inputs, err) : AP_OK;
   if (status == AP_OK && c->checkpoint)
     status = check_replaced(c, plan, err);
@@ -246,6 +247,7 @@ static ap_status find_next_batch(const command *c, const ap_plan *plan, ap_sessi
 
 static ap_status load(const command *c, ap_session *session, inputs *in, ap_error *err) {
   bool is_needed_again = c->check && !c->is_follower;
+  AP_TRY(inputs_feed_frozen(in, session, err));
   AP_TRY(ap_checkpoint_load(session, c->resume, is_needed_again, err, &in->checkpoint));
   int64_t seed = ap_checkpoint_index_of(in->checkpoint)->seed;
   if (c->seed != 0 && c->seed != seed && !c->is_follower)

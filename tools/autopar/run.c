@@ -85,6 +85,7 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
 
   r->trial = (trial){.plan = plan, .shows_progress = plan->trains && !c->is_follower};
   AP_TRY(trial_open(&r->trial, c, err));
+  AP_TRY(inputs_compare_files(&r->inputs, r->trial.session, err));
   AP_TRY(resume_start(c, plan, r->trial.session, &r->inputs, err));
   AP_TRY(trial_take_steps(&r->trial, c, &r->inputs, err));
   /* After the last step only the files are left, unless the check runs all the steps again. */

@@ -15,6 +15,7 @@ enum { ECHO_MILLISECONDS = 50 };
 
 static struct sigaction earlier[AP_COUNT(deferred)];
 static atomic_int received;
+static atomic_bool is_urgent;
 static atomic_llong first_interrupt; /* in milliseconds; 0 until there is one */
 
 static bool is_second_interrupt(void) {
@@ -38,12 +39,21 @@ static void note_signal(int number, siginfo_t *info, void *context) {
   int none = 0;
   if (!atomic_compare_exchange_strong(&received, &none, number))
     return;
-  static const char line[] = "\nstopping after this step; a second Ctrl-C stops at once\n";
+  is_urgent = true;
+  static const char line[] = "\nstopping; a second Ctrl-C stops at once\n";
   if (number == SIGINT && isatty(STDERR_FILENO))
     (void)!write(STDERR_FILENO, line, sizeof line - 1);
 }
 
-void signals_defer(bool has_checkpoint) {
+static void note_warning(int number) {
+  (void)number;
+  is_urgent = true;
+}
+
+void signals_defer(bool has_checkpoint, bool is_launched) {
+  if (has_checkpoint && is_launched)
+    sigaction(SIGCONT, &(struct sigaction){.sa_handler = note_warning, .sa_flags = SA_RESTART},
+              NULL);
   /* A Ctrl-C also ends a `tee` that reads our lines, and that must not cost the checkpoint. */
   if (has_checkpoint)
     signal(SIGPIPE, SIG_IGN);
@@ -62,13 +72,15 @@ void signals_restore(void) {
 }
 
 bool signals_warn_if_too_slow(double seconds) {
-  if (seconds < 0.5 || !getenv("OMPI_COMM_WORLD_RANK") ||
+  if (seconds < 1.5 || !getenv("OMPI_COMM_WORLD_RANK") ||
       getenv("OMPI_MCA_odls_base_sigkill_timeout"))
     return false;
-  fputs("note: after a Ctrl-C, mpirun allows 1 s for a step and a save; to stop this run, send "
+  fputs("note: after a Ctrl-C, mpirun allows 2 s, and this run may need more; to stop it, send "
         "mpirun SIGUSR1\n",
         stderr);
   return true;
 }
 
 int signals_received(void) { return received; }
+
+atomic_bool *signals_urgency(void) { return &is_urgent; }

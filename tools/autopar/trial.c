@@ -64,23 +64,27 @@ static bool needs_save(const trial *t, const command *c) {
 static ap_status save(trial *t, const command *c, ap_error *err) {
   if (!needs_save(t, c))
     return AP_OK;
+  double start = ap_seconds_now();
   AP_TRY(resume_save(c, t->session, err));
+  t->save_seconds = ap_seconds_now() - start;
   t->steps_saved = t->steps_taken;
   return AP_OK;
 }
 
 /* What a process has to say before a step. The largest counts. */
-enum { ALL_IS_WELL, BATCH_LOOKS_WRONG, INPUT_IS_FLAWED, SIGNALS_START };
+enum { ALL_IS_WELL, SAVE_IS_URGENT, BATCH_LOOKS_WRONG, INPUT_IS_FLAWED, SIGNALS_START };
 
 /* After one false alarm about a batch there would be one at every step. */
 static int64_t look_ahead(const trial *t, const command *c, const inputs *in) {
+  bool is_urgent = !t->is_reference && atomic_exchange(signals_urgency(), false);
   if (signals_received() && !t->is_reference)
     return SIGNALS_START + signals_received();
   if (t->flaw.status != AP_OK)
     return INPUT_IS_FLAWED;
   return needs_save(t, c) && !t->doubted_step && inputs_look_wrong(in, t->session, t->steps_taken)
              ? BATCH_LOOKS_WRONG
-             : ALL_IS_WELL;
+         : is_urgent ? SAVE_IS_URGENT
+                     : ALL_IS_WELL;
 }
 
 static ap_status report_flaw(ap_session *session, ap_executor *executor, void *context,
@@ -101,9 +105,18 @@ static ap_status prepare_step(trial *t, const command *c, const inputs *in, ap_e
   if (news == ALL_IS_WELL)
     return AP_OK;
   AP_TRY(save(t, c, err));
-  t->doubted_step = t->signal ? 0 : t->steps_saved;
+  if (news == BATCH_LOOKS_WRONG || news == INPUT_IS_FLAWED)
+    t->doubted_step = t->steps_saved;
   return news == INPUT_IS_FLAWED ? ap_session_attempt(t->session, report_flaw, &t->flaw, err)
                                  : AP_OK;
+}
+
+/* A step that was refused has changed nothing. The refusal is what the user must hear of. */
+static ap_status save_what_is_left(trial *t, const command *c, ap_status refusal) {
+  ap_error ignored;
+  if (!t->session->failed && save(t, c, &ignored) == AP_OK)
+    t->doubted_step = t->steps_saved;
+  return refusal;
 }
 
 static ap_status check_finite(const trial *t, ap_error *err) {
@@ -122,8 +135,23 @@ static ap_status conclude_step(trial *t, const command *c, double loss, ap_error
   return status == AP_OK && is_due ? save(t, c, err) : status;
 }
 
+/* One bad batch may cost a short run all its steps. */
+static ap_status report_skips(const trial *t, const command *c, ap_error *err) {
+  enum { FEWEST_TO_FAIL = 10 };
+  if (t->steps_skipped == c->steps && c->steps >= FEWEST_TO_FAIL)
+    return ap_fail(err, AP_INVALID,
+                   "every step was skipped, since a gradient was not finite; nothing was trained");
+  if (t->steps_skipped > 0 && !c->is_follower)
+    fprintf(stderr,
+            "note: skipped the update in %" PRId64 " of %" PRId64
+            " steps, since a gradient was not finite\n",
+            t->steps_skipped, t->steps_taken);
+  return AP_OK;
+}
+
 /* A save looks at the weights itself. */
 static ap_status conclude_run(trial *t, const command *c, ap_error *err) {
+  AP_TRY(report_skips(t, c, err));
   if (t->signal)
     return AP_OK;
   AP_TRY(c->checkpoint ? save(t, c, err) : check_finite(t, err));
@@ -150,8 +178,15 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
     AP_TRY(ap_session_start_trace(t->session, err));
   int64_t done = ap_session_steps_done(t->session);
   double loss, factor = lr_schedule_factor(&c->lr_schedule, done, shown->last);
-  AP_TRY(ap_session_step(t->session, factor * ap_plan_learning_rate(t->plan), err, &loss));
+  ap_status status =
+      ap_session_step(t->session, factor * ap_plan_learning_rate(t->plan), err, &loss);
+  if (status != AP_OK)
+    return save_what_is_left(t, c, status);
+  if (ap_session_was_interrupted(t->session))
+    return AP_OK;
   t->steps_taken++;
+  t->steps_skipped += ap_session_skipped(t->session);
+  double seconds_to_stop = t->can_interrupt ? 0 : ap_seconds_now() - shown->step_start;
   if (ap_session_warning(t->session, t->warnings_shown))
     progress_clear(shown);
   show_new_warnings(t, c);
@@ -161,7 +196,7 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
     return AP_OK;
   AP_TRY(conclude_step(t, c, loss, err));
   if (c->checkpoint && t->shows_progress && !t->has_warned && t->steps_taken < c->steps)
-    t->has_warned = signals_warn_if_too_slow(ap_seconds_now() - shown->step_start);
+    t->has_warned = signals_warn_if_too_slow(seconds_to_stop + t->save_seconds);
   return AP_OK;
 }
 
@@ -176,7 +211,9 @@ ap_status trial_open(trial *t, const command *c, ap_error *err) {
 ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_error *err) {
   AP_TRY(feed_step(t, in, err));
   if (!t->is_reference)
-    signals_defer(c->checkpoint != NULL);
+    signals_defer(c->checkpoint != NULL, t->session->launcher != NULL);
+  if (!t->is_reference && c->checkpoint)
+    AP_TRY(ap_session_allow_interruption(t->session, signals_urgency(), err, &t->can_interrupt));
   int64_t before = ap_session_steps_done(t->session);
   progress shown =
       progress_start(command_log(c), before, before + ap_min(c->steps, INT64_MAX - before));

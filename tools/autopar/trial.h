@@ -13,7 +13,9 @@ typedef struct trial {
   ap_session *waiting; /* of a reference: the run whose other processes wait for it */
   ap_session *session; /* set by trial_open(); the caller closes it, even on failure */
   bool has_warned;     /* that it is too slow to stop for its launcher */
-  int64_t steps_taken, steps_saved;
+  int64_t steps_taken, steps_saved, steps_skipped;
+  bool can_interrupt;  /* a step in flight */
+  double save_seconds; /* of the last save */
   input_flaw flaw;
   int64_t doubted_step;   /* counted from 0: the last that got a save for its batch's sake, or 0 */
   int64_t signal;         /* one that asked some process to stop, or 0 */
@@ -24,8 +26,7 @@ typedef struct trial {
 enum { TRIAL_GOES_ON = -1, TRIAL_HAS_PASSED = -2, TRIAL_HAS_FAILED = -3 };
 
 AP_NODISCARD ap_status trial_open(trial *t, const command *c, ap_error *err);
-/* Unless it is a reference, it saves as the command says, and takes no further step once a signal
- * has come. */
+/* Unless it is a reference, it saves as the command says, and stops once a signal has come. */
 AP_NODISCARD ap_status trial_take_steps(trial *t, const command *c, const inputs *in,
                                         ap_error *err);
 /* Both, from the inputs' checkpoint if they have one. */
