@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -83,7 +84,8 @@ static bool is_leftover(const char *name, const ap_checkpoint_index *index) {
 
 bool ap_is_checkpoint_file(const char *path) {
   const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-  return strcmp(name, AP_INDEX_NAME) == 0 || is_leftover(name, &(ap_checkpoint_index){0});
+  return strcmp(name, AP_INDEX_NAME) == 0 || fnmatch("autopar-idle-*.safetensors", name, 0) == 0 ||
+         is_leftover(name, &(ap_checkpoint_index){0});
 }
 
 void ap_folder_sweep(const char *folder) {

@@ -6,7 +6,15 @@ import time
 from pathlib import Path
 
 import pytest
-from background import descendants_of, finish, mpirun, needs_mpirun, process_of_rank, started, wait_for_a_step
+from background import (
+    descendants_of,
+    finish,
+    mpirun,
+    needs_mpirun,
+    process_of_rank,
+    started,
+    wait_for_a_step,
+)
 from checkpoints import INDEX, index_of, tensors_of
 from harness import PATIENCE_SECONDS, ROOT, assert_same_bits
 from models import tied_model
@@ -109,8 +117,9 @@ def test_the_signal_that_precedes_a_launchers_sigterm_saves_and_goes_on(autopar)
         wait_for_a_step(process)
         step = 0
         for turn in range(20):
+            pid = process_of_rank(process, turn % 2)
 
-            def has_saved(step=step, pid=process_of_rank(process, turn % 2)):
+            def has_saved(step=step, pid=pid):
                 os.kill(pid, signal.SIGCONT)
                 index = autopar.folder / "c" / INDEX
                 return index.exists() and index_of(index.parent)["step"] > step

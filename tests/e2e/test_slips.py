@@ -49,6 +49,7 @@ def files_in(folder):
         (f"{GO_ON} --trace=link", "a file of a checkpoint"),
         (f"{RUN} --output=SHARD", "a file of a checkpoint"),
         (f"{TRAIN} --checkpoint=d --output=d/{INDEX}", "a file of a checkpoint"),
+        (f"{RUN} --output=c/autopar-idle-0.safetensors", "a file of a checkpoint"),
         ("compile program.mlir -o SHARD", "a file of a checkpoint"),
         (f"explain program.mlir --html=backup/{INDEX}", "a file of a checkpoint"),
         (f"{RUN} --output=new --report=./c/../new", "name one file"),
