@@ -41,6 +41,9 @@ typedef struct ap_tensor_info {
  * several stages hold is listed once. */
 bool ap_plan_tensor(const ap_plan *plan, int64_t index, ap_tensor_info *out_info);
 
+/* Whether every rank holds all of the tensor. */
+bool ap_plan_is_replicated(const ap_plan *plan, int64_t tensor);
+
 /* The learning rate that the plan was compiled with. */
 double ap_plan_learning_rate(const ap_plan *plan);
 

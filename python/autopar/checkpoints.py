@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from . import idle_states, native
-from .compiling import Recipe, Step, tensors_of
+from .compiling import HYPERPARAMETERS, Recipe, Step, tensors_of
 from .errors import Error
 from .optimizers import Optimizer
 from .peers import together
@@ -22,7 +22,6 @@ from .ranks import Fit, Ranks
 Folder: TypeAlias = str | os.PathLike[str]
 INDEX = "autopar-index.json"
 NOTE, NOTE_VERSION = "python.state", 2
-COMMAND_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay")
 
 
 class Scheduler(Protocol):
@@ -77,23 +76,22 @@ def _frozen(model: nn.Module, step: Step) -> list[str]:
     return sorted(names)
 
 
-def _command_notes(optimizer: Optimizer | None) -> dict[str, str | None]:
+def _command_notes(recipe: Recipe) -> dict[str, str | None]:
     """`autopar run --resume` takes the optimizer's numbers from these, and asks for the data."""
-    groups = optimizer.torch.param_groups if optimizer else []
+    groups = recipe.optimizer.torch.param_groups if recipe.optimizer else []
     notes: dict[str, str | None] = {"run.input": "FILE"}
-    for key in COMMAND_SETTINGS:
+    for key in HYPERPARAMETERS:
         value = groups[0].get(key) if len(groups) == 1 else None
         numbers: Any = value if isinstance(value, tuple | list) else [value]
         text = None if value is None else ",".join(repr(float(x)) for x in numbers)
-        notes[f"run.{key.replace('_', '-')}"] = text
+        notes[f"run.{key.replace('_', '-')}"] = recipe.hyperparameters.get(key, text)
     return notes
 
 
-def _note_for(
-    model: nn.Module, step: Step, optimizer: Optimizer | None, scheduler: Scheduler | None
-) -> dict[str, Any]:
+def _note_for(recipe: Recipe, step: Step, scheduler: Scheduler | None) -> dict[str, Any]:
+    model, optimizer = recipe.model, recipe.optimizer
     tensors = tensors_of(model)
-    note: dict[str, Any] = {"version": NOTE_VERSION}
+    note: dict[str, Any] = {"version": NOTE_VERSION, "keywords": recipe.hyperparameters}
     note["frozen"] = {name: native.checksum(tensors[name]) for name in _frozen(model, step)}
     if optimizer:
         note["earlier_steps"] = {x: optimizer.counts.earlier.get(x, 0) for x in step.updated}
@@ -164,14 +162,17 @@ class Index:
     def _refusal(self, cause: str) -> Error:
         return Error(f"{self.folder}: {cause}")
 
-    def check(
-        self, model: nn.Module, step: Step, optimizer: Optimizer | None, scheduler: Scheduler | None
-    ) -> None:
+    def check(self, recipe: Recipe, step: Step, scheduler: Scheduler | None) -> None:
+        optimizer = recipe.optimizer
         if self.note.get("version", NOTE_VERSION) not in range(1, NOTE_VERSION + 1):
             raise self._refusal("it was written by a newer version of the package")
-        self._check_frozen(model, step)
+        self._check_frozen(recipe.model, step)
         if optimizer and optimizer.kind == self.optimizer:
             self._check_groups(optimizer)
+        elif recipe.optimizer_kind == self.optimizer:
+            for key, text in self.note.get("keywords", {}).items():
+                if key not in recipe.hyperparameters:
+                    raise self._refusal(f"its run had {key}={text}; give that keyword a value")
         saved = self.note.get("scheduler_type")
         if scheduler is not None and saved != type(scheduler).__name__:
             had = f"a {saved}" if saved else "no scheduler="
@@ -226,10 +227,10 @@ class Checkpoints:
         session, old, idle_file = ranks.session, Index.read(folder), None
         try:
             with together(session, "save") as ballot:
-                note = _note_for(self._recipe.model, ranks.step, optimizer, scheduler)
+                note = _note_for(self._recipe, ranks.step, scheduler)
                 if optimizer and session.first_rank == 0 and (idle := optimizer.idle_states()):
                     idle_file = note["idle_states"] = idle_states.write(folder, idle)
-                for name, text in ({NOTE: json.dumps(note)} | _command_notes(optimizer)).items():
+                for name, text in ({NOTE: json.dumps(note)} | _command_notes(self._recipe)).items():
                     session.set_note(name, text)
                 ballot.flags = not (overwrite or (old and old.checksum in self._own))
             session.save(folder, overwrite=not ballot.flags)
@@ -242,7 +243,7 @@ class Checkpoints:
             self._own.add(new.checksum)
 
     def load(self, ranks: Ranks, folder: Folder, scheduler: Scheduler | None) -> None:
-        model, optimizer = self._recipe.model, self._recipe.optimizer
+        optimizer = self._recipe.optimizer
         with together(ranks.session, "load") as ballot:
             index = Index.read(folder)
             name = index.idle_file if index and optimizer else None
@@ -256,7 +257,7 @@ class Checkpoints:
             if any(x.slot.is_state for name, x in ranks.step.held.items() if name in index.frozen):
                 ranks.mirror.gather(only_model=True)
             aliased = ranks.follow(
-                "load", Fit.LOAD, lambda: index.check(model, ranks.step, optimizer, scheduler)
+                "load", Fit.LOAD, lambda: index.check(self._recipe, ranks.step, scheduler)
             )
             with ranks.mirror.changing(aliased, is_load=True):
                 ranks.session.load(folder)

@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -105,6 +105,12 @@ class Recipe:
         return dict(self._settings).get(name)
 
     @property
+    def hyperparameters(self) -> dict[str, str]:
+        """Those that came as keywords, for an optimizer that is only named."""
+        given = {key: self.setting(key.replace("_", "-")) for key in HYPERPARAMETERS}
+        return {key: text for key, text in given.items() if text is not None}
+
+    @property
     def optimizer_kind(self) -> str:
         return self.optimizer.kind if self.optimizer else self.setting("optimizer") or "none"
 
@@ -167,15 +173,23 @@ class Step:
         sources = program.of_kind(Kind.PARAMETER, Kind.BUFFER)
         self.held = {source.name: self._held(source, updates) for source in sources}
         self.snapshot = Snapshot(model, reads)
-        self._outside = {f"the tensor {path}": x for path, x in self.snapshot.constants.items()}
+        own = set(map(id, tensors_of(model).values()))
+        self._outside = {
+            f"the tensor {self.snapshot.path_of(x) or index}": x
+            for index, x in enumerate(program.folded)
+            if id(x) not in own and x.layout is torch.strided and not x.is_meta
+        }
         self.folded = {key: native.checksum(x) for key, x in self._folded(model).items()}
 
     def _trace(self, recipe: Recipe) -> tuple[Program, set[str]]:
         model, buffers = recipe.model, dict(recipe.model.named_buffers(remove_duplicate=False))
         watching.release_all(tensors_of(model).values())
-        with TRACING, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-            rules = as_under_autocast() if recipe.setting("amp") else nullcontext()
-            with recording_reads() as reads, rules:
+        with TRACING, torch.inference_mode(False), ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            if recipe.setting("amp"):
+                stack.enter_context(as_under_autocast())
+            with recording_reads() as reads:
                 program = import_model(model, recipe.example, self.kept & buffers.keys())
         for source in program.of_kind(Kind.PARAMETER, Kind.BUFFER):
             source.is_trained = source.name in self.trained

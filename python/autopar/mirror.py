@@ -35,6 +35,10 @@ class Slot:
         """Whether a load changes it."""
         return self.changes or self.role not in (None, native.INPUT)
 
+    def needs_others(self, session: native.Session) -> bool:
+        role = self.role if self.is_state else None
+        return role is not None and any(session.needs_others(role, x) for x, _ in self.parts)
+
     def feed(self, session: native.Session, whole: Tensor) -> None:
         if self.role is None:
             return
@@ -247,22 +251,26 @@ class Mirror:
         session = self._ranks.session
         with watching.plain():
             for tensor, watcher in map(self._entries.__getitem__, keys):
-                if watcher.is_behind or (watcher.slot.is_state and session.processes > 1):
-                    values = watcher.slot.fetch(session, tensor.device)
+                is_shared = watcher.slot.needs_others(session)
+                if is_shared or watcher.is_behind:
+                    values = watcher.slot.fetch(session, tensor.device, alone=not is_shared)
                     if watcher.is_behind:
                         watcher.take(tensor, values)
 
-    @property
-    def is_gathered(self) -> bool:
-        return set(self._gathered.values()) == {self._ranks.version}
+    def _ungathered(self, only_model: bool) -> list[str]:
+        kinds = [x for x in (True, False) if self._gathered[x] != self._ranks.version]
+        kinds = [x for x in kinds if x or not only_model]
+        return sorted(key for key in self._entries if self[key].slot.is_models in kinds)
+
+    def needs_others(self, only_model: bool = False) -> bool:
+        """Whether all processes must take part in a gather."""
+        slots = (self[key].slot for key in self._ungathered(only_model))
+        return any(slot.needs_others(self._ranks.session) for slot in slots)
 
     def gather(self, only_model: bool = False) -> None:
         """Afterwards no process needs another to read these tensors."""
-        for is_models in (True,) if only_model else (True, False):
-            if self._gathered[is_models] != self._ranks.version:
-                slots = {key: self[key].slot for key in sorted(self._entries)}
-                self._fetch(key for key, slot in slots.items() if slot.is_models == is_models)
-                self._gathered[is_models] = self._ranks.version
+        self._fetch(self._ungathered(only_model))
+        self._gathered |= dict.fromkeys({True, only_model}, self._ranks.version)
 
     def feed(self, keys: list[str]) -> list[str]:
         """Gives the ranks, and the other processes' tensors, rank 0's values. Returns the keys of
@@ -288,11 +296,11 @@ class Mirror:
     def changing(self, aliased: list[str], is_load: bool = False) -> Iterator[None]:
         """Around a step or a load, once nothing is edited. A refusal changes nothing."""
         ranks = self._ranks
-        for key in ranks.loose - set(aliased):
-            tensor, watcher = self._entries[key]
-            if watcher.slot.role == native.PARAM:
+        for tensor, watcher in map(self._entries.__getitem__, ranks.loose):
+            if watcher.slot.role == native.PARAM and watcher.slot.changes:
                 tensor.grad = None  # as zero_grad() would
-            watching.watch(tensor, watcher)
+        for key in ranks.loose - set(aliased):
+            watching.watch(*self._entries[key])
             ranks.loose.remove(key)
         before = ranks.version, ranks.loaded
         ranks.version += 1

@@ -58,6 +58,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ap_compile": [c_int, c_char_p, c_size_t, c_char_p, c_void_p, _ERR, _OUT],
     "ap_plan_destroy": [None, c_void_p],
     "ap_plan_tensor": [c_bool, c_void_p, c_int64, POINTER(_TensorInfo)],
+    "ap_plan_is_replicated": [c_bool, c_void_p, c_int64],
     "ap_plan_learning_rate": [c_double, c_void_p],
     "ap_plan_warning": [c_char_p, c_void_p, c_int64],
     "ap_plan_explain": [c_int, c_void_p, c_char_p, c_int64, _ERR, _OUT],
@@ -261,6 +262,11 @@ class Session:
             texts.append(text.decode(errors="replace"))
             self._warnings_taken += 1
         return texts
+
+    def needs_others(self, role: int, name: str) -> bool:
+        """Whether some process cannot fetch it alone."""
+        index = self._plan.tensors[role, name][0]
+        return self.processes > 1 and not _call("ap_plan_is_replicated", self._plan.handle, index)
 
     def stays_on(self, device: torch.device | str) -> bool:
         """Under a launcher a fetch passes through the host, so that every process gets it."""

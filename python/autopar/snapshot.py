@@ -109,7 +109,6 @@ class _Walk:
         self.collections: list[Any] = []
         self.probes: list[Callable[[], object]] = []
         self.arrays: list[Any] = []
-        self.constants: dict[str, Tensor] = {}  # all tensors but parameters and buffers
         self.parameters = list(model.parameters())
         self._reads = reads
         self._registered: dict[int, str] = {}
@@ -152,10 +151,11 @@ class _Walk:
             return name, x.shape, x.dtype, x.requires_grad, has_hooks
         if x.grad_fn:  # as the weight that a hook computes before each call
             return Tensor
-        if id(x) not in self._seen and x.layout is torch.strided and not x.is_meta:
-            self.constants[path] = x
-        self._seen[id(x)] = path, x
+        self._seen.setdefault(id(x), (path, x))
         return id(x)
+
+    def path_of(self, x: object) -> str | None:
+        return self._seen.get(id(x), (None,))[0]
 
     def _collection(self, path: str, x: Any) -> Any:
         self.collections.append(x)
@@ -254,7 +254,7 @@ class Snapshot:
         self._model, self._reads = model, reads
         self._first = self._walk = self._walk_again()
         self._remember()
-        self.constants = self._first.constants
+        self.path_of = self._first.path_of
 
     def _walk_again(self) -> _Walk:
         with watching.unwatched():

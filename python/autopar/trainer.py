@@ -24,6 +24,7 @@ from .ranks import Fit, Ranks
 
 # Aliases that last this long, and are this large, get a warning.
 ALIASED_STEPS, ALIASED_BYTES = 10, 1 << 20
+CLOSED = "the trainer is closed"
 
 
 class Trainer:
@@ -86,15 +87,17 @@ class Trainer:
             aliased = ranks.follow("step", Fit.STEP, lambda: self._feed(batch))
             session = ranks.session
             rate = optimizer.learning_rate if optimizer else ranks.step.plan.learning_rate
+            before = session.steps_done
             with ranks.mirror.changing(aliased):
-                loss = session.step(rate)
-                is_skipped = self._recipe.trains and session.skipped
-                if optimizer:
-                    optimizer.count_step(is_skipped)
-                    for new in () if is_skipped else optimizer.new_states():
-                        ranks.mirror.add(*new, is_behind=True)
+                try:
+                    loss = session.step(rate)
+                finally:  # Ctrl-C is raised only when the step has ended
+                    if optimizer and session.steps_done > before:
+                        optimizer.count_step(session.skipped)
+                        for new in () if session.skipped else optimizer.new_states():
+                            ranks.mirror.add(*new, is_behind=True)
             notes = session.new_warnings() + self._alias_notes(aliased)
-            if is_skipped:
+            if session.skipped:
                 notes.append(
                     f"step {session.steps_done} changed nothing, because its gradients are not "
                     f"finite; its loss is {loss:.6g}"
@@ -145,16 +148,23 @@ class Trainer:
         with together(self._ranks.session, call):
             return self._ranks
 
+    def _gather(self, call: str, only_model: bool = False) -> None:
+        mirror = self._ranks.mirror
+        if mirror.needs_others(only_model):
+            self._meet(call)
+        mirror.gather(only_model)
+
     def gather(self) -> None:
         """Brings all trained values into the model and the optimizer now, rather than on their use.
         Under a launcher, any process can then read them alone until the next step."""
         with self._turns:
-            self._meet("gather").mirror.gather()
+            self._gather("gather")
 
     def state_dict(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         """A copy of the model's `state_dict()`, which later steps leave alone."""
         with self._turns:
-            self._meet("state_dict").mirror.gather(only_model=True)
+            if self._why_closed != CLOSED:
+                self._gather("state_dict", only_model=True)
             state: dict[str, Tensor] = self._recipe.model.state_dict()
             copies: dict[Any, Tensor] = {}  # tied weights stay one tensor
             for name, x in state.items():
@@ -227,14 +237,14 @@ class Trainer:
             if (ranks := self._open_ranks) is None:
                 return
             try:
-                if gathers and not ranks.mirror.is_gathered:
-                    self._meet("close").mirror.gather()
+                if gathers:
+                    self._gather("close")
             except Error:
                 pass  # reading a tensor that could not be fetched raises instead
             ranks.mirror.release()
             ranks.session.close()
             self._last_step = ranks.step
-            self._open_ranks, self._why_closed = None, "the trainer is closed"
+            self._open_ranks, self._why_closed = None, CLOSED
 
     def __enter__(self) -> Self:
         return self

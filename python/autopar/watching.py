@@ -114,7 +114,8 @@ def _reduce(tensor: Tensor, protocol: int) -> Any:
 @functools.cache
 def _watched_class(kind: type) -> Any:
     members = {
-        "__torch_function__": classmethod(_torch_function),
+        # torch.compile would trace into the watcher.
+        "__torch_function__": classmethod(torch.compiler.disable(_torch_function)),
         "__deepcopy__": _deep_copy,
         "__copy__": _shallow_copy,
         "__reduce_ex__": _reduce,

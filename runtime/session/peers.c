@@ -30,6 +30,25 @@ ap_status ap_session_from_first(ap_session *session, void *data, int64_t bytes, 
   return ap_session_broadcast(session, data, bytes, err);
 }
 
+/* The binding in which the rank has all of the tensor, or -1. */
+static int64_t whole_copy(const ap_plan *plan, int64_t tensor, int64_t rank) {
+  for (int64_t copy = plan->first_copies[tensor]; copy >= 0; copy = plan->next_copies[copy]) {
+    const ap_type *type = &plan->types[plan->bindings[copy].type];
+    ap_box box;
+    if (!type->layout.pending && ap_type_block(type, rank, &box) &&
+        ap_box_elements(&box) == ap_type_elements(type))
+      return copy;
+  }
+  return -1;
+}
+
+bool ap_plan_is_replicated(const ap_plan *plan, int64_t tensor) {
+  bool is_whole = tensor >= 0 && tensor < plan->num_tensors;
+  for (int64_t rank = 0; is_whole && rank < plan->world_size; rank++)
+    is_whole = whole_copy(plan, tensor, rank) >= 0;
+  return is_whole;
+}
+
 typedef struct local_read {
   int64_t binding, bytes;
   void *data;
@@ -52,16 +71,11 @@ ap_status ap_session_fetch_local(ap_session *session, int64_t tensor, void *data
   AP_TRY(ap_session_check_fetchable(session, tensor, err));
   if (bytes == 0)
     return AP_OK;
-  const ap_plan *plan = session->plan;
-  for (int64_t copy = plan->first_copies[tensor]; copy >= 0; copy = plan->next_copies[copy]) {
-    const ap_type *type = &plan->types[plan->bindings[copy].type];
-    ap_box box;
-    if (!type->layout.pending && ap_type_block(type, session->first_rank, &box) &&
-        ap_box_elements(&box) == ap_type_elements(type))
-      return ap_session_each_rank(session, read_local, &(local_read){copy, bytes, data}, err);
-  }
-  return ap_fail(err, AP_UNAVAILABLE, "other processes hold parts of '%.200s'",
-                 ap_tensor_binding(plan, tensor)->name);
+  int64_t copy = whole_copy(session->plan, tensor, session->first_rank);
+  if (copy < 0)
+    return ap_fail(err, AP_UNAVAILABLE, "other processes hold parts of '%.200s'",
+                   ap_tensor_binding(session->plan, tensor)->name);
+  return ap_session_each_rank(session, read_local, &(local_read){copy, bytes, data}, err);
 }
 
 ap_status ap_session_set_steps_done(ap_session *session, int64_t steps, ap_error *err) {

@@ -69,6 +69,12 @@ def test_the_buffers_in_the_notes_of_version_1_load_and_move_into_the_shards(tmp
     assert_state(trainer.state_dict(), trained(0, 1, 2, 3, 4))
 
 
+def test_they_load_into_a_model_in_eval_mode_too():
+    trainer = trainer_of(Normed().eval())
+    trainer.load(STORED)
+    assert_state(trainer.state_dict(), trained(0, 1, 2))
+
+
 @pytest.mark.parametrize(
     ("peak", "cause"),
     [

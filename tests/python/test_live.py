@@ -71,6 +71,7 @@ def test_the_trained_values_outlive_the_trainer(closes):
     if closes:
         twins.trainer.close()
         assert {type(x) for x in twins.model.parameters()} == {nn.Parameter}
+        assert_same_state(twins.trainer.state_dict(), twins.twin.state_dict())
     del twins.trainer
     twins.assert_alike()
     (batch,) = regression_batches(1)
@@ -251,6 +252,28 @@ def test_after_a_failed_step_the_lost_weights_raise_until_they_are_loaded():
         model.state_dict()
     model.load_state_dict(start)
     assert_same_state(model.state_dict(), start, tolerance=0)
+
+
+def test_ctrl_c_in_a_step_leaves_the_objects_as_after_it(monkeypatch):
+    twins, step = Twins(), autopar.native.Session.step
+
+    def interrupted(*arguments):
+        step(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(autopar.native.Session, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt), twins.trainer:
+        twins.step()
+    twins.assert_alike()
+
+
+def test_compiled_and_scripted_uses_of_the_model_follow_it():
+    twins, x = Twins(), torch.randn(2, 6)
+    for wrap in (lambda net: torch.compile(net, backend="eager"), torch.jit.script):
+        wrapped = wrap(twins.model.net)
+        twins.step()
+        with torch.no_grad():
+            torch.testing.assert_close(wrapped(x), twins.twin.net(x))
 
 
 def test_dropping_the_model_and_the_trainer_ends_the_session():

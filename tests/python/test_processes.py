@@ -6,7 +6,7 @@ from pathlib import Path
 import autopar
 import pytest
 import torch
-from eager import Twins, regression, regression_batches
+from eager import Twins, assert_same_state, regression, regression_batches
 from test_modules import run_command
 from torch import nn
 
@@ -36,8 +36,11 @@ def weights_are_those_of_rank_0(rank):
     nn.init.ones_(twins.twin.net[1].bias)
     twins.step(2)
     if rank == 1:  # each process has all of this model, and so reads it alone
+        assert_same_state(twins.trainer.state_dict(), twins.twin.state_dict())
+    twins.step()
+    if rank == 0:
+        twins.trainer.close()
         twins.assert_alike()
-    twins.step().trainer.close()
 
 
 def a_split_weight_is_read_after_a_gather(rank, folder):
@@ -62,7 +65,7 @@ def what_differs_is_refused_everywhere(rank):
     with pytest.raises(autopar.Error, match="lacks the tensor" if rank else "process of rank 1"):
         trainer.step(**{} if rank else batches[0])
     with pytest.raises(autopar.Error, match="in the same order"):
-        trainer.step(**batches[0]) if rank else trainer.state_dict()
+        trainer.step(**batches[0]) if rank else trainer.gradients()
     twins.model.train(rank == 0)
     with pytest.raises(autopar.Error, match="differ in their model's mode"):
         trainer.step(**batches[0])

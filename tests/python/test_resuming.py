@@ -122,3 +122,10 @@ def test_a_save_has_the_edits_since_the_last_step_and_a_load_undoes_later_ones(t
     twins.trainer.load(tmp_path)
     twins.assert_alike()
     twins.step(2).assert_alike()
+
+
+def test_a_named_optimizers_keyword_cannot_be_forgotten(tmp_path):
+    model, (batch,) = regression(), regression_batches(1)
+    autopar.parallelize(model, batch, optimizer="sgd", lr=0.5).save(tmp_path)
+    with pytest.raises(autopar.Error, match="its run had lr=0.5"):
+        autopar.parallelize(model, batch, optimizer="sgd").load(tmp_path)
