@@ -128,6 +128,24 @@ def test_a_linear_layer_rounds_once():
     assert trainer.step(x=torch.ones(3, 2)) == wanted == 3 * 100 * 140
 
 
+def test_a_model_may_mix_bf16_and_f32():
+    def loss(m, x):
+        h = m.base(x) + m.adapter(x.bfloat16())
+        return F.mse_loss(F.scaled_dot_product_attention(h, x, x) @ m.adapter.weight, h)
+
+    model = Loss(loss, base=nn.Linear(4, 4).bfloat16(), adapter=nn.Linear(4, 4))
+    assert_step(model, {"x": torch.randn(2, 6, 4)}, 0.02)
+
+
+def test_the_loss_of_a_bf16_model_is_f32():
+    model = Loss(lambda m, x, y: F.cross_entropy(m.a(x), y), a=nn.Linear(4, 50)).bfloat16()
+    batch = {"x": torch.randn(8, 4).bfloat16(), "y": torch.randint(50, (8,))}
+    with torch.autocast("cpu", torch.bfloat16):
+        wanted = model(**batch).item()
+    got = autopar.parallelize(model, batch, amp="bf16").step(**batch)
+    assert got == pytest.approx(wanted, rel=1e-5)
+
+
 def test_resized_class_ids_are_not_rounded():
     def loss(m, x, y):
         labels = F.interpolate(y[:, None].float(), size=(3, 3))[:, 0].long()
@@ -168,10 +186,12 @@ def test_the_least_f32_stays_finite(name):
     assert_step(Loss(loss, q=nn.Linear(4, 4)), masked_batch(), 0.03, autocast=False)
 
 
-def test_the_least_f32_stays_finite_as_a_mask_of_attention():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_least_f32_stays_finite_as_a_mask_of_attention(dtype):
     def loss(m, x, keep):
+        q, k, v = (each.to(dtype) for each in (m.q(x), x, m.v(x)))
         with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-            return F.scaled_dot_product_attention(m.q(x), x, m.v(x), ~keep * LEAST).square().mean()
+            return F.scaled_dot_product_attention(q, k, v, ~keep * LEAST).float().square().mean()
 
     model = Loss(loss, q=nn.Linear(4, 4), v=nn.Linear(4, 4))
     assert_step(model, masked_batch(), 0.03, autocast=False)

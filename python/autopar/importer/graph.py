@@ -199,6 +199,15 @@ def cast(x: Operand, dtype: torch.dtype) -> Value:
     return Value("cast", x.shape, dtype, (x,))
 
 
+def saturating_cast(x: Value, dtype: torch.dtype) -> Value:
+    """What is finite stays so, such as the least f32 in a mask."""
+    if (x.dtype, dtype) != (torch.float32, torch.bfloat16):
+        return cast(x, dtype)
+    limit, size = torch.finfo(dtype).max, unary("abs", x)
+    is_beyond = binary("min", compare("gt", size, limit), compare("ne", size, torch.inf))
+    return cast(select(is_beyond, select(compare("gt", x, 0), limit, -limit), x), dtype)
+
+
 def stop_gradient(x: Value) -> Value:
     if x.is_constant or not x.is_float or x.op == "stop_gradient":
         return x

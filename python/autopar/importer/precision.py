@@ -6,7 +6,7 @@ PyTorch's autocast would make it so, on the CPU and on CUDA alike, and if that i
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -26,6 +26,10 @@ PRODUCTS = frozenset(
     conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d
     scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell
     rnn_relu_cell""".split()
+)
+# Beside the functions that end in _loss.
+OTHER_LOSSES = frozenset(
+    "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div".split()
 )
 # These give bf16 if all their tensors are, and round at most once on the way.
 FOLLOWERS = frozenset(
@@ -74,11 +78,44 @@ def _autocast_depth() -> int:
     return int(torch.autocast_decrement_nesting())
 
 
+class _Casts(torch.overrides.TorchFunctionMode):
+    """What autocast does where the model itself has bf16, and has opened no region of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._depth = _autocast_depth()
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", "").strip("_"), kwargs or {}
+        is_loss = name.endswith("_loss") or name in OTHER_LOSSES
+        if not (is_loss or name in PRODUCTS) or _autocast_depth() != self._depth:
+            return function(*args, **kwargs)
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if all(x.dtype != torch.bfloat16 for x in tensors):
+            return function(*args, **kwargs)
+        is_attention = name == "scaled_dot_product_attention"
+        mask = kwargs.get("attn_mask", args[3] if is_attention and len(args) > 3 else None)
+        dtype = torch.float32 if is_loss else torch.bfloat16
+
+        def convert(x: Tensor) -> Tensor:
+            return x.to(dtype) if x.is_floating_point() and x is not mask else x
+
+        args, kwargs = pytree.tree_map_only(Tensor, convert, (args, kwargs))
+        return function(*args, **kwargs)
+
+
 @contextmanager
 def as_under_autocast() -> Iterator[None]:
-    """A model that asks hears that autocast is on, and that its casts are to f32.
+    """Lets a model that is traced for `amp` rely on autocast.
 
-    So it takes the branch that it has for autocast, and `amp` rounds what that leaves.
+    It may mix bf16 and f32 in a product. If it asks, it hears that autocast is on and casts to f32,
+    so it takes the branch that it has for autocast, and `amp` rounds what that leaves.
     """
     depth = _autocast_depth()
 
@@ -89,7 +126,7 @@ def as_under_autocast() -> Iterator[None]:
     answers = {"is_autocast_enabled": lambda: True, "set_autocast_enabled": _refuse_switch}
     for name in ("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype"):
         answers[name] = lambda: torch.float32
-    with ExitStack() as stack:
+    with ExitStack() as stack, _Casts():
         for name, answer in answers.items():
             stack.enter_context(_answering(name, is_model, answer))
         yield

@@ -21,6 +21,7 @@ from ..graph import (
     constant,
     positions,
     reduce,
+    saturating_cast,
     select,
     stop_gradient,
     unary,
@@ -65,7 +66,9 @@ def _additive_mask(mask: Value, q: Value, keys: int) -> tuple[Value | None, bool
     if not terms:
         return None, causal
     mask = fold(lambda x, y: binary("min" if is_bool else "add", x, y), terms)
-    return cast(select(mask, 0.0, -math.inf) if is_bool else mask, q.dtype), causal
+    if is_bool:
+        return cast(select(mask, 0.0, -math.inf), q.dtype), causal
+    return saturating_cast(mask, q.dtype), causal
 
 
 def _before_repeating(x: Value) -> Value:
