@@ -204,7 +204,7 @@ AP_NODISCARD ap_status ap_add_storage(ap_schedule *schedule, int64_t bytes, cons
 AP_NODISCARD ap_status ap_narrow_biases(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_choose_stored_values(ap_schedule *schedule);
 /* Parts of that, once it is known what the ops need in memory. */
-void ap_choose_epilogue(ap_schedule *schedule, const ap_op *product);
+void ap_choose_epilogue(ap_schedule *schedule, const ap_op *op);
 void ap_choose_aliases(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_list_bindings(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_fuse(ap_schedule *schedule);
