@@ -105,6 +105,24 @@ START_TEST(bound_tensors_follow_replayed_steps) {
   stop();
 }
 
+START_TEST(weights_are_rank_0s_and_batches_must_agree) {
+  start(2 * ON_FOUR_GPUS);
+  caller_matrix matrix = caller_allocate(gpu, shape);
+  int rank = (int)ap_session_first_rank(session);
+  produce(&matrix, w1, rank);
+  ASSERT_OK(ap_session_feed_dlpack(session, w1, &matrix.tensor, &err));
+  produce(&matrix, w1, 0);
+  produce(&matrix, x, rank == 2);
+  ASSERT_OK(ap_session_feed_dlpack(session, x, &matrix.tensor, &err));
+  double loss;
+  ASSERT_REFUSED(ap_session_step(session, 0.01, &err, &loss), "'x' differs between rank 2 and");
+  produce(&matrix, x, 0);
+  ASSERT_OK(ap_session_feed_dlpack(session, x, &matrix.tensor, &err));
+  step_both();
+  caller_free(&matrix);
+  stop();
+}
+
 START_TEST(wrong_tensors_are_refused_and_change_nothing) {
   start(0);
   caller_matrix matrix = caller_allocate(0, shape), elsewhere = matrix;
@@ -191,6 +209,8 @@ Suite *test_suite(void) {
   int end = has_four ? AP_COUNT(cases) : has_two ? ON_FOUR_GPUS : ON_TWO_GPUS;
   tcase_add_loop_test(tests, copies_keep_their_place_in_the_default_stream, 2 * first, 2 * end);
   tcase_add_loop_test(tests, bound_tensors_follow_replayed_steps, 2 * first, 2 * end);
+  if (is_launched && has_four)
+    tcase_add_test(tests, weights_are_rank_0s_and_batches_must_agree);
   if (!is_launched)
     tcase_add_test(tests, wrong_tensors_are_refused_and_change_nothing);
   if (!is_launched && has_two)
