@@ -76,6 +76,7 @@ SAMPLES = {
     "nan_to_num": (lambda x: x.nan_to_num(1, 2, 3), ODD),
     "nansum": (lambda x: [x[:, ::2].nansum(1), x.isposinf(), x.isneginf()], ODD),
     "safe softmax": (lambda x: aten._safe_softmax(x, 1), MASKED),
+    "softmax's slope": (lambda g, y: aten._softmax_backward_data(g, y, 1, g.dtype), ROWS, ROWS.t()),
     "counts": (lambda x: [x.all(), x.all(0), x.all((0, 1)), x.count_nonzero(1)], ROWS),
     "aminmax": (lambda x: list(x.detach().aminmax(dim=1)), ROWS),
     "isin": (lambda i: [torch.isin(i, i[:2]), torch.isin(i, 1)], LABELS),

@@ -60,6 +60,10 @@ def asks_for_gradients(m, h):
     return h * h.detach().requires_grad_() + torch.ones(4).requires_grad_()
 
 
+def takes_a_gradient(m, h):
+    return h + torch.autograd.grad((h * h).sum(), h, retain_graph=True)[0]
+
+
 def detaches_a_gate(m, h):
     value, gate = m.extra(h).chunk(2, -1)
     return value * gate.detach().sigmoid()
@@ -88,7 +92,12 @@ def ramp(size):
 
 def test_what_a_step_can_follow_trains_as_in_pytorch():
     functions = [detaches_in_place, freezes_for_a_term, asks_for_gradients, detaches_a_gate]
-    functions += [overwrites_a_layer, never_drops_a_layer, keeps_a_table_and_a_note]
+    functions += [
+        overwrites_a_layer,
+        never_drops_a_layer,
+        keeps_a_table_and_a_note,
+        takes_a_gradient,
+    ]
 
     def all_of_them(m, h):
         return sum(function(m, h * ramp(4)) for function in functions) / len(functions)
@@ -150,6 +159,11 @@ def remembers(m, h):
     return h + last
 
 
+def remembers_in_an_object(m, h):
+    last, m.prior = m.prior.loc, torch.distributions.Normal(h.detach(), 1, validate_args=False)
+    return h + last
+
+
 def keeps_a_weight(m, h):
     if not hasattr(m, "kept"):
         m.kept = m.b.bias.detach().clone()
@@ -191,7 +205,13 @@ def fails(m, h):
     raise ValueError("no")
 
 
+def counts_in_a_slot(m, h):
+    m.helper.slot += 1
+    return h
+
+
 class Helper:
+    __slots__ = ("slot",)
     calls = 0
 
 
@@ -201,11 +221,14 @@ class Helper:
         (counts_in_a_global, "changes 'CALLS' at every call"),
         (counts_in_a_closure(), "changes 'calls' at every call"),
         (counts_in_a_class, "changes 'Helper.calls' at every call"),
+        (counts_in_a_slot, "changes 'model.helper.slot' at every call"),
         (counts_in_a_tensor, "changes 'model.plain' at every call"),
         (lambda m, h: h * m.plain.add_(1), r"py:\d+: add_ changes a tensor that outlives"),
         (lambda m, h: h * next(m.count), "changes 'model.count' at every call"),
+        (lambda m, h: h * next(m.cycle), "changes 'model.cycle' at every call"),
         (lambda m, h: m.history.append(1) or h, r"changes 'model.history\[1\]' at every call"),
         (remembers, "changes 'model.last'"),
+        (remembers_in_an_object, "changes 'model.prior' and reads it in its next call"),
         (keeps_a_weight, "changes 'model.kept' and reads it in its next call"),
         (keeps_a_mask, "changes 'model.mask' and reads it in its next call"),
         (starts_from_its_first_batch, "'model.is_ready' so that its next call computes something"),
@@ -219,6 +242,8 @@ class Helper:
         ),
         (lambda m, h: h * m.rng.integers(1, 2, endpoint=True), "draws a number from model.rng"),
         (lambda m, h: h * np.random.default_rng().random(), "default_rng"),
+        (lambda m, h: h * random.Random().randrange(1, 3), r"test_tracing.py:\d+: .* Random.seed"),
+        (lambda m, h: h * random.SystemRandom().randrange(1, 3), "SystemRandom.getrandbits"),
         (lambda m, h: torch.manual_seed(1) and F.dropout(h), "torch.manual_seed"),
         (lambda m, h: h @ m.transposed, "made from 'a.weight' before the step"),
         (lambda m, h: h + m.shifted, "made from 'a.bias' before the step"),
@@ -234,6 +259,9 @@ class Helper:
 def test_a_refusal_leaves_everything_as_it_was(function, message):
     model = net(function, plain=torch.zeros(()), count=itertools.count(), history=[])
     model.helper, model.rng = Helper(), np.random.default_rng(0)
+    model.helper.slot, model.prior = 0, torch.distributions.Normal(0, 1)
+    model.cycle = itertools.cycle([1, 1, 2])
+    assert sum(itertools.islice(model.cycle, 4)) == 5
     model.frozen = nn.Parameter(torch.ones(4), requires_grad=False)
     model.transposed, model.shifted = model.a.weight.t(), model.a.bias + 1
     model.register_buffer("mean", torch.zeros(4))
@@ -245,6 +273,7 @@ def test_a_refusal_leaves_everything_as_it_was(function, message):
     assert all(vars(model)[name] is x for name, x in attributes.items())
     assert (model.history, model.empty, model.plain, CALLS, Helper.calls) == ([], None, 0, 0, 0)
     assert [x.requires_grad for x in model.parameters()] == [False, True, True, True, True]
+    assert model.helper.slot == 0
     assert generators() == drawn and model.rng.random() == np.random.default_rng(0).random()
 
 

@@ -124,9 +124,7 @@ def _lowered(model: nn.Module, inputs: Inputs, captured: Capture, kept: Collecti
         stamp(results["loss"], loss.origin)
         for name, value in zip(written, buffers, strict=True):
             held[name].next = _stored_in(held[name], value)
-        buffers = [x for name, x in model.named_buffers() if name not in held]
-        folded = [*buffers, *captured.outside]
-        program = Program(inputs, sources, results, captured.checkpointed, folded)
+        program = Program(inputs, sources, results, captured.checkpointed)
         recognise_patterns(program.outputs)
     return program
 

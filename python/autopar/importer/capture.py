@@ -135,9 +135,9 @@ class _Tracer:
         self.watcher.read.clear()
 
     def _is_kept(self, change: Change) -> bool:
-        """A second call may replace a tensor, if it has not read the old one."""
+        """A second call may replace a tensor or an opaque object that it has not read."""
 
-        def are_alike(old: Tensor, new: Tensor) -> bool:
+        def are_alike(old: Any, new: Any) -> bool:
             is_same = self.watcher.traced(old) is self.watcher.traced(new)
             return is_same or (self.written is not None and id(old) not in self.watcher.read)
 

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from .places import refusal
+from ..user_code import LIBRARIES
+from .places import calling_line, refusal
 
 ADVICE = "which a compiled step would never draw again. Draw it outside, and give it as an input"
 
@@ -76,7 +77,8 @@ def _ranged(name: str, *args: Any, **kwargs: Any) -> _Uniform | None:
 
 
 def _unseeded(name: str, seed: Any = None) -> None:
-    if seed is None:
+    """A library may make a generator when the trace first imports it."""
+    if seed is None and not calling_line()[0].startswith(LIBRARIES):
         raise refusal(f"the model draws a number from {name}(), {ADVICE}")
 
 
@@ -94,8 +96,11 @@ def watched_draws() -> Iterator[None]:
             (np.random, "rand", _unit),
             (np.random, "uniform", _ranged),
             (np.random, "default_rng", _unseeded),
+            (random.Random, "seed", lambda name, _, a=None, *rest, **__: _unseeded(name, a)),
+            (random.SystemRandom, "random", lambda name, *_: _unseeded(name)),
+            (random.SystemRandom, "getrandbits", lambda name, *_: _unseeded(name)),
             (torch, "manual_seed", _seeding),
             (torch, "set_rng_state", _seeding),
         ]:
-            stack.enter_context(_replaced(module, name, stand_in))  # type: ignore[arg-type]
+            stack.enter_context(_replaced(module, name, stand_in))
         yield

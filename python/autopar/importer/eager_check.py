@@ -7,7 +7,7 @@ must agree. The model, its gradients and the random generators are left as they 
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
 
 import torch
@@ -206,8 +206,9 @@ def hold_to_eager(model: nn.Module, captured: Capture, program: Program) -> None
             return
         # Decompositions round in their own way, which may tip a comparison. Without them, the
         # graph runs the very kernels of the eager step.
-        if not eager[LOSS].isfinite() or not difference(captured.program):
-            return
+        with suppress(RuntimeError):  # some have ops with no derivative
+            if not eager[LOSS].isfinite() or not difference(captured.program):
+                return
         if cause := difference(captured.undecomposed.run_decompositions({})):
             raise Error(
                 f"the traced model differs from PyTorch on the example: {cause}. Its forward does "

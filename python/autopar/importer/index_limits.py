@@ -66,14 +66,10 @@ def _probabilities(index: Value, bound: int) -> Value | None:
     if bound != 2 or index.op != "cast" or index.operands[0].op != "select":
         return None
     either = index.operands[0].operands[0]
-    tests = [(x.attrs.get("kind"), *x.operands) for x in either.operands if either.op == "max"]
-    match tests:
-        case [("lt", x, low), ("gt", y, high)] if x is y and (_number(low), _number(high)) == (
-            0,
-            1,
-        ):
-            return x
-    return None
+    if either.op != "max" or [x.attrs.get("kind") for x in either.operands] != ["lt", "gt"]:
+        return None
+    (x, low), (y, high) = (test.operands for test in either.operands)
+    return x if x is y and (_number(low), _number(high)) == (0, 1) else None
 
 
 def _number(x: Value) -> float | None:

@@ -48,7 +48,6 @@ class Program:
     sources: list[Source]
     results: dict[str, Value]  # the loss comes first
     checkpointed: list[str]
-    folded: list[Tensor]  # whose present values are constants of the program
 
     @property
     def outputs(self) -> list[Value]:

@@ -6,36 +6,26 @@ globals of the user's own code. The insides of installed libraries are their own
 
 import argparse
 import dataclasses
+import enum
 import functools
 import itertools
 import numbers
 import operator
-import os
 import random
-import site
 import sys
-import sysconfig
 import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-LIBRARIES = tuple(
-    folder + os.sep
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        site.getusersitepackages(),
-        *site.getsitepackages(),
-        os.path.dirname(os.path.dirname(__file__)),
-        os.path.dirname(torch.__file__),
-    )
-)
+from ..user_code import is_users
+
 PLAIN = (numbers.Number, str, bytes, np.generic, type(None), torch.dtype, torch.device)
 RECORDS = (nn.Module, types.SimpleNamespace, argparse.Namespace)
 MEMBERS = ("_modules", "_parameters", "_buffers")  # of a module, which gives them as attributes
@@ -66,43 +56,45 @@ class _Holder:
         self.saved = self.read()
 
 
-def _is_users(x: Any) -> bool:
-    """Of a function, a class or a Python module."""
-    if isinstance(x, types.FunctionType):
-        return not x.__code__.co_filename.startswith((*LIBRARIES, "<frozen"))
-    module = x if isinstance(x, types.ModuleType) else sys.modules.get(x.__module__)
-    if file := getattr(module, "__file__", None):
-        return not file.startswith(LIBRARIES)
-    return module is None or module.__name__ == "__main__"
-
-
 def _is_record(x: Any) -> bool:
     if type(x).__module__.partition(".")[0] == __name__.partition(".")[0]:
         return False  # a trainer, which the model's hooks know
-    is_entered = isinstance(x, RECORDS) or dataclasses.is_dataclass(x) or _is_users(type(x))
-    return is_entered and isinstance(getattr(x, "__dict__", None), dict)
+    return isinstance(x, RECORDS) or dataclasses.is_dataclass(x) or is_users(type(x))
 
 
-def is_like(x: Any, y: Any, are_alike: Callable[[Tensor, Tensor], bool], depth: int = 0) -> bool:
-    """Whether two values hold the same numbers and words, and tensors that are alike."""
+def _slots_of(x: Any) -> list[types.MemberDescriptorType]:
+    kinds = (kind for kind in type(x).__mro__ if "__slots__" in vars(kind))
+    members = (member for kind in kinds for member in vars(kind).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _fields_of(x: Any) -> list[Any]:
+    slots = (getattr(x, slot.__name__, ABSENT) for slot in _slots_of(x))
+    return [dict(getattr(x, "__dict__", {})), *slots]
+
+
+def is_like(x: Any, y: Any, are_alike: Callable[[Any, Any], bool], depth: int = 0) -> bool:
+    """Whether two values hold the same. `are_alike` judges tensors and opaque objects."""
     if x is y or depth > MAX_COMPARED_DEPTH:
         return True
     if isinstance(x, Tensor) and isinstance(y, Tensor):
         return are_alike(x, y)
     if type(x) is not type(y) or ABSENT is x or ABSENT is y:
         return False
-    if isinstance(x, (*PLAIN, set, frozenset)):
+    if isinstance(x, (*PLAIN, set, frozenset, enum.Enum, type)):
         return bool(x == y or (x != x and y != y))
     if isinstance(x, np.ndarray):
-        return x.shape == y.shape and x.tobytes() == y.tobytes()
+        return bool(x.shape == y.shape and x.tobytes() == y.tobytes())
     if isinstance(x, weakref.ref):
         x, y = [x()], [y()]
     elif isinstance(x, dict):
         x, y = list(x.items()), list(y.items())
-    elif _is_record(x):
-        x, y = [vars(x)], [vars(y)]
+    elif isinstance(x, types.FunctionType):
+        return x.__code__ is y.__code__ and are_alike(x, y)
     elif not isinstance(x, list | tuple | deque):
-        return not isinstance(x, types.FunctionType) or x.__code__ is y.__code__
+        if not _is_record(x):
+            return are_alike(x, y)
+        x, y = _fields_of(x), _fields_of(y)
     return len(x) == len(y) and all(
         is_like(a, b, are_alike, depth + 1) for a, b in zip(x, y, strict=True)
     )
@@ -182,6 +174,16 @@ def _cell(name: str, cell: Any) -> _Holder:
     return _whole(name, read, write)
 
 
+def _slot(name: str, x: Any, slot: types.MemberDescriptorType) -> _Holder:
+    def write(value: Any) -> None:
+        if value is ABSENT:
+            slot.__delete__(x)
+        else:
+            slot.__set__(x, value)
+
+    return _whole(name, lambda: getattr(x, slot.__name__, ABSENT), write)
+
+
 def _names_in(code: types.CodeType) -> list[str]:
     inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
     return [*code.co_names, *itertools.chain.from_iterable(map(_names_in, inner))]
@@ -189,7 +191,7 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 def _of_function(name: str, x: types.FunctionType) -> Iterator[_Holder]:
     yield _whole(name, lambda: vars(x).get("__wrapped__"))
-    if not _is_users(x):
+    if not is_users(x):
         return
     for variable, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
         yield _cell(variable, cell)
@@ -198,7 +200,7 @@ def _of_function(name: str, x: types.FunctionType) -> Iterator[_Holder]:
     names = list(dict.fromkeys(_names_in(x.__code__)))
     yield _named(x.__globals__, names, "")
     for module in map(x.__globals__.get, names):
-        if isinstance(module, types.ModuleType) and _is_users(module):
+        if isinstance(module, types.ModuleType) and is_users(module):
             yield _named(vars(module), names, f"{module.__name__}.")
 
 
@@ -241,8 +243,13 @@ def _position(name: str, x: Any) -> _Holder | None:
     if isinstance(x, types.GeneratorType):
         frame = x.gi_frame
         return _whole(name, lambda: frame and (frame.f_lasti, dict(frame.f_locals)))
-    if isinstance(x, itertools.cycle):
-        return _whole(name, x.__reduce__)
+    if isinstance(x, itertools.cycle) and sys.version_info < (3, 14):  # which hides its position
+
+        def position() -> tuple[int, int]:
+            _, (items,), (saved, _) = cast(Any, x.__reduce__())
+            return operator.length_hint(items), len(saved)
+
+        return _whole(name, position)
     return _whole(name, lambda: operator.length_hint(x)) if isinstance(x, Iterator) else None
 
 
@@ -262,12 +269,14 @@ def _holders(name: str, x: Any) -> Iterator[_Holder]:
         yield _whole(name, lambda: x.cache_info().misses, lambda _: x.cache_clear())
         yield _whole(name, lambda: x.__wrapped__)
     elif isinstance(x, type):
-        for kind in filter(_is_users, x.__mro__):
+        for kind in filter(is_users, x.__mro__):
             yield _named(kind, list(vars(kind)), f"{kind.__name__}.")
     elif holder := _generator(name, x) or _contents(name, x):
         yield holder
     if not isinstance(x, type | Tensor | types.FunctionType | types.ModuleType) and _is_record(x):
-        yield _attributes(name, x)
+        if isinstance(getattr(x, "__dict__", None), dict):
+            yield _attributes(name, x)
+        yield from (_slot(f"{name}.{slot.__name__}", x, slot) for slot in _slots_of(x))
         yield _whole(name, lambda: type(x))
 
 

@@ -92,8 +92,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
             kind = getattr(function, "_forward_cls", None)
             if not kind and has_hooks(function):
                 file, line = self._grad_fn_line
-                place = f"{file}:{line}: " if file else ""
-                raise Error(f"{place}torch.export drops the hook on {function.name()}")
+                start = f"{file}:{line}: " if file else ""
+                raise Error(f"{start}torch.export drops the hook on {function.name()}")
             if hasattr(function, "variable"):
                 self.leaves.append(function.variable)
             if kind is torch.utils.checkpoint.CheckpointFunction:
@@ -197,6 +197,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
         with self._noting():
             args, kwargs = pytree.tree_map_only(Tensor, self._operand, (args, kwargs))
             result = function(*args, **kwargs)
+            # Its ops run below this mode, which would have detached their operands.
+            if function is torch.autograd.grad and not kwargs.get("create_graph"):
+                result = pytree.tree_map_only(Tensor, Tensor.detach, result)
         if function is torch.rand and not result.dim():
             self._uniform = result
         return result
