@@ -85,7 +85,7 @@ def test_text(autopar, command, case):
             "--mesh=pp=8 --pipeline-axis=pp --chunks=64 --schedule=vpp",
             "chunks of 4096 micro-batches",
         ),
-        (1, f"--mesh=dp={2**20} --json", "choose one with --rank"),
+        (1, f"--mesh=dp={2**20} --shard=arg0=_,_ --json", "choose one with --rank"),
     ],
 )
 def test_flags_that_multiply(autopar, layers, flags, cause):
