@@ -1,5 +1,6 @@
 """Under a launcher the processes agree or raise, and none waits in vain."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -62,6 +63,12 @@ def a_split_weight_is_read_after_a_gather(rank, folder):
 def what_differs_is_refused_everywhere(rank):
     twins = Twins(regression(nn.Linear(6, 3), nn.Dropout()).eval()).step()
     trainer, batches = twins.trainer, regression_batches(2)
+    with pytest.raises(autopar.Error, match="'x' differs between rank 1 and rank 0"):
+        trainer.step(**batches[rank])
+    twins.optimizer.param_groups[0]["eps"] += rank
+    with pytest.raises(autopar.Error, match="'optimizer.groups' differs"):
+        trainer.step(**batches[0])
+    twins.optimizer.param_groups[0]["eps"] = twins.twin_optimizer.param_groups[0]["eps"]
     with pytest.raises(autopar.Error, match="lacks the tensor" if rank else "process of rank 1"):
         trainer.step(**{} if rank else batches[0])
     with pytest.raises(autopar.Error, match="in the same order"):
@@ -75,8 +82,6 @@ def what_differs_is_refused_everywhere(rank):
 
 
 if __name__ == "__main__":
-    import os
-
     torch.set_num_threads(1)
     torch.manual_seed(0)
     own = int(os.environ["OMPI_COMM_WORLD_RANK"])
