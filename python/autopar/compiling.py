@@ -176,7 +176,7 @@ class Step:
         own = set(map(id, tensors_of(model).values()))
         self._outside = {
             f"the tensor {self.snapshot.path_of(x) or index}": x
-            for index, x in enumerate(program.folded)
+            for index, x in enumerate(program.outside)
             if id(x) not in own and x.layout is torch.strided and not x.is_meta
         }
         self.folded = {key: native.checksum(x) for key, x in self._folded(model).items()}

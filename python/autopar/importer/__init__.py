@@ -124,7 +124,7 @@ def _lowered(model: nn.Module, inputs: Inputs, captured: Capture, kept: Collecti
         stamp(results["loss"], loss.origin)
         for name, value in zip(written, buffers, strict=True):
             held[name].next = _stored_in(held[name], value)
-        program = Program(inputs, sources, results, captured.checkpointed)
+        program = Program(inputs, sources, results, captured.checkpointed, captured.outside)
         recognise_patterns(program.outputs)
     return program
 

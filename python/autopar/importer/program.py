@@ -48,6 +48,7 @@ class Program:
     sources: list[Source]
     results: dict[str, Value]  # the loss comes first
     checkpointed: list[str]
+    outside: list[Tensor]  # constants that it read, and that are neither parameters nor buffers
 
     @property
     def outputs(self) -> list[Value]:
