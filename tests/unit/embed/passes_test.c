@@ -269,7 +269,7 @@ START_TEST(a_plan_explains_itself) {
   ck_assert_ptr_null(ap_plan_warning(plan, 0));
   free(text);
   ap_plan_destroy(plan);
-  ASSERT_OK(ap_compile_module(host_parse(model), host_options("mesh=dp=2"), &err, &plan));
+  ASSERT_OK(ap_compile_module(host_parse(model), host_options("mesh=tp=2"), &err, &plan));
   ck_assert_ptr_nonnull(ap_plan_warning(plan, 0));
   ap_plan_destroy(plan);
 }
