@@ -79,7 +79,9 @@ static ap_status open_device(ap_backend *base, int64_t local_index, ap_error *er
   *device = (ap_cuda_device){.base = {.table = &ap_cuda_device_table, .ordinal = local_index},
                              .driver = &backend->driver,
                              .gpu = &backend->gpus[local_index]};
-  ap_status status = ap_cuda_blame(device, prepare_device(device, err), err);
+  ap_status status = prepare_device(device, err);
+  /* A lack of memory names its GPU already. */
+  status = status == AP_NO_MEMORY ? status : ap_cuda_blame(device, status, err);
   if (status == AP_OK)
     *out_device = &device->base;
   else

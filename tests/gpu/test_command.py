@@ -108,7 +108,7 @@ def test_a_plan_with_cubins_builds_nothing(tmp_path):
     ("settings", "words"),
     [
         ({"FAKE_GPU_COUNT": "3"}, "found 3 GPUs, and this machine needs 4"),
-        ({"FAKE_GPU_MEMORY_MIB": "8"}, "and found 8.0 MiB free"),
+        ({"FAKE_GPU_MEMORY_MIB": "8"}, "MiB free of 8.0 MiB"),
         ({"FAKE_NCCL_VERSION": "21903"}, "found NCCL 2.19.3"),
         ({"FAKE_NCCL_ERROR_AT": "2", "FAKE_NCCL_FAULTY_GPU": "3"}, "NCCL failed: a remote error"),
     ],

@@ -53,8 +53,10 @@ static ap_status open_blas(ap_cuda_device *device, ap_error *err) {
   blas->workspace_bytes = device->gpu->capability >= 90 ? 32 << 20 : 4 << 20; /* NVIDIA's advice */
   ap_status status = device->base.table->allocate(
       &device->base, AP_NUM_STREAMS * blas->workspace_bytes, err, &blas->workspaces);
-  if (status != AP_OK)
-    ap_cuda_close_blas(&device->base);
+  if (status == AP_OK)
+    return AP_OK;
+  ap_cuda_close_blas(&device->base);
+  ap_error_prefix(err, "cuBLASLt's workspace");
   return status;
 }
 
