@@ -125,7 +125,7 @@ class Trainer:
         ranks, step = self._ranks, self._step
         tensors = step.inputs.match(batch)
         for limit in step.limits:
-            limit.check(tensors[limit.name])
+            limit.check(tensors, self._recipe.model)
         if self._optimizer and (native.INPUT, GROUP_TABLE) in step.plan.tensors:
             tensors[GROUP_TABLE] = self._optimizer.table(ranks.leaders)
         for name, tensor in tensors.items():

@@ -242,7 +242,9 @@ def test_what_a_compiled_step_cannot_do_is_refused_and_changes_nothing():
 
 
 def test_after_a_failed_step_the_lost_weights_raise_until_they_are_loaded():
-    model = Loss(lambda m, ids: m.table(ids + 1).sum(), table=nn.Embedding(3, 2))
+    model = Loss(
+        lambda m, ids: m.table(ids + (m.table.weight.sum() < 100)).sum(), table=nn.Embedding(3, 2)
+    )
     start, ids = copy.deepcopy(model.state_dict()), torch.tensor([0, 1])
     with autopar.parallelize(model, {"ids": ids}, optimizer=adamw(model)) as trainer:
         trainer.step(ids=ids)

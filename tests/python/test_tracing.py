@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from autopar.importer import eager_check, import_model
-from eager import Loss, assert_trains_alike
+from eager import Loss, assert_same_state, assert_trains_alike, eager_step
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
@@ -361,6 +361,52 @@ def test_a_batch_that_pytorch_rejects_is_refused_before_its_step():
         with pytest.raises(autopar.Error, match=rf"{name}\[1\] is {wrong}, .* range {allowed}"):
             trainer.step(**bad)
     assert trainer.step(**good) == pytest.approx(wanted, rel=1e-5)
+
+
+# Each with a wrong second element of its input, and the value that the model makes of it.
+COMPUTED = {
+    "shifted": (lambda h, y: F.embedding(y + 1, h).sum(), LABELS % 3, 3, 4),
+    "masked": (lambda h, y: F.cross_entropy(h, y.masked_fill(y == 0, -100)), LABELS, 7, 7),
+    "counted": (lambda h, y: F.embedding(y[None].cumsum(1) - 1, h).sum(), LABELS * 0 + 1, 9, 9),
+    "mapped": (lambda h, y: h[0, torch.tensor([0, 1, 2, 3, 8])[y]].sum(), LABELS, 4, 8),
+    "binned": (lambda h, y: F.nll_loss(h, (y * 4).long()), LABELS / 4, 1.0, 4),
+}
+
+
+def test_a_computed_index_out_of_range_is_refused_before_its_step():
+    def loss(m, x, **labels):
+        return sum(COMPUTED[name][0](m.a(x), y) for name, y in labels.items())
+
+    model = Loss(loss, a=nn.Linear(4, 4))
+    good = {"x": torch.randn(4, 4)} | {name: case[1] for name, case in COMPUTED.items()}
+    twin = copy.deepcopy(model)
+    trainer = autopar.parallelize(model, good, optimizer=decaying(model), mesh={"dp": 2})
+    optimizer = decaying(twin)
+    for name, (_, labels, wrong, made) in COMPUTED.items():
+        assert trainer.step(**good) == pytest.approx(eager_step(twin, optimizer, good), abs=1e-4)
+        bad = good | {name: labels.where(torch.arange(4) != 1, wrong)}
+        with pytest.raises((RuntimeError, IndexError)):
+            twin(**bad)
+        with pytest.raises(autopar.Error, match=rf"py:\d+: the computed value.* is {made}, outs"):
+            trainer.step(**bad)
+    assert_same_state(model.state_dict(), twin.state_dict())
+
+
+def test_a_counter_that_runs_off_its_table_costs_no_training():
+    def function(m, h):
+        m.count += 1
+        return h * m.schedule.index_select(0, m.count - 1)
+
+    model = net(function, schedule=torch.tensor([1.0, 0.5, 0.25]))
+    model.register_buffer("count", torch.zeros(1, dtype=torch.long))
+    trainer = assert_trains_alike(model, batches(3), decaying, mesh={"dp": 2})
+    trained = trainer.state_dict()
+    with pytest.raises(autopar.Error, match="is 3, outside the range 0 to 2"):
+        trainer.step(**batches(1)[0])
+    assert_same_state(model.state_dict(), trained, tolerance=0)
+    model.count.zero_()
+    trainer.step(**batches(1)[0])
+    assert model.count == 1
 
 
 def test_a_computed_probability_above_1_fails_its_step():

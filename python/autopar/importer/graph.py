@@ -40,6 +40,7 @@ class Value:
     operands: tuple["Value", ...] = ()
     attrs: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    shortcut: "Value | None" = None  # the same by one op of PyTorch, which a program lacks
 
     @property
     def rank(self) -> int:

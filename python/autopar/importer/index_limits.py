@@ -1,45 +1,89 @@
-"""Finds the inputs that are ids or labels, so that a wrong one is refused before its step.
+"""Finds the ids and labels that are known before a step, so that a wrong one is refused then.
 
 A kernel would notice it too, but only after the step has changed the weights.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import Error
 from . import views
-from .graph import Value, in_order, plain_torch
+from .formulas import Formula, Formulas
+from .graph import Origin, Value, in_order, plain_torch
 from .ops.losses import IGNORED_LABEL
 from .program import Kind, Program
 
+COPIES = ("view", "slice", "concat", "broadcast")
+MAX_BUFFER_ELEMENTS = 4096  # as of a counter, which is fetched before each step
+
+
+class _Elsewhere(Exception):
+    """Only other processes hold a buffer."""
+
 
 @dataclass
-class IndexLimit:
-    name: str
-    is_read: Tensor  # for each element of the input
+class _Range:
     allowed: range
     ignored: float | None  # a label that may be outside
 
-    def check(self, given: Tensor) -> None:
-        given = given.detach().to("cpu", None if given.is_floating_point() else torch.int64)
-        is_wrong = self.is_read & ((given < self.allowed.start) | (given > self.allowed.stop - 1))
+    def complaint(self, given: Tensor, is_read: Tensor | None = None) -> str | None:
+        is_wrong = (given < self.allowed.start) | (given > self.allowed.stop - 1)
+        if is_read is not None:
+            is_wrong &= is_read
         if self.ignored is not None:
             is_wrong &= given != self.ignored
-        if is_wrong.any():
-            place = is_wrong.nonzero()[0].tolist()
-            value = given[tuple(place)].item()
-            allowed = f"{self.allowed.start} to {self.allowed.stop - 1}"
-            raise Error(f"{self.name}{place} is {value}, outside the range {allowed}")
+        if not is_wrong.any():
+            return None
+        place = is_wrong.nonzero()[0].tolist()
+        allowed = f"{self.allowed.start} to {self.allowed.stop - 1}"
+        return f"{place or ''} is {given[tuple(place)].item()}, outside the range {allowed}"
+
+
+@dataclass
+class GivenLimit:
+    name: str
+    is_read: Tensor  # for each element of the input
+    range: _Range
+
+    def check(self, batch: Mapping[str, Tensor], model: nn.Module) -> None:
+        given = batch[self.name].detach()
+        given = given.to("cpu", None if given.is_floating_point() else torch.int64)
+        if complaint := self.range.complaint(given, self.is_read):
+            raise Error(self.name + complaint)
+
+
+@dataclass
+class ComputedLimit:
+    formula: Formula
+    origin: Origin | None
+    range: _Range
+
+    def check(self, batch: Mapping[str, Tensor], model: nn.Module) -> None:
+        def read(name: str) -> Tensor:
+            try:
+                return (batch[name] if name in batch else model.get_buffer(name)).detach()
+            except Error:
+                raise _Elsewhere from None
+
+        try:
+            complaint = self.range.complaint(self.formula(read))
+        except _Elsewhere:
+            return  # they check it
+        if complaint:
+            origin = self.origin
+            start = f"{origin.file}:{origin.line}: " if origin and origin.file else ""
+            raise Error(f"{start}the computed value{complaint}")
 
 
 def _places(x: Value, argument: Value) -> Tensor | None:
     """Which element of the argument each element is a copy of, or -1; None if none is."""
     if x is argument:
         return torch.arange(math.prod(x.shape)).reshape(x.shape)
-    if x.op not in ("view", "slice", "concat", "broadcast"):
+    if x.op not in COPIES:
         return None
     found = [_places(operand, argument) for operand in x.operands]
     if all(places is None for places in found):
@@ -96,17 +140,29 @@ def _as_given(value: Value, bound: int) -> tuple[Value, range, float | None]:
     return index, range(bound), IGNORED_LABEL if value.op == "cross_entropy" else None
 
 
+def _is_copied(x: Value) -> bool:
+    return not x.operands or (x.op in COPIES and all(map(_is_copied, x.operands)))
+
+
 @plain_torch()
-def find_index_limits(program: Program) -> list[IndexLimit]:
-    limits = []
-    for value in in_order(program.outputs):
+def find_index_limits(program: Program) -> list[GivenLimit | ComputedLimit]:
+    """In the program's order, so a formula never looks up an index that has not been checked."""
+    limits: list[GivenLimit | ComputedLimit] = []
+    values, inputs = in_order(program.outputs), program.of_kind(Kind.BATCH, Kind.INPUT)
+    buffers = [x for x in program.of_kind(Kind.BUFFER) if x.tensor.numel() <= MAX_BUFFER_ELEMENTS]
+    buffers = [x for x in buffers if x.name in x.parts and x.name not in program.inputs.tensors]
+    formulas = Formulas({x.parts[x.name]: x.name for x in inputs + buffers})
+    for value in values:
         if (bound := _bound_of(value)) is None:
             continue
         index, allowed, ignored = _as_given(value, bound)
-        for source in program.of_kind(Kind.BATCH, Kind.INPUT):
+        for source in inputs:
             argument = source.parts[source.name]
             if (places := _places(index, argument)) is not None:
                 is_read = torch.zeros(argument.shape, dtype=torch.bool)
                 is_read.view(-1)[places[places >= 0]] = True
-                limits.append(IndexLimit(source.name, is_read, allowed, ignored))
+                limits.append(GivenLimit(source.name, is_read, _Range(allowed, ignored)))
+        reads_buffer = any(_places(index, x.parts[x.name]) is not None for x in buffers)
+        if (reads_buffer or not _is_copied(index)) and (formula := formulas.of(index)):
+            limits.append(ComputedLimit(formula, value.origin, _Range(allowed, ignored)))
     return limits

@@ -107,7 +107,9 @@ def cumulative_sum(out: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
     dim %= x.rank
     pairs = views.replace_dim(x.shape, dim, x.shape[dim], x.shape[dim])
     is_earlier = compare("le", positions(pairs, dim + 1), positions(pairs, dim))
-    return reduce("sum", select(is_earlier, views.unsqueeze(x, dim), 0), [dim + 1])
+    sums = reduce("sum", select(is_earlier, views.unsqueeze(x, dim), 0), [dim + 1])
+    sums.shortcut = unary("cumsum", x, dim=dim)
+    return sums
 
 
 @lowers(aten.var.correction)
