@@ -18,6 +18,7 @@ from . import native, watching
 from .errors import Error, LayoutWarning
 from .importer import import_model
 from .importer.fused_weights import part_fused_weights
+from .importer.gradients import differentiated
 from .importer.graph import in_order
 from .importer.index_limits import find_index_limits
 from .importer.precision import as_under_autocast
@@ -159,6 +160,11 @@ class Step:
         self.has_momentum = bool(recipe.optimizer and recipe.optimizer.has_momentum)
         program, reads = self._trace(recipe)
         self.inputs, self.limits = program.inputs, find_index_limits(program)
+        reached, given = differentiated(program.results["loss"]), (Kind.BATCH, Kind.INPUT)
+        self.differentiated = [
+            x.name for x in program.of_kind(*given) if x.parts[x.name] in reached
+        ]
+        self.unrun = program.unrun
         settings, text = recipe.settings(program), write_program(program, inline_limit=0)
         start = time.perf_counter()
         self.plan = native.Plan(text.mlir, type(model).__name__, settings)
@@ -172,7 +178,7 @@ class Step:
         updates = recipe.optimizer_kind != "none"
         sources = program.of_kind(Kind.PARAMETER, Kind.BUFFER)
         self.held = {source.name: self._held(source, updates) for source in sources}
-        self.snapshot = Snapshot(model, reads)
+        self.snapshot = Snapshot(model, program.inputs.others, reads)
         own = set(map(id, tensors_of(model).values()))
         self._outside = {
             f"the tensor {self.snapshot.path_of(x) or index}": x

@@ -3,7 +3,8 @@
 Between steps each tensor is watched. A use fetches its trained values and makes it loose. The next
 step feeds the loose tensors that were edited, and watches them again. A tensor that shares its
 memory with another could be read or written through that one, so it stays loose, and is fetched
-after every step.
+after every step. A few of PyTorch's constructors read a tensor unnoticed, so outdated values are
+overwritten with NaN.
 """
 
 from collections import Counter
@@ -70,6 +71,7 @@ class _Ranks:
     version: int = 0  # counts steps and loads
     loaded: int = 0  # the version that the last load made
     loose: set[str] = field(default_factory=set)
+    filled: set[str] = field(default_factory=set)  # that have had values since they were spoiled
 
 
 @dataclass
@@ -99,6 +101,7 @@ class _Watcher:
 
     def take(self, tensor: Tensor, values: Tensor) -> None:
         _write(tensor, values)
+        self.ranks.filled.add(self.key)
         self.version, self.checksum = self.ranks.version, self.checksum_of(tensor)
 
     def on_use(self, tensor: Tensor, new_values: Callable[[], object] | None) -> None:
@@ -142,6 +145,13 @@ def _write(tensor: Tensor, values: Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()):
         tensor.data.copy_(values)
     torch.autograd.graph.increment_version(tensor)
+
+
+def _spoil(tensor: Tensor) -> None:
+    with watching.plain():
+        if tensor.is_floating_point():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.fill_(torch.nan)
 
 
 def _is_same(bound: Bound | None, tensor: Tensor, slot: Slot) -> bool:
@@ -302,6 +312,7 @@ class Mirror:
         for key in ranks.loose - set(aliased):
             watching.watch(*self._entries[key])
             ranks.loose.remove(key)
+            ranks.filled.add(key)
         before = ranks.version, ranks.loaded
         ranks.version += 1
         ranks.loaded = ranks.version if is_load else ranks.loaded
@@ -313,3 +324,11 @@ class Mirror:
         finally:
             if ranks.version > before[0]:
                 self._fetch(aliased)
+                self._spoil_outdated()
+
+    def _spoil_outdated(self) -> None:
+        filled = self._ranks.filled
+        while filled:
+            tensor, watcher = self._entries.get(filled.pop(), (None, None))
+            if tensor is not None and watcher and watcher.is_behind:
+                _spoil(tensor)

@@ -1,6 +1,8 @@
 """Under a launcher, keeps the processes on one path, so that none waits for the others in vain."""
 
 import os
+import threading
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -12,6 +14,7 @@ from . import native
 from .errors import Error
 
 CALLS = ("parallelize", "step", "gather", "state_dict", "gradients", "save", "load", "close")
+PATIENCE_SECONDS = 10.0
 RANK_VARIABLES = ("AUTOPAR_RANK", "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
 
 
@@ -91,3 +94,19 @@ def together(session: native.Session, call: str) -> Iterator[Ballot]:
             _vote(session, call, ballot, True)
         raise
     _vote(session, call, ballot, False)
+
+
+def meet(session: native.Session, call: str) -> None:
+    """For a call that looks like a read, which a script may wrongly make in one process alone."""
+    if session.processes == 1:
+        return
+    note = (
+        f"rank {session.first_rank} waits in {call}() for the other processes, which hold parts of "
+        "the tensors. All must make this call, or call gather() before one reads alone"
+    )
+    timer = threading.Timer(PATIENCE_SECONDS, warnings.warn, (note, RuntimeWarning))
+    timer.start()
+    try:
+        _vote(session, call, Ballot(), False)
+    finally:
+        timer.cancel()

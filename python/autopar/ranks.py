@@ -11,6 +11,7 @@ from torch import Tensor
 from . import native
 from .compiling import Recipe, Step, compile_step, tensors_of
 from .errors import Error
+from .importer.gradients import is_hooked
 from .mirror import Bound, Mirror
 from .optimizers import SKIPPED_STEPS
 from .peers import together
@@ -90,9 +91,7 @@ class Ranks:
         recipe, snapshot = self._recipe, self.step.snapshot
         if self._fit is Fit.NOTHING or (recipe.optimizer and not recipe.optimizer.is_untouched()):
             return True
-        has_hooks = any(
-            x._backward_hooks or x._post_accumulate_grad_hooks for x in self.mirror.loose()
-        )
+        has_hooks = any(map(is_hooked, self.mirror.loose()))
         if not is_edited and not has_hooks and snapshot.is_untouched():
             return False
         if snapshot.difference():

@@ -23,12 +23,12 @@ from torch import Tensor, nn
 
 from . import watching
 from .importer import identity_of
+from .importer.gradients import is_hooked
 from .user_code import is_users
 
 PLAIN = (numbers.Number, str, bytes, np.generic, type(None), torch.dtype, torch.device, range)
 RECORDS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
-# Their state is the trainer's affair, or no input of a forward pass.
-OPAQUE = (types.ModuleType, torch.optim.Optimizer, torch.utils.data.DataLoader)
+OPAQUE = (types.ModuleType, torch.utils.data.DataLoader)  # no input of a forward pass
 MEMBERS = ("_parameters", "_buffers", "_modules")
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 ALWAYS_READ = frozenset({*MEMBERS, *CALL_HOOKS, "__call__", "__getattr__", "__getattribute__"})
@@ -104,7 +104,7 @@ def _is_record(x: Any) -> bool:
 
 
 class _Walk:
-    def __init__(self, model: nn.Module, reads: set[str]) -> None:
+    def __init__(self, model: nn.Module, keywords: Mapping[str, Any], reads: set[str]) -> None:
         self.values: dict[str, Any] = {}  # by path; equal for objects that trace alike
         self.collections: list[Any] = []
         self.probes: list[Callable[[], object]] = []
@@ -116,7 +116,7 @@ class _Walk:
         for name, x in itertools.chain(model.named_parameters(), model.named_buffers()):
             self._registered[id(x)] = ties.setdefault(identity_of(x), name)
         self._seen: dict[int, tuple[str, Any]] = {}
-        self._pending: deque[tuple[str, Any]] = deque([("model", model)])
+        self._pending: deque[tuple[str, Any]] = deque([("model", model), *keywords.items()])
         for name in CALL_HOOKS:
             self._pending.append((f"_global{name}", getattr(nn.modules.module, f"_global{name}")))
         while self._pending:
@@ -147,8 +147,7 @@ class _Walk:
 
     def _tensor(self, path: str, x: Tensor) -> Any:
         if name := self._registered.get(id(x)):
-            has_hooks = bool(x._backward_hooks or x._post_accumulate_grad_hooks)
-            return name, x.shape, x.dtype, x.requires_grad, has_hooks
+            return name, x.shape, x.dtype, x.requires_grad, is_hooked(x)
         if x.grad_fn:  # as the weight that a hook computes before each call
             return Tensor
         self._seen.setdefault(id(x), (path, x))
@@ -228,6 +227,10 @@ class _Walk:
                 self._class(x, self._is_read if is_module else _is_used_by_instances)
                 self._seen[id(x)] = path, x
             return id(x)
+        elif isinstance(x, torch.optim.Optimizer):
+            self.collections += (vars(x), x.param_groups, *x.param_groups)
+            groups = [{k: y for k, y in group.items() if k != "params"} for group in x.param_groups]
+            self._pending.append((f"{path}.param_groups", groups))
         else:
             if _is_record(x):
                 self._record(path, x)
@@ -250,15 +253,16 @@ def _is_used_by_instances(name: str) -> bool:
 
 
 class Snapshot:
-    def __init__(self, model: nn.Module, reads: set[str]) -> None:
-        self._model, self._reads = model, reads
+    def __init__(self, model: nn.Module, keywords: Mapping[str, Any], reads: set[str]) -> None:
+        """`keywords` are the model's arguments that are no tensors."""
+        self._model, self._keywords, self._reads = model, keywords, reads
         self._first = self._walk = self._walk_again()
         self._remember()
         self.path_of = self._first.path_of
 
     def _walk_again(self) -> _Walk:
         with watching.unwatched():
-            return _Walk(self._model, self._reads)
+            return _Walk(self._model, self._keywords, self._reads)
 
     def _marks(self) -> list[Any]:
         with watching.unwatched():

@@ -19,11 +19,12 @@ from .errors import Error
 from .importer import identity_of
 from .layouts import TENSOR_AXIS, Layout
 from .optimizers import GROUP_TABLE
-from .peers import refuse_torchrun, take_first_buffers, together
+from .peers import meet, refuse_torchrun, take_first_buffers
 from .ranks import Fit, Ranks
 
 # Aliases that last this long, and are this large, get a warning.
 ALIASED_STEPS, ALIASED_BYTES = 10, 1 << 20
+MAX_NAMED = 3
 CLOSED = "the trainer is closed"
 
 
@@ -34,6 +35,7 @@ class Trainer:
         self._recipe, self._optimizer, self._turns = recipe, recipe.optimizer, native.Turns()
         self._checkpoints = Checkpoints(recipe)
         self._aliased_steps = 0
+        self._named_unrun: set[str] = set()
         self._open_ranks: Ranks | None = None
         self._why_closed = "the model is on the meta device, so only explain() and report() work"
         is_meta = any(x.is_meta for x in tensors_of(recipe.model).values())
@@ -96,7 +98,7 @@ class Trainer:
                         optimizer.count_step(session.skipped)
                         for new in () if session.skipped else optimizer.new_states():
                             ranks.mirror.add(*new, is_behind=True)
-            notes = session.new_warnings() + self._alias_notes(aliased)
+            notes = session.new_warnings() + self._alias_notes(aliased) + self._unrun_notes()
             if session.skipped:
                 notes.append(
                     f"step {session.steps_done} changed nothing, because its gradients are not "
@@ -124,6 +126,12 @@ class Trainer:
         self._check_context()
         ranks, step = self._ranks, self._step
         tensors = step.inputs.match(batch)
+        for name in step.differentiated if self._recipe.trains else ():
+            if tensors[name].requires_grad:
+                raise Error(
+                    f"'{name}' requires a gradient, but a step gives none to its batch. Detach it, "
+                    "or make what computes it a part of the model"
+                )
         for limit in step.limits:
             limit.check(tensors, self._recipe.model)
         if self._optimizer and (native.INPUT, GROUP_TABLE) in step.plan.tensors:
@@ -144,9 +152,19 @@ class Trainer:
             "from model.state_dict(), .data or .detach()"
         ]
 
+    def _unrun_notes(self) -> list[str]:
+        if not (new := [x for x in self._step.unrun if x not in self._named_unrun]):
+            return []
+        self._named_unrun.update(new)
+        more = f" and {len(new) - MAX_NAMED} more" if len(new) > MAX_NAMED else ""
+        return [
+            f"a step runs no Python, so it leaves out {', '.join(new[:MAX_NAMED])}{more}. The "
+            "training is the same. To log a value, write it to a buffer, or call the model"
+        ]
+
     def _meet(self, call: str) -> Ranks:
-        with together(self._ranks.session, call):
-            return self._ranks
+        meet(self._ranks.session, call)
+        return self._ranks
 
     def _gather(self, call: str, only_model: bool = False) -> None:
         mirror = self._ranks.mirror

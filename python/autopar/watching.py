@@ -6,12 +6,13 @@ that needs its values calls the watcher, and gives the tensor its class back.
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 WATCHER = "_autopar_watcher"
@@ -111,6 +112,19 @@ def _reduce(tensor: Tensor, protocol: int) -> Any:
     return tensor.__reduce_ex__(protocol)
 
 
+def _as_subclass(tensor: Tensor, kind: type) -> Any:
+    release(tensor)
+    return tensor.as_subclass(kind)
+
+
+def _detach(tensor: Tensor) -> Any:
+    """nn.Parameter() insists that a subclass's detached tensor has the same class."""
+    if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+        release(tensor)
+        return nn.Parameter(tensor) if type(tensor) is nn.Parameter else tensor.detach()
+    return super(type(tensor), tensor).detach()
+
+
 @functools.cache
 def _watched_class(kind: type) -> Any:
     members = {
@@ -119,6 +133,8 @@ def _watched_class(kind: type) -> Any:
         "__deepcopy__": _deep_copy,
         "__copy__": _shallow_copy,
         "__reduce_ex__": _reduce,
+        "as_subclass": _as_subclass,
+        "detach": _detach,
     }
     metaclass: Any = type(kind)
     return metaclass(kind.__name__, (kind,), members)

@@ -313,3 +313,54 @@ def test_a_forked_child_gets_errors_or_the_gathered_values():
     twins.trainer.gather()
     assert in_child(twins.assert_alike) == 0
     twins.step().assert_alike()
+
+
+def test_no_constructor_reads_an_outdated_weight():
+    twins = Twins()
+    weight, right = twins.model.net[0].weight, twins.twin.net[0].weight
+    for read in (nn.Parameter, lambda x: x.as_subclass(torch.Tensor)):
+        twins.step()
+        torch.testing.assert_close(read(weight), right)
+    twins.step().trainer.gather()
+    twins.step()
+    assert torch.as_tensor(weight, dtype=torch.float64).isnan().all()
+    twins.assert_alike()
+
+
+def test_an_argument_or_a_rate_that_the_model_reads_is_followed():
+    def loss(m, x, settings):
+        return (m.a(x) * settings.scale).square().mean() * optimizer.param_groups[0]["eps"]
+
+    model, settings = Loss(loss, a=nn.Linear(2, 2)), types.SimpleNamespace(scale=1.0)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0, eps=1)
+    batch = {"x": torch.randn(4, 2), "settings": settings}
+    trainer = autopar.parallelize(model, batch, optimizer=optimizer)
+    first = trainer.step(**batch)
+    settings.scale = 2.0
+    assert trainer.step(**batch) == pytest.approx(4 * first)
+    optimizer.param_groups[0]["eps"] = 0.5
+    assert trainer.step(**batch) == pytest.approx(2 * first)
+
+
+def test_gradients_that_a_step_would_not_deliver_are_refused():
+    twins, batch = Twins().step(), regression_batches(1)[0]
+    with pytest.raises(autopar.Error, match="'x' requires a gradient"):
+        twins.trainer.step(**batch | {"x": nn.Linear(6, 6)(batch["x"])})
+    accumulator = torch.autograd.graph.get_gradient_edge(twins.model.net[0].bias).node
+    with accumulator.register_prehook(print), pytest.raises(autopar.Error, match="has a hook"):
+        twins.trainer.step(**batch)
+    twins.step().assert_alike()
+
+
+def test_logging_that_a_step_leaves_out_is_named_once(recwarn):
+    def loss(m, x, y):
+        m.last = F.mse_loss(m.net(x), y)
+        return m.last
+
+    twins = Twins(Loss(loss, net=nn.Linear(6, 3)))
+    twins.change(lambda m, o: m.net.register_forward_hook(lambda _, x, y: y * 2)).step(2)
+    twins.model.register_forward_pre_hook(lambda *_: None)
+    twins.step(2).assert_alike()
+    first, second = (str(x.message) for x in recwarn if x.category is RuntimeWarning)
+    assert "leaves out the assignment to 'model.last'. " in first
+    assert "leaves out the logging of a forward hook on the model. " in second

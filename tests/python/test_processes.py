@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import autopar
 import pytest
@@ -60,6 +62,21 @@ def a_split_weight_is_read_after_a_gather(rank, folder):
     twins.assert_alike()
 
 
+def a_read_that_waits_says_why(rank, folder):
+    trainer, mark = Twins(zero=3).step().trainer, Path(folder) / "warned"
+    autopar.peers.PATIENCE_SECONDS = 0
+    if rank == 0:
+        with mock.patch("warnings.warn", lambda text, _: mark.write_text(text)):
+            trainer.state_dict()
+        assert "rank 0 waits in state_dict() for the other processes" in mark.read_text()
+    else:
+        while not (mark.exists() and mark.read_text()):
+            time.sleep(0.01)
+        trainer.state_dict()
+    autopar.peers.PATIENCE_SECONDS = 10
+    trainer.close()
+
+
 def what_differs_is_refused_everywhere(rank):
     twins = Twins(regression(nn.Linear(6, 3), nn.Dropout()).eval()).step()
     trainer, batches = twins.trainer, regression_batches(2)
@@ -87,5 +104,6 @@ if __name__ == "__main__":
     own = int(os.environ["OMPI_COMM_WORLD_RANK"])
     weights_are_those_of_rank_0(own)
     a_split_weight_is_read_after_a_gather(own, sys.argv[1])
+    a_read_that_waits_says_why(own, sys.argv[1])
     what_differs_is_refused_everywhere(own)
     print(f"<done {own}>")

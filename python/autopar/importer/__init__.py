@@ -139,10 +139,12 @@ def import_model(
     captured = capture(model, inputs)
     program = _lowered(model, inputs, captured, kept)
     check_outside_tensors(captured.outside, program)
+    program.unrun += captured.observers
     if captured.changes:
         written = [name for x in program.sources if x.next is not None for name in x.names]
         second = capture(model, inputs, written)
         carried_state.check_second_call(captured, second, program)
         carried_state.check_same(captured, program, _lowered(model, inputs, second, kept))
+        program.unrun += carried_state.stored_notes(model, second)
     hold_to_eager(model, captured, program)
     return program

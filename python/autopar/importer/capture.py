@@ -18,6 +18,7 @@ from ..errors import Error, UnsupportedOp
 from .decompositions import decomposition_table, only_from_the_table
 from .draws import ADVICE, watched_draws
 from .inputs import Inputs
+from .observers import finding_observers
 from .places import model_line
 from .precision import note_types, seeing_regions
 from .state import Change, State, is_like
@@ -35,6 +36,8 @@ class Capture:
     outside: list[Tensor]  # that the model reads, and that are neither parameters nor buffers
     differentiated: set[str]  # the parameters that autograd reaches from the loss
     changes: list[Change]  # that the call makes to Python's objects
+    replaced: list[str]  # by a second call, which has not read them
+    observers: list[str]  # the user's hooks that give nothing back
 
 
 def loss_of(output: Any) -> Tensor:
@@ -103,6 +106,7 @@ class _Tracer:
         self.model, self.inputs, self.written = model, inputs, written
         self.real, self.watcher = tensors_of(model), Watcher()
         self.changes: list[Change] = []
+        self.replaced: list[str] = []
         self.differentiated: set[str] = set()
 
     def _call(self, tensors: Collection[Tensor]) -> Tensor:
@@ -134,12 +138,12 @@ class _Tracer:
         self.watcher.is_earlier = False
         self.watcher.read.clear()
 
-    def _is_kept(self, change: Change) -> bool:
+    def _is_kept(self, change: Change, may_replace: bool) -> bool:
         """A second call may replace a tensor or an opaque object that it has not read."""
 
         def are_alike(old: Any, new: Any) -> bool:
             is_same = self.watcher.traced(old) is self.watcher.traced(new)
-            return is_same or (self.written is not None and id(old) not in self.watcher.read)
+            return is_same or (may_replace and id(old) not in self.watcher.read)
 
         return is_like(change.before, change.after, are_alike)
 
@@ -157,7 +161,11 @@ class _Tracer:
             leaves = set(map(id, self.watcher.leaves))
             self.differentiated = {name for name, x in fakes.items() if id(x) in leaves}
             _write_assigned_buffers(self.model, {k: x for k, x in buffers.items() if k in fakes})
-            self.changes = [x for x in state.changes() if not self._is_kept(x)]
+            for change in (x for x in state.changes() if not self._is_kept(x, False)):
+                if self._is_kept(change, self.written is not None):
+                    self.replaced.append(change.name)
+                else:
+                    self.changes.append(change)
             for name in (x.name for x in self.changes if x.is_draw):
                 raise Error(f"the model's forward draws a number from {name}, {ADVICE}")
             return loss
@@ -203,6 +211,7 @@ def capture(model: nn.Module, inputs: Inputs, written: Collection[str] | None = 
     watcher = tracer.watcher
     with ExitStack() as stack:
         stack.callback(State(model, inputs.others).restore)
+        observers = stack.enter_context(finding_observers(model))
         for name, module in list(model.named_modules())[1:]:
             hook = partial(watcher.enter_module, name)
             stack.enter_context(module.register_forward_pre_hook(hook))
@@ -229,4 +238,6 @@ def capture(model: nn.Module, inputs: Inputs, written: Collection[str] | None = 
         outside,
         tracer.differentiated,
         tracer.changes,
+        tracer.replaced,
+        list(observers),
     )

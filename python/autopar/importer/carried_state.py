@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Any, NoReturn
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.export.graph_signature import InputKind
 
 from ..errors import Error
@@ -51,6 +51,12 @@ def check_second_call(first: Capture, second: Capture, program: Program) -> None
 
     if any(map(is_stale, needed_nodes([exported.graph.output_node()]))):
         _refuse(first, "and reads it in its next call")
+
+
+def stored_notes(model: nn.Module, second: Capture) -> list[str]:
+    """Less the weights that a hook makes of parameters such as `weight_g` or `weight_orig`."""
+    made = {PREFIX + name.rpartition("_")[0] for name, _ in model.named_parameters()}
+    return [f"the assignment to '{name}'" for name in second.replaced if name not in made]
 
 
 def _contents(value: Value) -> Hashable:

@@ -49,6 +49,7 @@ class Program:
     results: dict[str, Value]  # the loss comes first
     checkpointed: list[str]
     outside: list[Tensor]  # constants that it read, and that are neither parameters nor buffers
+    unrun: list[str] = field(default_factory=list)  # the model's logging, in words
 
     @property
     def outputs(self) -> list[Value]:
