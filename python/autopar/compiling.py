@@ -160,6 +160,7 @@ class Step:
         self.has_momentum = bool(recipe.optimizer and recipe.optimizer.has_momentum)
         program, reads = self._trace(recipe)
         self.inputs, self.limits = program.inputs, find_index_limits(program)
+        self.side_effects = program.side_effects
         reached, given = differentiated(program.results["loss"]), (Kind.BATCH, Kind.INPUT)
         self.differentiated = [
             x.name for x in program.of_kind(*given) if x.parts[x.name] in reached

@@ -10,6 +10,7 @@ import functools
 import itertools
 import numbers
 import operator
+import os
 import sys
 import types
 from collections import UserDict, UserList, deque
@@ -195,6 +196,11 @@ class _Walk:
         self.probes.append(functools.partial(read, *arguments))
         self._pending.append((path, read(*arguments)))
 
+    def _probe_environment(self, code: types.CodeType) -> None:
+        """Any string in the code may name a variable. Interned, equal values are one object."""
+        for name in (x for x in code.co_consts if isinstance(x, str) and x.isidentifier()):
+            self._probe(f"${name}", lambda x: x in os.environ and sys.intern(os.environ[x]), name)
+
     def _function(self, x: types.FunctionType) -> None:
         if not is_users(x.__code__):
             self._pending.append((f"{x.__qualname__}.__wrapped__", vars(x).get("__wrapped__")))
@@ -203,6 +209,8 @@ class _Walk:
         for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
             self._probe(name, _contents, cell)
         read, names = _names_in(x.__code__)
+        if {"environ", "getenv"} & set(names):
+            self._probe_environment(x.__code__)
         for name in dict.fromkeys(read):
             self._probe(name, x.__globals__.get, name)
             module = x.__globals__.get(name)

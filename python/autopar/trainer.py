@@ -98,6 +98,8 @@ class Trainer:
                         optimizer.count_step(session.skipped)
                         for new in () if session.skipped else optimizer.new_states():
                             ranks.mirror.add(*new, is_behind=True)
+            if ranks.step.side_effects.writes:
+                ranks.step.side_effects.write(ranks.step.inputs.match(batch))
             notes = session.new_warnings() + self._alias_notes(aliased) + self._unrun_notes()
             if session.skipped:
                 notes.append(
@@ -134,6 +136,7 @@ class Trainer:
                 )
         for limit in step.limits:
             limit.check(tensors, self._recipe.model)
+        step.side_effects.check(tensors)
         if self._optimizer and (native.INPUT, GROUP_TABLE) in step.plan.tensors:
             tensors[GROUP_TABLE] = self._optimizer.table(ranks.leaders)
         for name, tensor in tensors.items():

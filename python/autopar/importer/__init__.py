@@ -7,16 +7,18 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from ..errors import Error
+from ..errors import Error, UnsupportedOpsError
 from . import carried_state, views
 from .capture import PREFIX, Capture, capture
 from .eager_check import hold_to_eager
+from .formulas import Formula, Formulas
 from .gradients import check_outside_tensors, is_hooked, with_zero_gradients
 from .graph import HELD_AS, Value, broadcast, cast, constant, plain_torch, stamp
 from .inputs import Inputs
 from .lowering import lower_graph
 from .patterns import recognise_patterns
 from .program import Kind, Program, Source
+from .side_effects import SideEffects, find_side_effects
 
 
 def identity_of(tensor: Tensor) -> Hashable:
@@ -111,6 +113,21 @@ def _stored_in(buffer: Source, value: Value) -> Value:
     return stored
 
 
+def _side_effects(
+    captured: Capture, given: list[Source], values: dict[fx.Node, Any]
+) -> SideEffects:
+    formulas = Formulas({x.parts[x.name]: x.name for x in given})
+
+    def formula_of(node: fx.Node) -> Formula | None:
+        try:
+            (value,) = lower_graph(captured, dict(values), [node])
+        except UnsupportedOpsError:
+            return None
+        return formulas.of(value)
+
+    return find_side_effects(captured.program, [x.name for x in given], formula_of)
+
+
 def _lowered(model: nn.Module, inputs: Inputs, captured: Capture, kept: Collection[str]) -> Program:
     exported, given = captured.program, _input_sources(inputs)
     loss_node, written = _outputs(exported, model)
@@ -125,6 +142,7 @@ def _lowered(model: nn.Module, inputs: Inputs, captured: Capture, kept: Collecti
         for name, value in zip(written, buffers, strict=True):
             held[name].next = _stored_in(held[name], value)
         program = Program(inputs, sources, results, captured.checkpointed, captured.outside)
+        program.side_effects = _side_effects(captured, given, values)
         recognise_patterns(program.outputs)
     return program
 
@@ -139,7 +157,7 @@ def import_model(
     captured = capture(model, inputs)
     program = _lowered(model, inputs, captured, kept)
     check_outside_tensors(captured.outside, program)
-    program.unrun += captured.observers
+    program.unrun += captured.observers + program.side_effects.unchecked
     if captured.changes:
         written = [name for x in program.sources if x.next is not None for name in x.names]
         second = capture(model, inputs, written)

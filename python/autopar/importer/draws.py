@@ -4,7 +4,9 @@ Many models ask `if random.random() < layerdrop` even where the answer is always
 draw may be compared with a number outside its range. `state.py` notices all other draws.
 """
 
+import os
 import random
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from ..user_code import LIBRARIES
+from ..user_code import LIBRARIES, is_users
 from .places import calling_line, refusal
 
 ADVICE = "which a compiled step would never draw again. Draw it outside, and give it as an input"
@@ -82,6 +84,12 @@ def _unseeded(name: str, seed: Any = None) -> None:
         raise refusal(f"the model draws a number from {name}(), {ADVICE}")
 
 
+def _from_the_system(name: str, size: int) -> None:
+    """Libraries also name things with it."""
+    if is_users(sys._getframe(2).f_code):
+        _unseeded(name)
+
+
 def _seeding(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise refusal(f"the model calls {name}(), which has no effect on a compiled step's dropout")
 
@@ -99,6 +107,7 @@ def watched_draws() -> Iterator[None]:
             (random.Random, "seed", lambda name, _, a=None, *rest, **__: _unseeded(name, a)),
             (random.SystemRandom, "random", lambda name, *_: _unseeded(name)),
             (random.SystemRandom, "getrandbits", lambda name, *_: _unseeded(name)),
+            (os, "urandom", _from_the_system),
             (torch, "manual_seed", _seeding),
             (torch, "set_rng_state", _seeding),
         ]:

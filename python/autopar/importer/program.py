@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .graph import Value
 from .inputs import Inputs
+from .side_effects import SideEffects
 
 
 class Kind(Enum):
@@ -50,6 +51,7 @@ class Program:
     checkpointed: list[str]
     outside: list[Tensor]  # constants that it read, and that are neither parameters nor buffers
     unrun: list[str] = field(default_factory=list)  # the model's logging, in words
+    side_effects: SideEffects = field(default_factory=SideEffects)
 
     @property
     def outputs(self) -> list[Value]:
