@@ -206,9 +206,9 @@ static MlirAttribute field_attr(const emitter *e, const ap_instruction *instruct
   case AP_FIELD_KERNELS:
     return list->count > 0 ? kernels_attr(e, list) : none;
   case AP_FIELD_MESH:
-    return symbol(e, mesh->name);
+    return mesh ? symbol(e, mesh->name) : none;
   case AP_FIELD_CUTS:
-    return instruction->num_cuts > 0 ? cuts_attr(e, instruction, mesh) : none;
+    return mesh && instruction->num_cuts > 0 ? cuts_attr(e, instruction, mesh) : none;
   default:
     return none;
   }

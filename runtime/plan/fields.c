@@ -176,6 +176,7 @@ void ap_code_job(ap_codec *c, ap_job *job) {
 }
 
 static void job_loop(ap_codec *c, ap_job_loop *loop) {
+  /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a list with no memory is not walked */
   AP_CODE_SMALL(c, loop->turns, AP_MAX_JOBS);
   AP_CODE_SMALL(c, loop->step, AP_MAX_JOBS);
   AP_CODE_LIST(c, loop->jobs, loop->num_jobs, ap_code_job);

@@ -63,7 +63,7 @@ static int64_t first_difference(const ap_held_tensor *a, const ap_held_tensor *b
 static ap_status refuse(const ap_held_tensor *known, const ap_held_tensor *wanted, ap_error *err) {
   int64_t copy = first_difference(known, wanted);
   ap_phrase name = ap_name_phrase(known->name);
-  if (copy == ap_min(known->num_copies, wanted->num_copies) ||
+  if (copy < 0 || copy >= known->num_copies || copy >= wanted->num_copies ||
       known->types[copy].layout.mesh != wanted->types[copy].layout.mesh)
     return ap_fail(err, AP_INVALID,
                    "the session holds '%s' on other meshes than the plan does; compile both plans "

@@ -42,7 +42,7 @@ typedef struct fake_work {
 void fake_free_work(fake_work *work);
 
 /* Refuses a stream of another context. Takes `work` either way. */
-CUresult fake_enqueue(CUcontext context, CUstream stream, fake_work *work);
+CUresult fake_enqueue(CUcontext context, CUstream handle, fake_work *work);
 /* Runs all the context's streams to their ends. */
 CUresult fake_synchronize(CUcontext context);
 bool fake_is_capturing(CUstream stream);

@@ -98,6 +98,7 @@ CUstream fake_own_stream(CUcontext context, CUstream handle) {
   if (handle == CU_STREAM_LEGACY && !context->legacy)
     context->legacy = fake_hidden_stream(context, fake_setting("FAKE_GPU_EAGER_DEFAULT_STREAM", 0));
   CUstream stream = handle == CU_STREAM_LEGACY ? context->legacy : handle;
+  /* NOLINTNEXTLINE(clang-analyzer-core.FixedAddressDereference): that handle was replaced */
   if (stream && stream->context == context && !stream->is_destroyed)
     return stream;
   return fake_refuse(NULL, "a stream is null, destroyed, or another GPU's");

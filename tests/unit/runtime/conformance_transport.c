@@ -269,7 +269,7 @@ END_TEST
  * than NCCL's transport stages at once. */
 static void check_nan_in(rig_rank *r, ap_step_kind kind, ap_dtype dtype) {
   bool scatters = kind == AP_STEP_REDUCE_SCATTER;
-  int64_t count = scatters ? 7 * 11 : RIG_SLOT_BYTES / sizeof(float);
+  int64_t count = scatters ? (size_t)7 * 11 : RIG_SLOT_BYTES / sizeof(float);
   int64_t given = scatters ? count * r->world_size : count;
   void *values = rig_doubles(given);
   for (int64_t i = 0; i < given; i++)
