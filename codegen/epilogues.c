@@ -3,17 +3,11 @@
  * the result. */
 #include "codegen/schedule.h"
 
-static MlirOperation only_user(MlirValue value) {
-  MlirOpOperand use = mlirValueGetFirstUse(value);
-  return use.ptr && !mlirOpOperandGetNextUse(use).ptr ? mlirOpOperandGetOwner(use)
-                                                      : (MlirOperation){0};
-}
-
 /* The row of the one op that uses the result of `op`, if that is in the same job; otherwise NULL.
  */
 static const ap_op_def *follow(ap_program *program, MlirOperation op, MlirOperation *out_user) {
   ap_job_key job = ap_job_of(op);
-  *out_user = only_user(mlirOperationGetResult(op, 0));
+  *out_user = ap_only_user(mlirOperationGetResult(op, 0));
   const ap_op_def *def = ap_row_of(program, *out_user);
   return def && ap_is_in_job(*out_user, &job) ? def : NULL;
 }

@@ -65,6 +65,13 @@ static inline MlirOperation ap_producer_of(MlirValue value) {
 
 static inline bool ap_is_used(MlirValue value) { return mlirValueGetFirstUse(value).ptr; }
 
+/* Null unless the value has exactly one use. */
+static inline MlirOperation ap_only_user(MlirValue value) {
+  MlirOpOperand use = mlirValueGetFirstUse(value);
+  return use.ptr && !mlirOpOperandGetNextUse(use).ptr ? mlirOpOperandGetOwner(use)
+                                                      : (MlirOperation){0};
+}
+
 /* Empty for an attribute that is absent or not a string. */
 MlirStringRef ap_string_of(MlirAttribute attribute);
 /* False unless it is a signless integer of at most 64 bits, and no bool. */

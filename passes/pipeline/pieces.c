@@ -61,10 +61,6 @@ static int64_t place_of_user(const cutter *c, MlirOperation user) {
   return place_of(c, user, is_piece ? -1 : c->job->count);
 }
 
-static bool has_one_use(MlirValue value) {
-  return ap_is_used(value) && !mlirOpOperandGetNextUse(mlirValueGetFirstUse(value)).ptr;
-}
-
 static bool has_equal_blocks(const ap_type *type) {
   for (int dim = 0; dim < type->rank; dim++)
     if (type->shape[dim] % ap_mesh_parts(type->layout.mesh, type->layout.dims[dim]) != 0)
@@ -104,7 +100,7 @@ static bool follow_rows(const ap_op *op, int tensor, int dim, product *out_produ
 static ap_status find_terms(const cutter *c, cut *k, MlirValue value, bool *out_found) {
   MlirOperation producer = ap_producer_of(value);
   ap_op op;
-  *out_found = place_of(c, producer, -1) >= 0 && has_one_use(value) &&
+  *out_found = place_of(c, producer, -1) >= 0 && ap_only_user(value).ptr &&
                mlirTypeEqual(mlirValueGetType(value),
                              mlirValueGetType(mlirOperationGetOperand(k->collective.handle, 0)));
   if (!*out_found)

@@ -55,9 +55,8 @@ static bool only_feeds_a_fetch(const ap_ordering *o, MlirOperation op) {
   if (!ap_is_in(&o->weights, op))
     return false;
   ap_job_key job = ap_job_of(op);
-  MlirOpOperand use = mlirValueGetFirstUse(mlirOperationGetResult(op, 0));
-  return use.ptr && !mlirOpOperandGetNextUse(use).ptr && is_fetch(o, mlirOpOperandGetOwner(use)) &&
-         ap_is_in_job(mlirOpOperandGetOwner(use), &job);
+  MlirOperation user = ap_only_user(mlirOperationGetResult(op, 0));
+  return user.ptr && is_fetch(o, user) && ap_is_in_job(user, &job);
 }
 
 ap_status ap_split_off_fetches(ap_ordering *o, ap_operations *job, ap_operations *out_fetching) {

@@ -30,7 +30,7 @@ static ap_status merge_with_producer(ap_program *program, MlirOperation reshard)
   MlirValue middle = mlirOperationGetOperand(reshard, 0);
   MlirOperation producer = reshard_behind(program, middle, reshard);
   if (!ap_is_laid_out_reshard(program, producer) || !ap_is_laid_out_reshard(program, reshard) ||
-      mlirOpOperandGetNextUse(mlirValueGetFirstUse(middle)).ptr ||
+      !ap_only_user(middle).ptr ||
       !mlirBlockEqual(mlirOperationGetBlock(producer), mlirOperationGetBlock(reshard)))
     return AP_OK;
   const ap_type *from, *to;
