@@ -21,6 +21,27 @@ class Loss(nn.Module):
         return self.function(self, **inputs)
 
 
+class Samples(nn.Module):
+    """Holds functions with their operands. The gradient of a sample's probe is its result."""
+
+    def __init__(self, samples, draw_probe=torch.randn, as_tensor=lambda result: result):
+        super().__init__()
+        self.samples, self.as_tensor = samples, as_tensor
+        self.weights, self.probes, self.inputs = nn.ParameterDict(), nn.ParameterDict(), {}
+        for name, (function, *operands) in samples.items():
+            tensors = [torch.randn(x) if isinstance(x, tuple) else x.clone() for x in operands]
+            for i, x in enumerate(tensors):
+                (self.weights if x.is_floating_point() else self.inputs)[f"{name} {i}"] = x
+            self.probes[name] = draw_probe(as_tensor(function(*tensors)).shape)
+
+    def forward(self, **inputs):
+        loss, tensors = 0, dict(self.weights) | inputs
+        for name, (function, *operands) in self.samples.items():
+            result = function(*(tensors[f"{name} {i}"] for i in range(len(operands))))
+            loss = loss + (self.as_tensor(result) * self.probes[name]).sum()
+        return loss
+
+
 def regression(*layers):
     layers = layers or (nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
     return Loss(lambda m, x, y: nn.functional.mse_loss(m.net(x), y), net=nn.Sequential(*layers))

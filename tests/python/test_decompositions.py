@@ -10,6 +10,7 @@ import autopar
 import pytest
 import torch
 from autopar.importer import decompositions
+from eager import Samples
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
@@ -176,26 +177,6 @@ def flat(results):
     return torch.cat([x.flatten().float() for x in tree_leaves(results)])
 
 
-class Samples(nn.Module):
-    """The gradient of a sample's probe is its result."""
-
-    def __init__(self):
-        super().__init__()
-        self.weights, self.probes, self.inputs = nn.ParameterDict(), nn.ParameterDict(), {}
-        for name, (function, *operands) in SAMPLES.items():
-            tensors = [torch.randn(x) if isinstance(x, tuple) else x.clone() for x in operands]
-            for i, x in enumerate(tensors):
-                (self.weights if x.is_floating_point() else self.inputs)[f"{name} {i}"] = x
-            self.probes[name] = torch.rand(flat(function(*tensors)).shape) + 0.5
-
-    def forward(self, **inputs):
-        loss, tensors = 0, dict(self.weights) | inputs
-        for name, (function, *operands) in SAMPLES.items():
-            result = function(*(tensors[f"{name} {i}"] for i in range(len(operands))))
-            loss = loss + (flat(result) * self.probes[name]).sum()
-        return loss
-
-
 @pytest.fixture(scope="module")
 def outcome():
     """Our gradients, PyTorch's, and the decompositions that the import has used."""
@@ -209,7 +190,7 @@ def outcome():
         return noted if op.overloadpacket.__name__ in decompositions.TESTED else decomposition
 
     torch.manual_seed(0)
-    model = Samples()
+    model = Samples(SAMPLES, lambda shape: torch.rand(shape) + 0.5, flat)
     twin = copy.deepcopy(model)
     twin(**twin.inputs).backward()
     table = {op: noting(op, x) for op, x in decompositions.decomposition_table().items()}

@@ -9,7 +9,7 @@ import math
 import autopar
 import pytest
 import torch
-from torch import nn
+from eager import Samples
 from torch.nn import functional as F
 
 IDS = torch.tensor([[4, 0, 4], [2, 2, 1], [3, 0, 0]])
@@ -181,29 +181,11 @@ SAMPLES = {
 }
 
 
-class Samples(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weights, self.probes, self.inputs = nn.ParameterDict(), nn.ParameterDict(), {}
-        for name, (function, *operands) in SAMPLES.items():
-            tensors = [torch.randn(x) if isinstance(x, tuple) else x.clone() for x in operands]
-            for i, x in enumerate(tensors):
-                (self.weights if x.is_floating_point() else self.inputs)[f"{name} {i}"] = x
-            self.probes[name] = torch.randn(function(*tensors).shape)
-
-    def forward(self, **inputs):
-        loss, tensors = 0, dict(self.weights) | inputs
-        for name, (function, *operands) in SAMPLES.items():
-            result = function(*(tensors[f"{name} {i}"] for i in range(len(operands))))
-            loss = loss + (result * self.probes[name]).sum()
-        return loss
-
-
 @pytest.fixture(scope="module", params=["whole", "split"])
 def gradients(request):
     """Ours and PyTorch's, by parameter."""
     torch.manual_seed(0)
-    model = Samples()
+    model = Samples(SAMPLES)
     twin = copy.deepcopy(model)
     twin(**twin.inputs).backward()
     tensors = dict(model.named_parameters()) | model.inputs
