@@ -7,7 +7,7 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -48,47 +48,52 @@ class _SessionConfig(ctypes.Structure):
     _fields_ = [("seed", c_int64), ("timeout_seconds", c_double), ("ignores_launcher", c_bool)]
 
 
-_ERR, _OUT = POINTER(_Message), POINTER(c_void_p)
-# The result and the parameters of each function. Those that take an _ERR give a status.
+ERR, OUT = POINTER(_Message), POINTER(c_void_p)
+# The result and the parameters of each function. Those that take an ERR give a status.
 _SIGNATURES: dict[str, list[Any]] = {
-    "ap_options_create": [c_int, _ERR, _OUT],
+    "ap_options_create": [c_int, ERR, OUT],
     "ap_options_destroy": [None, c_void_p],
-    "ap_options_set": [c_int, c_void_p, c_char_p, c_char_p, _ERR],
+    "ap_options_set": [c_int, c_void_p, c_char_p, c_char_p, ERR],
     "ap_option_info_at": [POINTER(_OptionInfo), c_int],
-    "ap_compile": [c_int, c_char_p, c_size_t, c_char_p, c_void_p, _ERR, _OUT],
+    "ap_compile": [c_int, c_char_p, c_size_t, c_char_p, c_void_p, ERR, OUT],
     "ap_plan_destroy": [None, c_void_p],
     "ap_plan_tensor": [c_bool, c_void_p, c_int64, POINTER(_TensorInfo)],
     "ap_plan_is_replicated": [c_bool, c_void_p, c_int64],
     "ap_plan_learning_rate": [c_double, c_void_p],
     "ap_plan_warning": [c_char_p, c_void_p, c_int64],
-    "ap_plan_explain": [c_int, c_void_p, c_char_p, c_int64, _ERR, _OUT],
-    "ap_plan_report": [c_int, c_void_p, c_int64, c_double, _ERR, _OUT],
-    "ap_session_open": [c_int, c_void_p, POINTER(_SessionConfig), _ERR, _OUT],
+    "ap_plan_explain": [c_int, c_void_p, c_char_p, c_int64, ERR, OUT],
+    "ap_plan_report": [c_int, c_void_p, c_int64, c_double, ERR, OUT],
+    "ap_session_open": [c_int, c_void_p, POINTER(_SessionConfig), ERR, OUT],
     "ap_session_close": [None, c_void_p],
     "ap_session_first_rank": [c_int64, c_void_p],
     "ap_session_warning": [c_char_p, c_void_p, c_int64],
-    "ap_session_feed": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
-    "ap_session_fetch_everywhere": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
-    "ap_session_feed_dlpack": [c_int, c_void_p, c_int64, c_void_p, _ERR],
-    "ap_session_fetch_dlpack": [c_int, c_void_p, c_int64, c_void_p, _ERR],
-    "ap_session_fetch_local": [c_int, c_void_p, c_int64, c_void_p, c_int64, _ERR],
-    "ap_session_use_plan": [c_int, c_void_p, c_void_p, _ERR],
-    "ap_session_drop_plan": [c_int, c_void_p, c_void_p, _ERR],
+    "ap_session_feed": [c_int, c_void_p, c_int64, c_void_p, c_int64, ERR],
+    "ap_session_fetch_everywhere": [c_int, c_void_p, c_int64, c_void_p, c_int64, ERR],
+    "ap_session_feed_dlpack": [c_int, c_void_p, c_int64, c_void_p, ERR],
+    "ap_session_fetch_dlpack": [c_int, c_void_p, c_int64, c_void_p, ERR],
+    "ap_session_fetch_local": [c_int, c_void_p, c_int64, c_void_p, c_int64, ERR],
+    "ap_session_use_plan": [c_int, c_void_p, c_void_p, ERR],
+    "ap_session_drop_plan": [c_int, c_void_p, c_void_p, ERR],
     "ap_session_processes": [c_int64, c_void_p],
-    "ap_session_all_gather": [c_int, c_void_p, c_void_p, c_int64, c_void_p, _ERR],
-    "ap_session_from_first": [c_int, c_void_p, c_void_p, c_int64, _ERR],
+    "ap_session_all_gather": [c_int, c_void_p, c_void_p, c_int64, c_void_p, ERR],
+    "ap_session_from_first": [c_int, c_void_p, c_void_p, c_int64, ERR],
     "ap_session_skipped": [c_bool, c_void_p],
     "ap_session_steps_done": [c_int64, c_void_p],
-    "ap_session_set_steps_done": [c_int, c_void_p, c_int64, _ERR],
-    "ap_session_step": [c_int, c_void_p, c_double, _ERR, POINTER(c_double)],
-    "ap_session_report": [c_int, c_void_p, c_int64, c_double, _ERR, _OUT],
-    "ap_session_save": [c_int, c_void_p, c_char_p, _ERR],
-    "ap_session_overwrite": [c_int, c_void_p, c_char_p, _ERR],
-    "ap_session_load": [c_int, c_void_p, c_char_p, _ERR],
-    "ap_session_set_note": [c_int, c_void_p, c_char_p, c_char_p, _ERR],
+    "ap_session_set_steps_done": [c_int, c_void_p, c_int64, ERR],
+    "ap_session_step": [c_int, c_void_p, c_double, ERR, POINTER(c_double)],
+    "ap_session_report": [c_int, c_void_p, c_int64, c_double, ERR, OUT],
+    "ap_session_save": [c_int, c_void_p, c_char_p, ERR],
+    "ap_session_overwrite": [c_int, c_void_p, c_char_p, ERR],
+    "ap_session_load": [c_int, c_void_p, c_char_p, ERR],
+    "ap_session_set_note": [c_int, c_void_p, c_char_p, c_char_p, ERR],
     "ap_checksum": [c_int64, c_void_p, c_size_t],
     "free": [None, c_void_p],
 }
+
+
+def declare(signatures: Mapping[str, list[Any]]) -> None:
+    """For the modules that wrap another header."""
+    _SIGNATURES.update(signatures)
 
 
 @functools.cache
@@ -109,32 +114,32 @@ def _function(name: str) -> Any:
     return function
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def call(name: str, *arguments: Any) -> Any:
     """Leave out the ap_error, which becomes an exception."""
     function = _function(name)
-    if _ERR not in function.argtypes:
+    if ERR not in function.argtypes:
         return function(*arguments)
-    message, place = _Message(), function.argtypes.index(_ERR)
+    message, place = _Message(), function.argtypes.index(ERR)
     if function(*arguments[:place], byref(message), *arguments[place:]):
         raise Error(message.text.decode(errors="replace"))
     return None
 
 
-def _made_by(name: str, *arguments: Any) -> c_void_p:
+def made_by(name: str, *arguments: Any) -> c_void_p:
     made = c_void_p()
-    _call(name, *arguments, byref(made))
+    call(name, *arguments, byref(made))
     return made
 
 
 def _text_from(name: str, *arguments: Any) -> str:
-    text = _made_by(name, *arguments)
+    text = made_by(name, *arguments)
     try:
         return ctypes.string_at(text).decode(errors="replace")
     finally:
-        _call("free", text)
+        call("free", text)
 
 
-def _bytes(text: str | os.PathLike[str]) -> bytes:
+def to_bytes(text: str | os.PathLike[str]) -> bytes:
     data = os.fsencode(text)
     if b"\0" in data:
         raise ValueError(f"{text!r} holds a null character")
@@ -142,7 +147,7 @@ def _bytes(text: str | os.PathLike[str]) -> bytes:
 
 
 def option_names() -> list[str]:
-    infos = itertools.takewhile(bool, (_call("ap_option_info_at", i) for i in itertools.count()))
+    infos = itertools.takewhile(bool, (call("ap_option_info_at", i) for i in itertools.count()))
     return [info.contents.name.decode() for info in infos]
 
 
@@ -153,7 +158,7 @@ def dense(tensor: Tensor) -> Tensor:
 def checksum(tensor: Tensor) -> str:
     """Of its type and its values. Checkpoints store these, so the form is fixed."""
     data = dense(tensor.detach().cpu())
-    number = _call("ap_checksum", data.data_ptr(), data.nbytes) % 2**64
+    number = call("ap_checksum", data.data_ptr(), data.nbytes) % 2**64
     return f"{str(data.dtype).removeprefix('torch.')}{list(data.shape)}:{number:016x}"
 
 
@@ -161,29 +166,29 @@ class Plan:
     def __init__(self, source: str, name: str, settings: Iterable[tuple[str, str]]) -> None:
         settings = list(settings)
         self.name, self.is_for_gpus = name, ("target", "cuda") in settings
-        options, text = _made_by("ap_options_create"), source.encode()
+        options, text = made_by("ap_options_create"), source.encode()
         try:
             for option, value in settings:
-                _call("ap_options_set", options, _bytes(option), _bytes(value))
-            self.handle = _made_by("ap_compile", text, len(text), _bytes(name), options)
+                call("ap_options_set", options, to_bytes(option), to_bytes(value))
+            self.handle = made_by("ap_compile", text, len(text), to_bytes(name), options)
         finally:
-            _call("ap_options_destroy", options)
-        weakref.finalize(self, _call, "ap_plan_destroy", self.handle)
+            call("ap_options_destroy", options)
+        weakref.finalize(self, call, "ap_plan_destroy", self.handle)
 
         self.tensors: dict[tuple[int, str], tuple[int, _TensorInfo]] = {}  # by role and name
-        while _call("ap_plan_tensor", self.handle, len(self.tensors), info := _TensorInfo()):
+        while call("ap_plan_tensor", self.handle, len(self.tensors), info := _TensorInfo()):
             self.tensors[info.role, info.name.decode()] = len(self.tensors), info
 
     @property
     def learning_rate(self) -> float:
-        return float(_call("ap_plan_learning_rate", self.handle))
+        return float(call("ap_plan_learning_rate", self.handle))
 
     def warnings(self) -> list[str]:
-        texts = (_call("ap_plan_warning", self.handle, i) for i in itertools.count())
+        texts = (call("ap_plan_warning", self.handle, i) for i in itertools.count())
         return [text.decode(errors="replace") for text in itertools.takewhile(bool, texts)]
 
     def explain(self, rank: int) -> str:
-        return _text_from("ap_plan_explain", self.handle, _bytes(self.name), rank)
+        return _text_from("ap_plan_explain", self.handle, to_bytes(self.name), rank)
 
     def report(self, rank: int, compile_seconds: float) -> dict[str, Any]:
         return dict(json.loads(_text_from("ap_plan_report", self.handle, rank, compile_seconds)))
@@ -192,7 +197,7 @@ class Plan:
 def _close(session: c_void_p, plans: list[Plan], process: int) -> None:
     """Holds on to the plans, which must outlive their session. A fork has none of its threads."""
     if os.getpid() == process:
-        _call("ap_session_close", session)
+        call("ap_session_close", session)
         plans.clear()
 
 
@@ -220,113 +225,113 @@ class Turns:
 
 class Session:
     def __init__(self, plan: Plan, seed: int, timeout: float) -> None:
-        self._plan, self._plans, self._warnings_taken = plan, [plan], 0
-        self._open = _made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
+        self.plan, self._plans, self._warnings_taken = plan, [plan], 0
+        self._open = made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
         self.close = weakref.finalize(self, _close, self._open, self._plans, os.getpid())
-        self.first_rank = int(_call("ap_session_first_rank", self._open))
-        self.processes = int(_call("ap_session_processes", self._open))
+        self.first_rank = int(call("ap_session_first_rank", self._open))
+        self.processes = int(call("ap_session_processes", self._open))
 
     @property
-    def _handle(self) -> c_void_p:
+    def handle(self) -> c_void_p:
         if not self.close.alive:
             raise Error("the trainer is closed")
         return self._open
 
     def use(self, plan: Plan) -> None:
-        _call("ap_session_use_plan", self._handle, plan.handle)
-        self._plan = plan
+        call("ap_session_use_plan", self.handle, plan.handle)
+        self.plan = plan
         if plan not in self._plans:
             self._plans.append(plan)
 
     def drop(self, plan: Plan) -> None:
         if plan in self._plans:
-            _call("ap_session_drop_plan", self._handle, plan.handle)
+            call("ap_session_drop_plan", self.handle, plan.handle)
             self._plans.remove(plan)
 
     def all_gather(self, own: Sequence[int]) -> list[list[int]]:
         """Each process's numbers."""
         count = len(own)
         given, got = (c_int64 * count)(*own), (c_int64 * (count * self.processes))()
-        _call("ap_session_all_gather", self._handle, given, count, got)
+        call("ap_session_all_gather", self.handle, given, count, got)
         return [got[rank * count : (rank + 1) * count] for rank in range(self.processes)]
 
     def from_first(self, tensor: Tensor) -> Tensor:
         """Rank 0's tensor, which has the same shape and dtype."""
         data = dense(tensor.detach().to("cpu", copy=True))
-        _call("ap_session_from_first", self._handle, data.data_ptr(), data.nbytes)
+        call("ap_session_from_first", self.handle, data.data_ptr(), data.nbytes)
         return data
 
     def new_warnings(self) -> list[str]:
         texts = []
-        while text := _call("ap_session_warning", self._handle, self._warnings_taken):
+        while text := call("ap_session_warning", self.handle, self._warnings_taken):
             texts.append(text.decode(errors="replace"))
             self._warnings_taken += 1
         return texts
 
     def needs_others(self, role: int, name: str) -> bool:
         """Whether some process cannot fetch it alone."""
-        index = self._plan.tensors[role, name][0]
-        return self.processes > 1 and not _call("ap_plan_is_replicated", self._plan.handle, index)
+        index = self.plan.tensors[role, name][0]
+        return self.processes > 1 and not call("ap_plan_is_replicated", self.plan.handle, index)
 
     def stays_on(self, device: torch.device | str) -> bool:
         """Under a launcher a fetch passes through the host, so that every process gets it."""
         is_gpu = torch.device(device).type == "cuda"
-        return is_gpu and self._plan.is_for_gpus and self.processes == 1
+        return is_gpu and self.plan.is_for_gpus and self.processes == 1
 
     def feed(self, role: int, name: str, tensor: Tensor) -> None:
-        index, info = self._plan.tensors[role, name]
-        stays = tensor.is_cuda and self._plan.is_for_gpus
+        index, info = self.plan.tensors[role, name]
+        stays = tensor.is_cuda and self.plan.is_for_gpus
         data = dense(tensor.detach().to(tensor.device if stays else "cpu", DTYPES[info.dtype]))
         if not stays:
-            _call("ap_session_feed", self._handle, index, data.data_ptr(), data.nbytes)
+            call("ap_session_feed", self.handle, index, data.data_ptr(), data.nbytes)
             return
         with dlpack.lent(data) as buffer:
-            _call("ap_session_feed_dlpack", self._handle, index, buffer)
+            call("ap_session_feed_dlpack", self.handle, index, buffer)
 
     def fetch(
         self, role: int, name: str, device: torch.device | str = "cpu", alone: bool = False
     ) -> Tensor:
         """A process that fetches alone is refused unless its rank has the whole tensor."""
-        index, info = self._plan.tensors[role, name]
+        index, info = self.plan.tensors[role, name]
         stays = self.stays_on(device)
         shape, dtype = info.shape[: info.rank], DTYPES[info.dtype]
         tensor = torch.empty(shape, dtype=dtype, device=device if stays else "cpu")
         if stays:
             with dlpack.lent(tensor) as buffer:
-                _call("ap_session_fetch_dlpack", self._handle, index, buffer)
+                call("ap_session_fetch_dlpack", self.handle, index, buffer)
             return tensor
         function = "ap_session_fetch_local" if alone else "ap_session_fetch_everywhere"
-        _call(function, self._handle, index, tensor.data_ptr(), tensor.nbytes)
+        call(function, self.handle, index, tensor.data_ptr(), tensor.nbytes)
         return tensor.to(device)
 
     def step(self, learning_rate: float) -> float:
         loss = c_double()
-        _call("ap_session_step", self._handle, learning_rate, byref(loss))
+        call("ap_session_step", self.handle, learning_rate, byref(loss))
         return loss.value
 
     @property
     def skipped(self) -> bool:
-        return bool(_call("ap_session_skipped", self._handle))
+        return bool(call("ap_session_skipped", self.handle))
 
     @property
     def steps_done(self) -> int:
-        return int(_call("ap_session_steps_done", self._handle))
+        return int(call("ap_session_steps_done", self.handle))
 
     @steps_done.setter
     def steps_done(self, steps: int) -> None:
-        _call("ap_session_set_steps_done", self._handle, steps)
+        call("ap_session_set_steps_done", self.handle, steps)
 
     def report(self, rank: int, compile_seconds: float) -> dict[str, Any]:
-        text = _text_from("ap_session_report", self._handle, rank, compile_seconds)
+        text = _text_from("ap_session_report", self.handle, rank, compile_seconds)
         return dict(json.loads(text))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool) -> None:
         function = "ap_session_overwrite" if overwrite else "ap_session_save"
-        _call(function, self._handle, _bytes(path))
+        call(function, self.handle, to_bytes(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        _call("ap_session_load", self._handle, _bytes(path))
+        call("ap_session_load", self.handle, to_bytes(path))
 
     def set_note(self, name: str, text: str | None) -> None:
-        value = None if text is None else _bytes(text)
-        _call("ap_session_set_note", self._handle, _bytes(name), value)
+        value = None if text is None else to_bytes(text)
+        call("ap_session_set_note", self.handle, to_bytes(name), value)
