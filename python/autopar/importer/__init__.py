@@ -1,6 +1,7 @@
 """From a PyTorch model to an autopar program."""
 
 from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -16,9 +17,12 @@ from .gradients import check_outside_tensors, is_hooked, with_zero_gradients
 from .graph import HELD_AS, Value, broadcast, cast, constant, plain_torch, stamp
 from .inputs import Inputs
 from .lowering import lower_graph
+from .outputs import LOSS, Output, Wanted
 from .patterns import recognise_patterns
 from .program import Kind, Program, Source
 from .side_effects import SideEffects, find_side_effects
+
+__all__ = ["Wanted", "identity_of", "import_model"]
 
 
 def identity_of(tensor: Tensor) -> Hashable:
@@ -71,12 +75,11 @@ def _model_sources(model: nn.Module, written: set[str]) -> dict[str, Source]:
     return {name: source for source in by_identity.values() for name in source.names}
 
 
-def _outputs(exported: ExportedProgram, model: nn.Module) -> tuple[fx.Node, dict[str, fx.Node]]:
-    """The loss, and the next value of each buffer that the model writes."""
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    *changes, (_, loss) = zip(
-        exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True
-    )
+def _outputs(captured: Capture, model: nn.Module) -> tuple[dict[str, fx.Node], dict[str, fx.Node]]:
+    """The results, and the next value of each buffer that the model writes."""
+    buffers, exported = dict(model.named_buffers(remove_duplicate=False)), captured.program
+    nodes, count = exported.graph.output_node().args[0], len(captured.results)
+    changes = zip(exported.graph_signature.output_specs, nodes[:-count], strict=False)
     written = {}
     for spec, node in changes:
         if spec.kind is not OutputKind.USER_INPUT_MUTATION:
@@ -84,7 +87,7 @@ def _outputs(exported: ExportedProgram, model: nn.Module) -> tuple[fx.Node, dict
             if name not in buffers:
                 raise Error(f"the model's forward writes to '{name}', which is no buffer")
             written[name] = node
-    return loss, written
+    return dict(zip(captured.results, nodes[-count:], strict=True)), written
 
 
 def _placeholders(
@@ -128,41 +131,56 @@ def _side_effects(
     return find_side_effects(captured.program, [x.name for x in given], formula_of)
 
 
+def _output(captured: Capture, results: dict[str, Value], given: list[Source]) -> Output:
+    rows = {x.tensor.shape[:1] for x in given if x.kind is Kind.BATCH}
+    types = {name: (results[name].shape, x[1]) for name, x in captured.output.types.items()}
+    batched = (name for name, (shape, _) in types.items() if shape[:1] in rows and name != LOSS)
+    return replace(captured.output, types=types, batched=frozenset(batched))
+
+
 def _lowered(model: nn.Module, inputs: Inputs, captured: Capture, kept: Collection[str]) -> Program:
     exported, given = captured.program, _input_sources(inputs)
-    loss_node, written = _outputs(exported, model)
+    nodes, written = _outputs(captured, model)
     held = _model_sources(model, {*written, *kept})
     values = _placeholders(exported, given, held)
     sources = [*given, *dict.fromkeys(held.values())]
     with plain_torch():
-        loss, *buffers = lower_graph(captured, values, [loss_node, *written.values()])
-        reached = [x for x in sources if captured.differentiated.intersection(x.names)]
-        results = {"loss": with_zero_gradients(views.reshape(loss, ()), reached)}
-        stamp(results["loss"], loss.origin)
-        for name, value in zip(written, buffers, strict=True):
+        lowered = lower_graph(captured, values, [*nodes.values(), *written.values()])
+        results = dict(zip(nodes, lowered, strict=False))
+        output = _output(captured, results, given)
+        if loss := results.pop(LOSS, None):
+            reached = [x for x in sources if captured.differentiated.intersection(x.names)]
+            results = {LOSS: with_zero_gradients(views.reshape(loss, ()), reached)} | results
+            stamp(results[LOSS], loss.origin)
+        for name, value in zip(written, lowered[len(nodes) :], strict=True):
             held[name].next = _stored_in(held[name], value)
         program = Program(inputs, sources, results, captured.checkpointed, captured.outside)
+        program.output = output
         program.side_effects = _side_effects(captured, given, values)
         recognise_patterns(program.outputs)
     return program
 
 
 def import_model(
-    model: nn.Module, example: Mapping[str, Any], kept: Collection[str] = ()
+    model: nn.Module,
+    example: Mapping[str, Any],
+    kept: Collection[str] = (),
+    wanted: Wanted | None = None,
 ) -> Program:
     """`kept` names buffers that become arguments although the model does not write them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    inputs = Inputs(example)
-    captured = capture(model, inputs)
+    inputs, wanted = Inputs(example), wanted or Wanted()
+    captured = capture(model, inputs, wanted)
     program = _lowered(model, inputs, captured, kept)
     check_outside_tensors(captured.outside, program)
     program.unrun += captured.observers + program.side_effects.unchecked
     if captured.changes:
         written = [name for x in program.sources if x.next is not None for name in x.names]
-        second = capture(model, inputs, written)
+        second = capture(model, inputs, wanted, written)
         carried_state.check_second_call(captured, second, program)
         carried_state.check_same(captured, program, _lowered(model, inputs, second, kept))
         program.unrun += carried_state.stored_notes(model, second)
-    hold_to_eager(model, captured, program)
+    if wanted.has_gradients:
+        hold_to_eager(model, captured, program)
     return program

@@ -1,4 +1,4 @@
-"""Runs `torch.export` on a model's loss."""
+"""Runs `torch.export` on what is wanted of a model's output."""
 
 import traceback
 import warnings
@@ -19,6 +19,8 @@ from .decompositions import decomposition_table, only_from_the_table
 from .draws import ADVICE, watched_draws
 from .inputs import Inputs
 from .observers import finding_observers
+from .outputs import LOSS, Output, Wanted, results_of
+from .outputs import loss_of as loss_of
 from .places import model_line
 from .precision import note_types, seeing_regions
 from .state import Change, State, is_like
@@ -38,19 +40,9 @@ class Capture:
     changes: list[Change]  # that the call makes to Python's objects
     replaced: list[str]  # by a second call, which has not read them
     observers: list[str]  # the user's hooks that give nothing back
-
-
-def loss_of(output: Any) -> Tensor:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    if isinstance(loss, tuple | list) and loss:
-        loss = loss[0]
-    if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
-        return loss
-    found = f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else "no loss"
-    raise Error(
-        f"the model's output, or its .loss, must be one float, but it gave {found}. "
-        "Does the example lack the labels?"
-    )
+    wanted: Wanted
+    results: list[str]  # the names of the graph's last outputs; a loss is the very last
+    output: Output  # with no shapes yet
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -102,18 +94,27 @@ def _saved_tensors(model: nn.Module) -> dict[str, int]:
 class _Tracer:
     """Calls the model inside the export, which has given it fake parameters and buffers."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, written: Collection[str] | None) -> None:
-        self.model, self.inputs, self.written = model, inputs, written
+    def __init__(
+        self, model: nn.Module, inputs: Inputs, wanted: Wanted, written: Collection[str] | None
+    ) -> None:
+        self.model, self.inputs, self.wanted, self.written = model, inputs, wanted, written
+        self.names: list[str] = []
+        self.output = Output()
         self.real, self.watcher = tensors_of(model), Watcher()
         self.changes: list[Change] = []
         self.replaced: list[str] = []
         self.differentiated: set[str] = set()
 
-    def _call(self, tensors: Collection[Tensor]) -> Tensor:
+    def _call(self, tensors: Collection[Tensor]) -> dict[str, Tensor]:
         saved = _saved_tensors(self.model)
         try:
             with watched_draws(), self.watcher:
-                loss = loss_of(self.model(**self.inputs.keywords(list(tensors))))
+                with torch.set_grad_enabled(self.wanted.has_gradients):
+                    output = self.model(**self.inputs.keywords(list(tensors)))
+                results, builder, read = results_of(output, self.wanted)
+                self.output = Output(builder, {name: ((), results[name].dtype) for name in read})
+                # Copies, so that each is a node of its own, even if it is a constant or an input.
+                results |= {name: x.clone() for name, x in results.items() if name != LOSS}
         except GuardOnDataDependentSymNode as error:
             # Left to the export, it would print the whole graph so far.
             raise _untraceable(error, "it branches on a tensor's values") from error
@@ -123,7 +124,7 @@ class _Tracer:
                 f"the model's forward creates, replaces or removes '{name}'. If only its first "
                 "call does, call the model once beforehand"
             )
-        return self.watcher.current(loss)
+        return {name: self.watcher.current(x) for name, x in results.items()}
 
     def _call_earlier(self, tensors: Collection[Tensor], fakes: Mapping[str, Tensor]) -> None:
         """On copies of all that differs from step to step, which leaves the buffers unwritten."""
@@ -147,7 +148,7 @@ class _Tracer:
 
         return is_like(change.before, change.after, are_alike)
 
-    def loss(self, tensors: Collection[Tensor]) -> Tensor:
+    def results(self, tensors: Collection[Tensor]) -> tuple[Tensor, ...]:
         fakes = tensors_of(self.model)
         start = state = State(self.model, self.inputs.others)
         try:
@@ -156,8 +157,10 @@ class _Tracer:
                 state = State(self.model, self.inputs.others)
             self.watcher.begin(self.real, fakes)
             buffers = dict(self.model.named_buffers(remove_duplicate=False))
-            loss = self._call(tensors)
-            self.watcher.find_own_gradients(loss)
+            results = self._call(tensors)
+            self.names = list(results)
+            if self.wanted.has_gradients:
+                self.watcher.find_own_gradients(results[LOSS])
             leaves = set(map(id, self.watcher.leaves))
             self.differentiated = {name for name, x in fakes.items() if id(x) in leaves}
             _write_assigned_buffers(self.model, {k: x for k, x in buffers.items() if k in fakes})
@@ -168,21 +171,21 @@ class _Tracer:
                     self.changes.append(change)
             for name in (x.name for x in self.changes if x.is_draw):
                 raise Error(f"the model's forward draws a number from {name}, {ADVICE}")
-            return loss
+            return tuple(results.values())
         finally:
             start.restore()
 
 
-class _Loss(nn.Module):
-    """Takes flat tensors and gives only the loss, since an output may hold a cache."""
+class _Flat(nn.Module):
+    """Takes and gives flat tensors, since an output may hold a cache."""
 
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
         self.model = tracer.model
-        self.loss = tracer.loss
+        self.results = tracer.results
 
-    def forward(self, *tensors: Tensor) -> Tensor:
-        return self.loss(tensors)
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return self.results(tensors)
 
 
 def _place_regions(root: fx.GraphModule) -> None:
@@ -205,9 +208,11 @@ def as_in_a_step() -> Iterator[None]:
             yield
 
 
-def capture(model: nn.Module, inputs: Inputs, written: Collection[str] | None = None) -> Capture:
+def capture(
+    model: nn.Module, inputs: Inputs, wanted: Wanted, written: Collection[str] | None = None
+) -> Capture:
     """Leaves the model as it was. Given the buffers that it writes, traces its second call."""
-    tracer = _Tracer(model, inputs, written)
+    tracer = _Tracer(model, inputs, wanted, written)
     watcher = tracer.watcher
     with ExitStack() as stack:
         stack.callback(State(model, inputs.others).restore)
@@ -220,7 +225,7 @@ def capture(model: nn.Module, inputs: Inputs, written: Collection[str] | None = 
         stack.enter_context(seeing_regions())
         stack.enter_context(fx_traceback.preserve_node_meta())
         try:
-            program = torch.export.export(_Loss(tracer), example_for(model, inputs), strict=False)
+            program = torch.export.export(_Flat(tracer), example_for(model, inputs), strict=False)
             _place_regions(program.graph_module)
             note_types(program.graph_module)
             decomposed = program.run_decompositions(decomposition_table())
@@ -240,4 +245,7 @@ def capture(model: nn.Module, inputs: Inputs, written: Collection[str] | None = 
         tracer.changes,
         tracer.replaced,
         list(observers),
+        wanted,
+        tracer.names,
+        tracer.output,
     )

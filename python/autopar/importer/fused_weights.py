@@ -6,18 +6,27 @@ each part gives every rank whole heads.
 
 import itertools
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+import torch
 
 from . import views
-from .gradients import differentiated
-from .graph import Value, in_order
+from .gradients import differentiated, with_zero_gradients
+from .graph import Value, in_order, stamp
+from .outputs import LOSS
 from .program import Kind, Program, Source
 
 MAX_PARTS = 12  # a product that is cut finer is no fusion of projections
 
+# For each weight that is stored in parts, the dim and their sizes.
+Parts: TypeAlias = Mapping[str, tuple[int, tuple[int, ...]]]
+
 
 def _users_of(program: Program) -> dict[Value, list[Value]]:
     users: dict[Value, list[Value]] = defaultdict(list)
-    returned = Value("return", (), program.results["loss"].dtype, tuple(program.outputs))
+    returned = Value("return", (), torch.float32, tuple(program.outputs))
     for value in [*in_order(returned.operands), returned]:
         for operand in value.operands:
             users[operand].append(value)
@@ -62,31 +71,67 @@ def _project_apart(y: Value, users: dict[Value, list[Value]], weights: set[Value
         part.become(result + views.narrow(bias, 0, *_span(part)) if bias else result)
 
 
-def _store_apart(source: Source, users: dict[Value, list[Value]], reached: set[Value]) -> None:
+def _cut_of(
+    source: Source, users: dict[Value, list[Value]], reached: set[Value]
+) -> tuple[int, tuple[int, ...]] | None:
     whole = source.parts[source.name]
     dim = _tiled_dim(whole, users[whole])
     readers = [reader for part in users[whole] for reader in users[part]]
     if dim is None or any(reader.op not in ("matmul", "add") for reader in readers):
-        return
+        return None
     # A part without a gradient would not decay, where PyTorch gives it zeros.
-    spans = {_span(part) for part in users[whole] if part in reached}
-    if source.is_trained and spans and spans != set(map(_span, users[whole])):
-        return
-    source.dim, source.parts = dim, {}
-    for i, span in enumerate(sorted(set(map(_span, users[whole])))):
-        shape = views.replace_dim(whole.shape, dim, span[1] - span[0])
-        argument = source.parts[f"{source.name}:{i}"] = Value("argument", shape, whole.dtype)
-        for part in (part for part in users[whole] if _span(part) == span):
+    spans = sorted(set(map(_span, users[whole])))
+    with_gradient = {_span(part) for part in users[whole] if part in reached}
+    if source.is_trained and with_gradient and with_gradient != set(spans):
+        return None
+    return dim, tuple(end - start for start, end in spans)
+
+
+def _store_apart(
+    source: Source, dim: int, sizes: tuple[int, ...], users: dict[Value, list[Value]]
+) -> None:
+    """Whatever reads more or less than a part reads them joined."""
+    whole, by_span = source.parts.pop(source.name), {}
+    source.dim = dim
+    for i, span in enumerate(itertools.pairwise([0, *itertools.accumulate(sizes)])):
+        shape = views.replace_dim(whole.shape, dim, sizes[i])
+        by_span[span] = source.parts[f"{source.name}:{i}"] = Value("argument", shape, whole.dtype)
+    for part in users[whole]:
+        if part.op == "slice" and part.attrs["dim"] == dim and (new := by_span.get(_span(part))):
             for reader in users[part]:
-                reader.operands = tuple(argument if x is part else x for x in reader.operands)
+                reader.operands = tuple(new if x is part else x for x in reader.operands)
+    whole.become(views.concat(list(by_span.values()), dim))
 
 
-def part_fused_weights(program: Program) -> None:
+def part_fused_weights(program: Program, parts: Parts | None = None) -> Parts:
+    """Programs over one state must agree, so give later ones the `parts` that the first gave."""
     parameters = program.of_kind(Kind.PARAMETER)
     weights = {source.parts[source.name] for source in parameters}
     users = _users_of(program)
     for value in list(users):
         _project_apart(value, users, weights)
-    users, reached = _users_of(program), differentiated(program.results["loss"])
-    for source in parameters:
-        _store_apart(source, users, reached)
+    users, loss = _users_of(program), program.loss
+    reached = differentiated(loss) if loss else set()
+    if parts is None:
+        parts = {x.name: cut for x in parameters if (cut := _cut_of(x, users, reached))}
+    parted = [x for x in parameters if x.name in parts and x.next is None]
+    for source in parted:
+        _store_apart(source, *parts[source.name], users)
+    if loss and parted:
+        program.results[LOSS] = _with_all_parts(loss, parted)
+    return parts
+
+
+def _with_all_parts(loss: Value, parted: list[Source]) -> Value:
+    """PyTorch gives a gradient to all of a weight or to none of it."""
+    reached, origin = differentiated(loss), loss.origin
+    used = [x for x in parted if x.is_trained and not reached.isdisjoint(x.parts.values())]
+    unused = [
+        replace(source, names=[name], parts={name: part})
+        for source in used
+        for name, part in source.parts.items()
+        if part not in reached
+    ]
+    loss = with_zero_gradients(loss, unused)
+    stamp(loss, origin)
+    return loss

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .graph import Value
 from .inputs import Inputs
+from .outputs import LOSS, Output
 from .side_effects import SideEffects
 
 
@@ -47,11 +48,16 @@ class Source:
 class Program:
     inputs: Inputs
     sources: list[Source]
-    results: dict[str, Value]  # the loss comes first
+    results: dict[str, Value]  # the loss comes first, if there is one
     checkpointed: list[str]
     outside: list[Tensor]  # constants that it read, and that are neither parameters nor buffers
     unrun: list[str] = field(default_factory=list)  # the model's logging, in words
     side_effects: SideEffects = field(default_factory=SideEffects)
+    output: Output = field(default_factory=Output)
+
+    @property
+    def loss(self) -> Value | None:
+        return self.results.get(LOSS)
 
     @property
     def outputs(self) -> list[Value]:
