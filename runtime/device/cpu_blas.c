@@ -86,9 +86,11 @@ static ap_gemm part_of(const ap_gemm *g, int64_t member, ap_range m, ap_range n,
 static void multiply_f32(const ap_blas *blas, const ap_gemm *g) {
   if (ap_small_gemm(g))
     return;
+  int threads = ap_openblas_limit_own_threads(1);
   blas->sgemm(ROW_MAJOR, g->transpose_a ? TRANSPOSED : AS_IS, g->transpose_b ? TRANSPOSED : AS_IS,
               (int)g->m, (int)g->n, (int)g->k, 1, g->a, (int)g->a_row_stride, g->b,
               (int)g->b_row_stride, g->accumulate ? 1 : 0, g->result, (int)g->result_row_stride);
+  ap_openblas_limit_own_threads(threads);
 }
 
 static void widen(const uint16_t *matrix, int64_t row_stride, bool transposed, int64_t rows,

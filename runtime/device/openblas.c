@@ -15,6 +15,10 @@ static struct {
   void *library;
   int (*get_threads)(void);
   void (*set_threads)(int);
+  /* Only of a build on OpenMP, which follows each thread's own limit. Once it has been given a
+   * number itself, it hangs inside its caller's parallel regions, such as PyTorch's attention. */
+  int (*get_own_threads)(void);
+  void (*set_own_threads)(int);
   bool was_loaded_here; /* and so without its threads */
   int num_users, num_pauses;
   int paused_threads; /* 0 unless there is a number to restore */
@@ -83,6 +87,15 @@ static void reset_in_child(void) {
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, reset_in_child); }
 
+static void find_openmp(void *library) {
+  enum { ON_OPENMP = 2 };
+  int (*threading)(void);
+  if (!ap_openblas_find(library, "openblas_get_parallel", &threading) || threading() != ON_OPENMP ||
+      !ap_openblas_find(library, "omp_get_max_threads", &shared.get_own_threads) ||
+      !ap_openblas_find(library, "omp_set_num_threads", &shared.set_own_threads))
+    shared.set_own_threads = NULL;
+}
+
 static ap_status load(ap_error *err) {
   void *library = dlopen(file_name, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
   shared.was_loaded_here = !library;
@@ -98,6 +111,7 @@ static ap_status load(ap_error *err) {
     return AP_UNAVAILABLE;
   }
   choose_core(library);
+  find_openmp(library);
   shared.library = library;
   return AP_OK;
 }
@@ -122,7 +136,7 @@ static void unload(void) {
       shared.was_loaded_here ? dlopen(file_name, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD) : NULL;
   if (!kept)
     return;
-  if (shared.get_threads() == 1)
+  if (!shared.set_own_threads && shared.get_threads() == 1)
     shared.set_threads(default_threads());
   dlclose(kept);
 }
@@ -148,11 +162,18 @@ void ap_openblas_release(void) {
 void ap_openblas_pause_threads(void) {
   pthread_mutex_lock(&lock);
   shared.num_pauses++;
-  if (shared.get_threads() > 1) {
+  if (!shared.set_own_threads && shared.get_threads() > 1) {
     shared.paused_threads = shared.get_threads();
     shared.set_threads(1);
   }
   pthread_mutex_unlock(&lock);
+}
+
+int ap_openblas_limit_own_threads(int threads) {
+  int before = shared.set_own_threads ? shared.get_own_threads() : threads;
+  if (before != threads)
+    shared.set_own_threads(threads);
+  return before;
 }
 
 void ap_openblas_resume_threads(void) {

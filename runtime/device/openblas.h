@@ -15,6 +15,8 @@ void ap_openblas_release(void);
 /* Between these, a product runs on the thread that calls it. Sessions may overlap in that. */
 void ap_openblas_pause_threads(void);
 void ap_openblas_resume_threads(void);
+/* Around each product too, for a build on OpenMP. Returns the number to restore. */
+int ap_openblas_limit_own_threads(int threads);
 
 /* Looks a function up, and says whether the library has it. */
 bool ap_openblas_find(void *library, const char *name, void *out_function);

@@ -5,8 +5,11 @@ import gc
 import io
 import os
 import pickle
+import subprocess
+import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import autopar
@@ -364,3 +367,16 @@ def test_logging_that_a_step_leaves_out_is_named_once(recwarn):
     first, second = (str(x.message) for x in recwarn if x.category is RuntimeWarning)
     assert "leaves out the assignment to 'model.last'. " in first
     assert "leaves out the logging of a forward hook on the model. " in second
+
+
+def test_pytorchs_attention_still_runs_on_threads_after_a_step():
+    script = """
+import autopar, torch
+from eager import Twins
+torch.set_num_threads(2)
+Twins().step()
+q = torch.randn(4, 6, 263, 64)
+for _ in range(5):
+    torch.nn.functional.scaled_dot_product_attention(q, q, q)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True, timeout=120)
