@@ -39,6 +39,11 @@ MlirAttribute ap_function_get(MlirOperation function, ap_side side, int64_t inde
 static inline bool ap_argument_is(MlirOperation function, int64_t index, const char *mark) {
   return ap_is_set(ap_function_get(function, AP_ARGUMENTS, index, mark));
 }
+/* On an argument: a weight that is not trained. */
+#define AP_FROZEN "ap.frozen"
+static inline bool ap_is_weight(MlirOperation function, int64_t index) {
+  return ap_argument_is(function, index, "ap.param") || ap_argument_is(function, index, AP_FROZEN);
+}
 /* Its `ap.name`, or the default. NULL if memory ran out. */
 const char *ap_function_name(ap_program *program, MlirOperation function, ap_side side,
                              int64_t index);

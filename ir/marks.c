@@ -8,13 +8,15 @@
 typedef struct marks {
   const char *takes; /* for messages */
   bool is_complete;  /* no pass adds other ap.* names */
-  const char *names[9];
+  const char *names[11];
 } marks;
 
 static const marks of_arguments = {
-    "an argument takes ap.name, ap.param, ap.buffer, ap.batch, ap.group and ap.tied",
+    "an argument takes ap.name, ap.param, ap.frozen, ap.buffer, ap.batch, ap.group, "
+    "ap.optimizer and ap.tied",
     true,
-    {"ap.param", "ap.name", "ap.buffer", "ap.batch", "ap.group", "ap.tied", "ap.state", "ap.copy"}};
+    {"ap.param", "ap.name", "ap.buffer", "ap.batch", "ap.group", "ap.tied", "ap.state", "ap.copy",
+     "ap.frozen", "ap.optimizer"}};
 static const marks of_results = {"a result takes ap.name", false, {"ap.name"}};
 static const marks of_ops = {
     "an op takes ap.scope and ap.keep_f32", false, {"ap.scope", AP_KEEP_F32}};

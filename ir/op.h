@@ -165,6 +165,10 @@ typedef struct ap_op_def {
   unsigned mask_operands; /* bit i: operand i may hold the least f32, which must stay finite */
   bool is_random;         /* with a `p`, it gets an `id` of its own, which its gradient shares */
 
+  bool varies_by_micro_batch;
+  bool collects;       /* its operand in the running micro-batch's place, as a term of a sum */
+  bool counts_updates; /* the steps, less those in its first operand */
+
   bool is_declared; /* by an embedder: the row is the start of an ap_declared */
   bool is_step;     /* one step of a reshard, of the kind `step` */
   ap_step_kind step;

@@ -48,7 +48,7 @@ static ap_status choose(ap_program *program, MlirOperation function, const hints
   MlirValue argument = mlirBlockGetArgument(ap_body_of(function), index);
   const ap_type *type;
   AP_TRY(ap_value_type(program, argument, &type));
-  bool is_param = ap_argument_is(function, index, "ap.param");
+  bool is_param = ap_is_weight(function, index);
   const ap_operand_hint *hint = ap_map_find(&all->by_value, &argument, sizeof argument);
   double range[2] = {0, 1};
   if (!ap_dtype_is_float(type->dtype)) {

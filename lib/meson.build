@@ -2,7 +2,7 @@
 header_folder = meson.project_source_root() / 'include/autopar'
 runtime_headers = files(
   header_folder / 'dlpack.h', header_folder / 'runtime.h',
-  header_folder / 'status.h', header_folder / 'tensor.h',
+  header_folder / 'status.h', header_folder / 'tensor.h', header_folder / 'transport.h',
 )
 compiler_headers = files(
   header_folder / 'builder.h', header_folder / 'compiler.h', header_folder / 'embed.h',

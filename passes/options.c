@@ -154,7 +154,7 @@ static ap_status parse_shard_dim(parser *p, char *text, ap_shard_rule *rule) {
   return AP_OK;
 }
 
-static ap_status parse_shard(parser *p, char *text) {
+static ap_status parse_rule(parser *p, char *text, ap_shard_rule *out_rule) {
   ap_shard_rule rule = {.text = ap_arena_string(p->arena, text, strlen(text))};
   if (!rule.text)
     return ap_out_of_memory(p->err);
@@ -170,12 +170,28 @@ static ap_status parse_shard(parser *p, char *text) {
       return ap_fail(p->err, AP_BAD_OPTION, "over the limit of %d dims", AP_MAX_DIMS);
     AP_TRY(parse_shard_dim(p, next_item(&dims, ","), &rule));
   }
+  *out_rule = rule;
+  return AP_OK;
+}
+
+static ap_status parse_shard(parser *p, char *text) {
+  ap_shard_rule rule;
+  AP_TRY(parse_rule(p, text, &rule));
   AP_TRY_PUSH(p->arena, &p->values->shards, p->err, rule);
   return AP_OK;
 }
 
+static ap_status parse_held(parser *p, char *text) {
+  ap_shard_rule rule;
+  AP_TRY(parse_rule(p, text, &rule));
+  if (!strchr(rule.glob, ':'))
+    return ap_fail(p->err, AP_BAD_OPTION, "expected a mesh, a name and a layout, as in m:w=tp,_");
+  AP_TRY_PUSH(p->arena, &p->values->held, p->err, rule);
+  return AP_OK;
+}
+
 static ap_status parse_optimizer(parser *p, char *text) {
-  static const char *const words[] = {"none", "sgd", "adamw"};
+  static const char *const words[] = {"none", "sgd", "adamw", "own"};
   int index;
   AP_TRY(parse_word(p, text, words, AP_COUNT(words), &index));
   p->values->optimizer = (ap_optimizer)(AP_OPTIMIZER_NONE + index);
@@ -235,6 +251,8 @@ REAL_PARSER(weight_decay)
 SWITCH_PARSER(tf32)
 SWITCH_PARSER(deterministic)
 SWITCH_PARSER(keep_gathered)
+SWITCH_PARSER(grad_norm)
+SWITCH_PARSER(independent)
 
 #define COUNT_PARSER(field, least, most)                                                           \
   static ap_status parse_##field(parser *p, char *text) {                                          \
@@ -267,7 +285,8 @@ static const option_row rows[] = {
     {{"shard", "GLOB=dp+tp,_", "a layout for the arguments that match; the last match wins"},
      parse_shard,
      SPREADS_WORK | REPEATS},
-    {{"optimizer", "none|sgd|adamw", "train, with the first result as the loss"},
+    {{"optimizer", "none|sgd|adamw|own",
+      "train, with the first result as the loss; a parameter's ap.optimizer comes first"},
      parse_optimizer,
      0},
     {{"lr", "X", "the learning rate (0.001)"}, parse_learning_rate, 0},
@@ -276,10 +295,12 @@ static const option_row rows[] = {
     {{"momentum", "X", "SGD's momentum (0)"}, parse_momentum, 0},
     {{"weight-decay", "X", "weight decay (0 for SGD, 0.01 for AdamW)"}, parse_weight_decay, 0},
     {{"clip-norm", "X", "scale the gradients down to this global norm"}, parse_clip_norm, 0},
-    {{"zero", "1|2|3", "split optimizer state; also gradients; also parameters"},
+    {{"grad-norm", NULL, "report the gradients' global norm, before clipping"}, parse_grad_norm, 0},
+    {{"zero", "1|2|3",
+      "split optimizer state; also gradients; also parameters, frozen ones included"},
      parse_zero,
      SPREADS_WORK},
-    {{"zero-axis", "AXIS", "the axis that ZeRO splits over (the batch's)"},
+    {{"zero-axis", "dp+cp", "the axes that ZeRO splits over (the batch's)"},
      parse_zero_axis,
      SPREADS_WORK},
     {{"keep-gathered", NULL, "ZeRO-3 keeps gathered weights for the backward pass"},
@@ -292,6 +313,10 @@ static const option_row rows[] = {
     {{"micro-batches", "M", "cut the batch into M parts, and accumulate (1)"},
      parse_micro_batches,
      SPREADS_WORK},
+    {{"independent-micro-batches", NULL,
+      "the program is one micro-batch, and the loss is the mean of theirs"},
+     parse_independent,
+     0},
     {{"overlap-pieces", "N",
       "on CUDA, cut tensor parallelism's collectives and their products into N pieces (by an "
       "estimate)"},
@@ -317,7 +342,10 @@ static const option_row rows[] = {
     {{"deterministic", NULL, "on CUDA, use only kernels that repeat bit for bit"},
      parse_deterministic,
      SPREADS_WORK},
-    /* Last, since only a pass takes it. */
+    /* Last, since only passes take them. */
+    {{"held", "MESH:NAME=dp,_", "where a session holds a copy of a weight, a buffer or a state"},
+     parse_held,
+     SPREADS_WORK | REPEATS},
     {{"rank", "N", "the rank whose ops to keep"}, parse_rank, SPREADS_WORK},
 };
 
@@ -333,7 +361,7 @@ const ap_option_info *ap_any_option_at(int index) {
 }
 
 const ap_option_info *ap_option_info_at(int index) {
-  return index < AP_COUNT(rows) - 1 ? ap_any_option_at(index) : NULL;
+  return index < AP_COUNT(rows) - 2 ? ap_any_option_at(index) : NULL;
 }
 
 bool ap_option_spreads_work(const char *name) {
@@ -381,6 +409,8 @@ const char *ap_option_default(const char *name, const char *optimizer) {
                                         {"schedule", AP_DEFAULT_SCHEDULE},
                                         {"tf32", "false"},
                                         {"deterministic", "false"},
+                                        {"grad-norm", "false"},
+                                        {"independent-micro-batches", "false"},
                                         {"keep-gathered", "false"}};
   if (strcmp(name, "weight-decay") == 0)
     return optimizer && strcmp(optimizer, "adamw") == 0 ? "0.01" : "0";

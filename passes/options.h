@@ -13,6 +13,7 @@ typedef enum ap_optimizer {
   AP_OPTIMIZER_NONE,
   AP_OPTIMIZER_SGD,
   AP_OPTIMIZER_ADAMW,
+  AP_OPTIMIZER_OWN,
 } ap_optimizer;
 
 /* One --shard. Axes stay names until the program's meshes are known. */
@@ -28,13 +29,14 @@ enum { AP_MAX_MICRO_BATCHES = 4096, AP_MAX_CHUNKS = 64 };
 typedef struct ap_option_values {
   const ap_mesh *mesh; /* NULL if not given */
   AP_VEC(ap_shard_rule) shards;
+  AP_VEC(ap_shard_rule) held; /* each `glob` is MESH:NAME */
   ap_optimizer optimizer;
   double learning_rate, betas[2], eps, momentum;
   double weight_decay; /* negative for the optimizer's own default */
   double clip_norm;    /* 0 for no clipping */
   int64_t zero;
   const char *zero_axis, *sequence_axis, *pipeline_axis; /* NULL if not given */
-  bool keep_gathered, amp;
+  bool keep_gathered, amp, grad_norm, independent;
   AP_VEC(const char *) recompute;
   int64_t micro_batches, chunks;
   int64_t overlap_pieces; /* 0 if not given */

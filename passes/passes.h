@@ -43,6 +43,9 @@ ap_axis_set ap_axis_named(const ap_mesh *mesh, const char *name);
 /* Fails unless some mesh has the axis that the option `flag` names. */
 AP_NODISCARD ap_status ap_require_axis(ap_program *program, const char *flag, const char *name);
 
+AP_NODISCARD ap_status ap_rule_layout(const ap_mesh *mesh, const ap_shard_rule *rule, ap_error *err,
+                                      ap_layout *out_layout);
+
 /* Gives each random op that lacks one an id of its own. */
 void ap_number_random_ops(ap_program *program, MlirOperation function);
 

@@ -38,6 +38,20 @@ ap_status ap_require_axis(ap_program *program, const char *flag, const char *nam
   return AP_INVALID;
 }
 
+ap_status ap_rule_layout(const ap_mesh *mesh, const ap_shard_rule *rule, ap_error *err,
+                         ap_layout *out_layout) {
+  *out_layout = (ap_layout){.mesh = mesh};
+  for (int dim = 0; dim < rule->num_dims; dim++)
+    for (int i = 0; i < rule->num_axes[dim]; i++) {
+      int axis;
+      AP_TRY(ap_find_axis(mesh, ap_ref(rule->axes[dim][i]), err, &axis));
+      if (ap_layout_split_axes(out_layout) >> axis & 1)
+        return ap_fail(err, AP_INVALID, "it uses axis '%s' twice", rule->axes[dim][i]);
+      out_layout->dims[dim] = ap_axes_join(out_layout->dims[dim], ap_axes_one(axis));
+    }
+  return AP_OK;
+}
+
 void ap_number_random_ops(ap_program *program, MlirOperation function) {
   int64_t next = 0;
   for (int assign = 0; assign < 2; assign++)

@@ -6,12 +6,12 @@
 #include "dialects/bridge.h"
 #include "ir/marks.h"
 #include "ir/verify.h"
-#include "passes/passes.h"
+#include "passes/train/update.h"
 
 AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_autodiff, ap_optimize,
     ap_partition, ap_lint, ap_decompose_reshard, ap_fold_reshard, ap_lower_reshard, ap_cut_stages,
     ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
-    ap_overlap, ap_select_rank;
+    ap_overlap, ap_select_rank, ap_isolate_micro_batches, ap_keep_layouts;
 
 typedef enum reach {
   EACH_FUNCTION, /* of straight-line code */
@@ -99,6 +99,7 @@ static const struct {
     {"ap-zero", "ap-propagate", lacks_layouts},
     {"ap-optimizer", "ap-autodiff", lacks_gradients},
     {"ap-optimizer", "ap-propagate", lacks_layouts_on_mesh},
+    {"ap-keep-layouts", "ap-propagate", lacks_layouts},
     {"ap-partition", "ap-propagate", lacks_layouts},
     {"ap-lint", "ap-partition", is_unpartitioned},
     {"ap-micro-batch", "ap-partition", is_cut_unpartitioned},
@@ -150,7 +151,7 @@ static ap_status run_on_program(const pass_row *row, ap_program *program,
     return run_on_function(row, program, entry, options);
   }
   AP_FOR_EACH_OP (op, ap_body_of(program->module))
-    if (ap_is_function(op))
+    if (ap_is_function(op) && !ap_get(op, AP_UPDATE_FUNCTION).ptr)
       AP_TRY(run_on_function(row, program, op, options));
   return AP_OK;
 }
@@ -187,7 +188,9 @@ static const pass_row rows[] = {
     PASS("ap-annotate", ap_annotate, ENTRY, "mesh shard pipeline-axis sequence-parallel",
          "Check the signature, and write a mesh and the arguments' layouts into the program"),
     PASS("ap-strip-layouts", ap_strip_layouts, ENTRY, "", "Remove every mesh, layout and reshard"),
-    PASS("ap-cut-stages", ap_cut_stages, ENTRY, "pipeline-axis chunks",
+    PASS("ap-isolate-micro-batches", ap_isolate_micro_batches, ENTRY, "micro-batches",
+         "Make a program for one micro-batch pick its rows from a batch of several"),
+    PASS("ap-cut-stages", ap_cut_stages, ENTRY, "pipeline-axis chunks held",
          "Give every op its chunk of a pipeline, by its mesh or by cutting the program"),
     PASS("ap-amp", ap_amp, EACH_FUNCTION, "", "Make matrix products and activations bf16"),
     PASS("ap-propagate", ap_propagate, EACH_FUNCTION, "", "Give every value a layout"),
@@ -197,13 +200,17 @@ static const pass_row rows[] = {
          "Append the backward ops and the param-grad list"),
     PASS("ap-recompute", ap_recompute, EACH_FUNCTION, "recompute",
          "Compute the activations of some scopes again in the backward pass"),
-    PASS("ap-zero", ap_zero, EACH_FUNCTION, "zero zero-axis keep-gathered micro-batches amp",
-         "Split the gradients on the list, and so the optimizer's state, over an axis; at stage 3, "
+    PASS("ap-zero", ap_zero, EACH_FUNCTION,
+         "zero zero-axis keep-gathered micro-batches amp sequence-parallel held",
+         "Split the gradients on the list, and so the optimizer's state, over some axes; at stage "
+         "3, "
          "or with amp, also the parameters"),
     PASS("ap-optimizer", ap_optimize, EACH_FUNCTION,
-         "optimizer lr betas eps momentum weight-decay clip-norm amp",
+         "optimizer lr betas eps momentum weight-decay clip-norm grad-norm amp",
          "Append clipping and the updates, and with amp the skipping of a non-finite step; state "
          "becomes further arguments"),
+    PASS("ap-keep-layouts", ap_keep_layouts, EACH_FUNCTION, "held",
+         "Give weights, buffers and state the layouts in which a session holds them"),
     PASS("ap-partition", ap_partition, EACH_FUNCTION, "",
          "Insert a reshard wherever an op needs another layout, and expand softmax, norms, argmax, "
          "attention and the loss into local ops"),
@@ -259,6 +266,7 @@ static const char *pipeline_pass(const ap_options *options, bool lint, int index
     bool runs;
   } order[] = {
       {"ap-annotate", true},
+      {"ap-isolate-micro-batches", values->independent && values->micro_batches > 1},
       {"ap-cut-stages", true},
       {"ap-amp", values->amp},
       {"ap-propagate", true},
@@ -267,6 +275,7 @@ static const char *pipeline_pass(const ap_options *options, bool lint, int index
       {"ap-recompute", trains && values->recompute.count > 0},
       {"ap-zero", values->zero > 0},
       {"ap-optimizer", trains},
+      {"ap-keep-layouts", values->held.count > 0},
       {"ap-partition", true},
       {"ap-lint", lint},
       {"ap-micro-batch", values->micro_batches > 1},

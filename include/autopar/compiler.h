@@ -24,6 +24,12 @@ AP_NODISCARD ap_status ap_compile_reference(const void *source, size_t size, con
                                             const ap_options *options, ap_error *err,
                                             ap_plan **out_plan);
 
+/* Makes plans that are compiled with `options` hold their weights, buffers and optimizer state
+ * where `plan` does, whatever their batch's shape, so that ap_session_use_plan() takes them. Give
+ * both the same mesh. Call it once for a set of options. */
+AP_NODISCARD ap_status ap_options_share_state(ap_options *options, const ap_plan *plan,
+                                              ap_error *err);
+
 AP_END_DECLS
 
 #endif

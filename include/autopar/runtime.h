@@ -105,6 +105,26 @@ AP_NODISCARD ap_status ap_session_feed(ap_session *session, int64_t tensor, cons
 AP_NODISCARD ap_status ap_session_feed_frozen(ap_session *session, int64_t tensor, const void *data,
                                               int64_t bytes, ap_error *err);
 
+/* As ap_session_feed(), from the tensor `name` of a safetensors file. Each rank reads only its own
+ * block, so the processes must see the same file. Floats are converted. `start` is NULL, or has the
+ * index of each dim at which the plan's tensor lies within a larger one. */
+AP_NODISCARD ap_status ap_session_feed_stored(ap_session *session, int64_t tensor, const char *path,
+                                              const char *name, const int64_t *start,
+                                              ap_error *err);
+
+/* Into how many parts the processes divide a batch's rows, and which part is this one's. Without a
+ * launcher there is one. */
+int64_t ap_session_data_ranks(const ap_session *session);
+int64_t ap_session_data_rank(const ap_session *session);
+
+/* As ap_session_feed() and ap_session_fetch_everywhere(), for only this process's rows. The tensor
+ * is the rows of all data ranks in their order, and each may have any number, 0 included. Processes
+ * with one data rank must give the same. */
+AP_NODISCARD ap_status ap_session_feed_rows(ap_session *session, int64_t tensor, const void *data,
+                                            int64_t num_rows, ap_error *err);
+AP_NODISCARD ap_status ap_session_fetch_rows(ap_session *session, int64_t tensor, void *data,
+                                             int64_t num_rows, ap_error *err);
+
 /* As ap_session_feed(), with values that depend only on the seed, the name and the index. */
 AP_NODISCARD ap_status ap_session_feed_seeded(ap_session *session, int64_t tensor, ap_error *err);
 
@@ -113,6 +133,9 @@ AP_NODISCARD ap_status ap_session_feed_seeded(ap_session *session, int64_t tenso
  * closed. */
 AP_NODISCARD ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *err,
                                        double *out_loss);
+
+/* The global norm of the last step's gradients, before clipping. NaN without --grad-norm. */
+double ap_session_gradient_norm(const ap_session *session);
 
 /* Whether the last step left out its update, as it does under --amp if a gradient is not finite. */
 bool ap_session_skipped(const ap_session *session);

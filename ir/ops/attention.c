@@ -130,6 +130,13 @@ static MlirValue build_row_numbers(ap_builder *b, const ap_op *op) {
   ap_type rows = lse_of(op);
   rows.layout = op->tensors[Q]->layout;
   MlirValue numbers = ap_build_iota(b, &rows, BATCH);
+  const ap_attr *count = ap_attr_of(op, "micro_batches");
+  if (count->name) {
+    MlirValue all = ap_build_iota(b, &(ap_type){.rank = 1, .shape = {count->number}}, 0);
+    MlirValue own = AP_BUILD(b, "ap.micro_pick", AP_OPERANDS(all));
+    numbers =
+        AP_ADD(b, numbers, AP_MUL(b, own, ap_build_constant(b, AP_I64, (double)rows.shape[BATCH])));
+  }
   for (int dim = HEADS; dim <= ROWS; dim++) {
     numbers = AP_MUL(b, numbers, ap_build_constant(b, AP_I64, (double)rows.shape[dim]));
     numbers = AP_ADD(b, numbers, ap_build_iota(b, &rows, dim));
@@ -296,7 +303,8 @@ static void attention_call(const ap_op *op, ap_call_request *request) {
    .max_operands = (inputs) + (optional_inputs),                                                   \
    .attrs = {{.name = "causal", .optional = true},                                                 \
              {.name = "p", .kind = AP_ATTR_REAL, .optional = true},                                \
-             {.name = "id", .kind = AP_ATTR_INT, .optional = true}},                               \
+             {.name = "id", .kind = AP_ATTR_INT, .optional = true},                                \
+             {.name = "micro_batches", .kind = AP_ATTR_INT, .optional = true}},                    \
    .rule = attention_rule,                                                                         \
    __VA_ARGS__}
 

@@ -95,6 +95,48 @@ static int pad_element(ap_element *e, const ap_op *op, const ap_index *at) {
   return ap_element_select(e, whole->dtype, inside, value, ap_element_integer(e, whole->dtype, 0));
 }
 
+static ap_status pick_shape(const ap_op *op, ap_type *results, ap_error *err) {
+  const ap_type *all = op->tensors[0];
+  if (all->rank == 0 || all->shape[0] == 0)
+    return ap_fail(err, AP_INVALID, "needs a dim 0 that counts the micro-batches");
+  results[0] = (ap_type){.dtype = all->dtype, .rank = all->rank - 1};
+  memcpy(results[0].shape, all->shape + 1, (size_t)results[0].rank * sizeof *all->shape);
+  return AP_OK;
+}
+
+static ap_status place_shape(const ap_op *op, ap_type *results, ap_error *err) {
+  ap_type one;
+  AP_TRY(pick_shape(&(ap_op){.tensors = &op->tensors[1]}, &one, err));
+  results[0].dtype = op->tensors[0]->dtype;
+  return ap_type_same_shape(&one, op->tensors[0])
+             ? AP_OK
+             : ap_fail(err, AP_INVALID, "needs a result with one more dim than its operand");
+}
+
+static void one_of_all_rule(const ap_op *op, ap_rule *rule) {
+  int one = op->tensors[1]->rank < op->tensors[0]->rank;
+  ap_rule_each_dim(rule, op, one);
+  for (int dim = 0; dim < op->tensors[one]->rank; dim++)
+    rule->dims[1 - one][dim + 1] = rule->dims[one][dim];
+  rule->linear[0] = 1;
+}
+
+static int pick_element(ap_element *e, const ap_op *op, const ap_index *at) {
+  const ap_type *all = op->tensors[0];
+  ap_index there[AP_MAX_DIMS] = {{.node = ap_element_micro_batch(e)}};
+  memcpy(there + 1, at, (size_t)(all->rank - 1) * sizeof *at);
+  (void)ap_index_guard(e, &there[0], all, 0);
+  return ap_element_read(e, op, 0, there);
+}
+
+static int place_element(ap_element *e, const ap_op *op, const ap_index *at) {
+  ap_dtype dtype = op->tensors[0]->dtype;
+  int is_own = ap_element_formula(
+      e, AP_I1, AP_ARGS(ap_index_node(e, at[0]), ap_element_micro_batch(e)), "$0 == $1");
+  return ap_element_select(e, dtype, is_own, ap_element_read(e, op, 0, at + 1),
+                           ap_element_integer(e, dtype, 0));
+}
+
 static ap_status accumulate_shape(const ap_op *op, ap_type *results, ap_error *err) {
   results[0] = *op->tensors[0];
   for (int i = 1; i < op->num_operands; i++)
@@ -126,6 +168,24 @@ const ap_op_def ap_micro_batch_rows[] = {
      .shape = pad_shape,
      .element = pad_element,
      .stored_operands = 1},
+    /* For independent micro-batches, which dim 0 counts: the running one's entry, and the reverse.
+     */
+    {.name = "ap.micro_pick",
+     .form = AP_FORM_VIEW,
+     AP_TAKES(1),
+     .shape = pick_shape,
+     .rule = one_of_all_rule,
+     .element = pick_element,
+     .varies_by_micro_batch = true},
+    {.name = "ap.micro_place",
+     .form = AP_FORM_VIEW,
+     AP_TAKES(1),
+     .shape = place_shape,
+     .rule = one_of_all_rule,
+     .element = place_element,
+     .collects = true,
+     .stored_operands = 1,
+     .varies_by_micro_batch = true},
     /* One operand for each size of micro-batch, of which there are at most three. */
     {.name = "ap.accumulate",
      .form = AP_FORM_ACCUMULATE,

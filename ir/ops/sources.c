@@ -85,7 +85,8 @@ static ap_status dropout_shape(const ap_op *op, ap_type *results, ap_error *err)
 /* The same id draws the same mask. */
 static void dropout_gradient(ap_backward *g) {
   g->grads[0] = AP_BUILD(g->builder, "ap.dropout", AP_OPERANDS(g->grad),
-                         .attrs = {*ap_attr_of(g->op, "p"), *ap_attr_of(g->op, "id")});
+                         .attrs = {*ap_attr_of(g->op, "p"), *ap_attr_of(g->op, "id"),
+                                   *ap_attr_of(g->op, "micro_batches")});
 }
 
 static int dropout_element(ap_element *e, const ap_op *op, const ap_index *at) {
@@ -94,6 +95,9 @@ static int dropout_element(ap_element *e, const ap_op *op, const ap_index *at) {
   if (p == 0)
     return x;
   int index = flat_index(e, ap_result_of(op), at);
+  if (ap_attr_of(op, "micro_batches")->name)
+    index = ap_element_formula(e, AP_I64, AP_ARGS(ap_element_micro_batch(e), index),
+                               "$0 * %" PRId64 " + $1", ap_type_elements(ap_result_of(op)));
   int draw = ap_element_formula(e, AP_F32, AP_ARGS(index), "ap_uniform(control, %" PRId64 ", $0)",
                                 ap_attr_of(op, "id")->number);
   int share = ap_element_real(e, AP_F32, p);
@@ -147,7 +151,8 @@ const ap_op_def ap_source_rows[] = {
     {.name = "ap.dropout",
      AP_TAKES(1),
      .attrs = {{.name = "p", .kind = AP_ATTR_REAL},
-               {.name = "id", .kind = AP_ATTR_INT, .optional = true}},
+               {.name = "id", .kind = AP_ATTR_INT, .optional = true},
+               {.name = "micro_batches", .kind = AP_ATTR_INT, .optional = true}},
      .is_random = true,
      .shape = dropout_shape,
      .rule = ap_linear_rule,
@@ -162,6 +167,7 @@ const ap_op_def ap_source_rows[] = {
      .attrs = {{.name = "beta", .kind = AP_ATTR_REAL, .optional = true}},
      .shape = bias_correction_shape,
      .rule = ap_elementwise_rule,
-     .element = bias_correction_element},
+     .element = bias_correction_element,
+     .counts_updates = true},
     {0},
 };

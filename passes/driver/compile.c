@@ -136,7 +136,8 @@ ap_status ap_compile_reference(const void *source, size_t size, const char *name
   ap_status status = ap_options_create(err, &plain);
   for (int64_t i = 0; status == AP_OK && options && i < options->given.count; i++) {
     ap_setting given = options->given.items[i];
-    if (!ap_option_spreads_work(given.name))
+    if (!ap_option_spreads_work(given.name) ||
+        (options->values.independent && strcmp(given.name, "micro-batches") == 0))
       status = ap_options_set(plain, given.name, given.value, err);
   }
   if (status == AP_OK)

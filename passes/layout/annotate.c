@@ -5,7 +5,7 @@
 #include "ir/buffers.h"
 #include "ir/marks.h"
 #include "ir/seeds.h"
-#include "passes/train/hyperparameters.h"
+#include "passes/train/update.h"
 
 static ap_status check_mark(MlirAttribute mark, const char *name, ap_error *err) {
   if (!mark.ptr || mlirAttributeIsAUnit(mark) || mlirAttributeIsABool(mark))
@@ -87,6 +87,12 @@ static ap_status check_argument(ap_program *program, MlirOperation function, int
   AP_TRY(ap_read_group(function, index, err, &group));
   AP_TRY(check_mark(param, "ap.param", err));
   AP_TRY(check_mark(batch, "ap.batch", err));
+  AP_TRY(check_mark(ap_function_get(function, AP_ARGUMENTS, index, AP_FROZEN), AP_FROZEN, err));
+  if (ap_argument_is(function, index, AP_FROZEN) &&
+      (ap_is_set(param) || ap_is_set(batch) || ap_argument_is(function, index, AP_BUFFER)))
+    return ap_fail(err, AP_INVALID, "ap.frozen cannot go with ap.param, ap.batch or ap.buffer");
+  if (!ap_is_set(param) && ap_function_get(function, AP_ARGUMENTS, index, AP_UPDATE_FUNCTION).ptr)
+    return ap_fail(err, AP_INVALID, "ap.optimizer belongs on an ap.param");
   AP_TRY(check_tied(ap_function_get(function, AP_ARGUMENTS, index, "ap.tied"), err));
   if (ap_is_set(param) && !ap_dtype_is_float(type->dtype))
     return ap_fail(err, AP_INVALID, "an ap.param must be f32 or bf16");
@@ -110,35 +116,21 @@ static ap_status check_signature(ap_program *program, MlirOperation function) {
   return AP_OK;
 }
 
-static ap_status layout_on(const ap_mesh *mesh, const ap_shard_rule *rule, ap_error *err,
-                           ap_layout *out_layout) {
-  *out_layout = (ap_layout){.mesh = mesh};
-  for (int dim = 0; dim < rule->num_dims; dim++)
-    for (int i = 0; i < rule->num_axes[dim]; i++) {
-      int axis;
-      AP_TRY(ap_find_axis(mesh, ap_ref(rule->axes[dim][i]), err, &axis));
-      if (ap_layout_split_axes(out_layout) >> axis & 1)
-        return ap_fail(err, AP_INVALID, "it uses axis '%s' twice", rule->axes[dim][i]);
-      out_layout->dims[dim] = ap_axes_join(out_layout->dims[dim], ap_axes_one(axis));
-    }
-  return AP_OK;
-}
-
 /* On the argument's own mesh if that has the axes, or else on the only mesh that does. */
 static ap_status resolve_rule(ap_program *program, const ap_shard_rule *rule, const ap_mesh *own,
                               ap_layout *out_layout) {
   static const ap_mesh no_mesh = {.name = "(none; name one with --mesh)"};
   ap_error *err = &program->error;
   if (program->meshes.count == 0) {
-    AP_TRY(layout_on(&no_mesh, rule, err, out_layout));
+    AP_TRY(ap_rule_layout(&no_mesh, rule, err, out_layout));
     out_layout->mesh = NULL;
     return AP_OK;
   }
-  if (own && layout_on(own, rule, err, out_layout) == AP_OK)
+  if (own && ap_rule_layout(own, rule, err, out_layout) == AP_OK)
     return AP_OK;
   const ap_mesh *found = NULL;
   for (int64_t i = 0; i < program->meshes.count; i++) {
-    if (layout_on(program->meshes.items[i], rule, err, out_layout) != AP_OK)
+    if (ap_rule_layout(program->meshes.items[i], rule, err, out_layout) != AP_OK)
       continue;
     if (found)
       return ap_fail(err, AP_INVALID,
@@ -147,7 +139,10 @@ static ap_status resolve_rule(ap_program *program, const ap_shard_rule *rule, co
                      found->name, out_layout->mesh->name);
     found = out_layout->mesh;
   }
-  return layout_on(found ? found : own ? own : program->meshes.items[0], rule, err, out_layout);
+  return ap_rule_layout(found ? found
+                        : own ? own
+                              : program->meshes.items[0],
+                        rule, err, out_layout);
 }
 
 static ap_status shard_argument(ap_program *program, MlirOperation function, int64_t index,

@@ -109,7 +109,7 @@ ap_status ap_graph_build(ap_program *program, MlirOperation function, ap_graph *
   for (int64_t i = 0; i < out_graph->num_arguments; i++) {
     AP_TRY(
         add_value(program, &values, mlirBlockGetArgument(body, i), -1, &out_graph->arguments[i]));
-    out_graph->arguments[i]->is_param = ap_argument_is(function, i, "ap.param");
+    out_graph->arguments[i]->is_param = ap_is_weight(function, i);
   }
   for (int64_t i = 0; i < ops.count - 1; i++)
     AP_TRY(add_op(out_graph, &values, ops.items[i]));

@@ -313,6 +313,10 @@ AP_DEFINE_PASS(ap_micro_batch) {
                    "--micro-batches comes too late: the function has its jobs");
   ap_operations ops;
   ap_stamp_roles(program, function);
+  if (ap_get(function, AP_INDEPENDENT).ptr) {
+    AP_TRY(ap_loop_over_micro_batches(program, function));
+    return give_roles(program, function);
+  }
   AP_TRY(read_batch(&c, function));
   AP_TRY(ap_find_batch_states(&c.states, function));
   AP_TRY(ap_list_operations(ap_body_of(function), &program->arena, &program->error, &ops));

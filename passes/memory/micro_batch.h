@@ -45,4 +45,15 @@ bool ap_follow_rows(const ap_batch_states *states, const ap_op *op, int tensor, 
 /* The operand whose rows an op follows, or -1. */
 int ap_leading_operand(const ap_batch_states *states, const ap_op *op);
 
+/* On a function that is written for one micro-batch: how many there are. */
+#define AP_INDEPENDENT "ap.independent"
+
+/* Runs such a function's ops for each micro-batch, and gives the optimizer their means. */
+AP_NODISCARD ap_status ap_loop_over_micro_batches(ap_program *program, MlirOperation function);
+
+/* Whether the sum of its results is its result of the sums of its operands. */
+bool ap_is_linear(const ap_op *op);
+/* Whether it changes a layout with traffic, which can wait for the last micro-batch. */
+bool ap_can_wait(ap_program *program, const ap_op *op);
+
 #endif

@@ -34,6 +34,20 @@ int ap_leading_operand(const ap_batch_states *s, const ap_op *op) {
   return leading;
 }
 
+bool ap_is_linear(const ap_op *op) {
+  if (ap_changes_layout(op->def))
+    return op->tensors[1]->layout.reduction == AP_SUM;
+  ap_rule rule;
+  ap_describe_rule(op, 0, &rule);
+  return rule.reduction == AP_SUM && rule.linear[0] == (UINT64_C(1) << op->num_operands) - 1;
+}
+
+bool ap_can_wait(ap_program *program, const ap_op *op) {
+  return ap_changes_layout(op->def) && !ap_get(op->handle, AP_TRANSIENT).ptr &&
+         ap_route_bytes(program, op->tensors[0], &op->tensors[0]->layout, &op->tensors[1]->layout) >
+             0;
+}
+
 /* Terms go through a linear op before they are added up, unless that would repeat traffic. */
 static bool takes_terms(ap_batch_states *s, const ap_op *op) {
   if (ap_role_of(op->handle) == AP_ROLE_OPTIMIZER)
@@ -45,19 +59,13 @@ static bool takes_terms(ap_batch_states *s, const ap_op *op) {
             ap_origin_of(op->handle).chunk.ptr)
       return false;
   }
-  if (ap_changes_layout(op->def))
-    return op->tensors[1]->layout.reduction == AP_SUM &&
-           (ap_get(op->handle, AP_TRANSIENT).ptr ||
-            ap_route_bytes(s->program, op->tensors[0], &op->tensors[0]->layout,
-                           &op->tensors[1]->layout) == 0);
-  ap_rule rule;
-  ap_describe_rule(op, 0, &rule);
-  return rule.reduction == AP_SUM && rule.linear[0] == (UINT64_C(1) << op->num_operands) - 1;
+  return ap_is_linear(op) && !ap_can_wait(s->program, op);
 }
 
 static ap_status refuse(ap_batch_states *s, const ap_op *op, const char *why) {
   return ap_fail_at(s->program, mlirOperationGetLocation(op->handle),
-                    "the step cannot be cut into micro-batches: %s '%s' %s",
+                    "the step cannot be cut into micro-batches: %s '%s' %s. With "
+                    "--independent-micro-batches, each has a loss of its own",
                     ap_role_of(op->handle) == AP_ROLE_FORWARD ? "this" : "in the gradient here,",
                     op->def->name, why);
 }

@@ -2,9 +2,11 @@
  * works in the gradient's layout, then keeps its state that way and gathers the updated parameter.
  *
  * Stage 1 reduces after the backward pass. Stage 2 reduces each gradient as it appears, in every
- * micro-batch. Stage 3 also stores the parameter split. So does every stage under --amp, where the
- * passes need only a bf16 copy of it whole. */
+ * micro-batch. Stage 3 also stores each weight split, trained or not. So does every stage under
+ * --amp, where the passes need only a bf16 copy of it whole. */
 #include "passes/memory/zero.h"
+
+#include "passes/layout/held.h"
 
 /* Prefers a dim that divides evenly, since only equal blocks have named collectives; then one whose
  * new blocks lie in its old ones; then the smallest block. False for a scalar, which stays whole.
@@ -33,38 +35,68 @@ static bool choose_split(const ap_type *type, ap_axis_set axis, ap_layout *out_l
   return best_grade >= 0;
 }
 
-/* The axis that splits the batch, or the only one that there is. */
-static ap_status default_axis(ap_program *program, MlirOperation function, const char **out_axis) {
-  MlirBlock body = ap_body_of(function);
-  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
-    const ap_type *type;
-    AP_TRY(ap_value_type(program, mlirBlockGetArgument(body, i), &type));
-    if (ap_argument_is(function, i, "ap.batch") && ap_axes_count(type->layout.dims[0]) == 1) {
-      *out_axis = type->layout.mesh->axis_names[ap_axes_at(type->layout.dims[0], 0)];
-      return AP_OK;
-    }
-  }
-  if (program->meshes.items[0]->num_axes != 1)
-    return ap_fail(&program->error, AP_INVALID,
-                   "--zero needs --zero-axis: no single axis splits the batch");
-  *out_axis = program->meshes.items[0]->axis_names[0];
+typedef AP_VEC(const char *) axis_names;
+
+static ap_status add_axes(ap_program *program, const ap_mesh *mesh, ap_axis_set axes,
+                          const char *left_out, axis_names *names) {
+  for (int axis = 0; axis < mesh->num_axes; axis++)
+    if (axes >> axis & 1 && !(left_out && strcmp(left_out, mesh->axis_names[axis]) == 0))
+      AP_TRY_PUSH(&program->arena, names, &program->error, mesh->axis_names[axis]);
   return AP_OK;
 }
 
-static ap_status list_params(ap_zero_state *zero, const char *axis_name) {
+/* Those that split the first batch tensor that has any, or the only axis that there is. Sequence
+ * parallelism splits only activations, between its tensor-parallel products. */
+static ap_status default_axes(const ap_zero_state *zero, axis_names *names) {
   ap_program *program = zero->program;
   MlirBlock body = ap_body_of(zero->function);
+  for (intptr_t i = 0; names->count == 0 && i < mlirBlockGetNumArguments(body); i++) {
+    const ap_type *type;
+    AP_TRY(ap_value_type(program, mlirBlockGetArgument(body, i), &type));
+    if (ap_argument_is(zero->function, i, "ap.batch"))
+      AP_TRY(add_axes(program, type->layout.mesh, ap_layout_split_axes(&type->layout),
+                      zero->options->sequence_axis, names));
+  }
+  if (names->count > 0)
+    return AP_OK;
+  if (program->meshes.items[0]->num_axes != 1)
+    return ap_fail(&program->error, AP_INVALID,
+                   "--zero needs --zero-axis: no axis splits the batch");
+  return add_axes(program, program->meshes.items[0], 1, NULL, names);
+}
+
+static ap_status named_axes(ap_program *program, const char *list, axis_names *names) {
+  char *rest = ap_arena_string(&program->arena, list, strlen(list));
+  if (!rest)
+    return ap_out_of_memory(&program->error);
+  while (rest) {
+    const char *name = strsep(&rest, "+,");
+    AP_TRY(ap_require_axis(program, "zero-axis", name));
+    AP_TRY_PUSH(&program->arena, names, &program->error, name);
+  }
+  return AP_OK;
+}
+
+static ap_status list_params(ap_zero_state *zero, const axis_names *names) {
+  ap_program *program = zero->program;
+  MlirBlock body = ap_body_of(zero->function);
+  ap_held_layouts held;
+  AP_TRY(ap_read_held_layouts(program, zero->options, &held));
+  bool is_last_stage = zero->options->zero == 3;
   for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
     ap_zero_param param = {.value = mlirBlockGetArgument(body, i)};
     AP_TRY(ap_value_type(program, param.value, &param.type));
     const ap_layout *layout = &param.type->layout;
-    param.axis = ap_axis_named(layout->mesh, axis_name) & ap_mesh_wide_axes(layout->mesh) &
-                 ~ap_layout_split_axes(layout);
-    if (!ap_argument_is(zero->function, i, "ap.param") || !param.axis ||
-        !choose_split(param.type, param.axis, &param.split))
+    for (int64_t j = 0; j < names->count; j++)
+      param.axis |= ap_axis_named(layout->mesh, names->items[j]);
+    param.axis &= ap_mesh_wide_axes(layout->mesh) & ~ap_layout_split_axes(layout);
+    bool is_split = is_last_stage ? ap_is_weight(zero->function, i)
+                                  : ap_argument_is(zero->function, i, "ap.param");
+    if (!is_split || !param.axis || !choose_split(param.type, param.axis, &param.split))
       continue;
-    if (zero->options->zero == 3)
-      AP_TRY(ap_zero_weigh_table(zero, &param));
+    if (is_last_stage)
+      AP_TRY(ap_zero_weigh_table(zero, &param,
+                                 ap_held_layout(&held, zero->function, i, layout->mesh)));
     ap_zero_param *kept = ap_map_insert(&zero->params, &program->arena, &param.value,
                                         sizeof param.value, sizeof param, NULL);
     if (!kept)
@@ -151,10 +183,10 @@ AP_DEFINE_PASS(ap_zero) {
                    "--zero comes too late: the function has its optimizer");
   AP_TRY(ap_apply_placements(program, function));
   ap_erase_unused(program, function, false);
-  AP_TRY(axis ? ap_require_axis(program, "zero-axis", axis)
-              : default_axis(program, function, &axis));
+  axis_names axes = {0};
+  AP_TRY(axis ? named_axes(program, axis, &axes) : default_axes(&zero, &axes));
   ap_stamp_roles(program, function);
-  AP_TRY(list_params(&zero, axis));
+  AP_TRY(list_params(&zero, &axes));
   AP_FOR_EACH_OP (op, ap_body_of(function))
     if (ap_has_form(program, op, AP_FORM_PARAM_GRAD) && mlirOperationGetNumOperands(op) == 2)
       AP_TRY(split_entry(&zero, op));

@@ -33,8 +33,10 @@ static inline bool ap_is_small_vector(const ap_type *type) {
   return type->rank == 1 && type->shape[0] <= 1 << 16;
 }
 
-/* Sets `moves_rows`, and the split that goes with it, where that moves fewer bytes. */
-AP_NODISCARD ap_status ap_zero_weigh_table(ap_zero_state *zero, ap_zero_param *param);
+/* Sets `moves_rows`, and the split that goes with it, where that moves fewer bytes. The split in
+ * which a session holds the table, if there is one, decides instead. */
+AP_NODISCARD ap_status ap_zero_weigh_table(ap_zero_state *zero, ap_zero_param *param,
+                                           const ap_layout *held);
 /* For such a table: its gradient, made in its split from the operands of `scatter`. */
 MlirValue ap_zero_table_gradient(ap_builder *builder, const ap_zero_param *param,
                                  MlirOperation scatter);

@@ -25,7 +25,7 @@ static bool looks_up(ap_program *program, MlirOperation op) {
   return def && def->looks_up;
 }
 
-ap_status ap_zero_weigh_table(ap_zero_state *zero, ap_zero_param *param) {
+ap_status ap_zero_weigh_table(ap_zero_state *zero, ap_zero_param *param, const ap_layout *held) {
   ap_program *program = zero->program;
   double rows_bytes = 0;
   int lookups = 0;
@@ -47,11 +47,14 @@ ap_status ap_zero_weigh_table(ap_zero_state *zero, ap_zero_param *param) {
     lookups++;
   }
   double gathers = zero->options->keep_gathered ? 1 : (double)zero->options->micro_batches;
-  if (lookups == 0 || rows_bytes >= gathers * ap_route_bytes(program, param->type, &param->split,
-                                                             &param->type->layout))
-    return AP_OK;
-  param->moves_rows = true;
-  param->split = by_columns(param->type, param->axis);
+  ap_layout columns = by_columns(param->type, param->axis);
+  param->moves_rows =
+      lookups > 0 && rows_bytes < gathers * ap_route_bytes(program, param->type, &param->split,
+                                                           &param->type->layout);
+  if (held && !ap_layout_equal(held, &columns))
+    param->moves_rows = false;
+  else if (param->moves_rows || held)
+    param->split = columns;
   return AP_OK;
 }
 

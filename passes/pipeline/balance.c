@@ -56,15 +56,43 @@ static ap_status measure(const ap_graph *graph, const bool *counts, position *po
   return AP_OK;
 }
 
+/* The positions at which a chunk may end. */
+typedef struct limits {
+  int64_t first, last;
+} limits;
+
+/* Each op that is tied to a stage joins the first chunk there that is not before the last op's. */
+static ap_status find_limits(const ap_graph *graph, const bool *counts, const int64_t *stages,
+                             int64_t num_stages, int64_t num_chunks, limits *ends) {
+  int64_t chunk = 0, place = 0;
+  for (int64_t i = 0; i < num_chunks; i++)
+    ends[i] = (limits){0, INT64_MAX};
+  for (int64_t i = 0; i < graph->num_ops; place += counts[i++]) {
+    if (!counts[i] || stages[i] < 0)
+      continue;
+    for (; chunk < num_chunks && chunk % num_stages != stages[i]; chunk++)
+      ends[chunk].last = place;
+    if (chunk == num_chunks)
+      return ap_fail_at(graph->program, mlirOperationGetLocation(graph->ops[i].op.handle),
+                        "this op reads a weight that the session holds on an earlier stage");
+    ends[chunk].first = place + 1;
+  }
+  return AP_OK;
+}
+
 /* The end of the chunk that starts at `start`, with `left` chunks to go, itself included. */
 static int64_t choose_cut(const position *positions, int64_t count, int64_t start, int64_t left,
-                          double share) {
+                          double share, limits end) {
   double aim = positions[start].work_before + share;
   int64_t first = start + 1, last = first;
   while (last < count - (left - 1) && positions[last].work_before < aim + NEIGHBOURHOOD * share)
     last++;
   while (first < last && positions[first + 1].work_before < aim - NEIGHBOURHOOD * share)
     first++;
+  if (end.last < INT64_MAX) {
+    first = ap_max(start + 1, end.first);
+    last = ap_max(first, ap_min(end.last, count - (left - 1)));
+  }
   double fewest = INFINITY, best_cost = INFINITY;
   for (int64_t i = first; i <= last; i++)
     fewest = fmin(fewest, fmax(positions[i].crossing_bytes, 1));
@@ -91,8 +119,8 @@ static double share_of(double total, const double *given, int64_t num_stages, in
   return fmax(lacking / (double)ap_ceil_div(num_chunks - chunk, num_stages), 1);
 }
 
-ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, int64_t num_stages,
-                            int64_t num_chunks, int64_t *out_chunks) {
+ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, const int64_t *stages,
+                            int64_t num_stages, int64_t num_chunks, int64_t *out_chunks) {
   ap_program *program = graph->program;
   position *positions;
   int64_t count;
@@ -103,6 +131,9 @@ ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, int64_t n
                    "the pipeline has %" PRId64 " chunks, but the program only %" PRId64
                    " ops to share out",
                    num_chunks, count);
+  limits *ends;
+  AP_TRY_NEW(&program->arena, ends, num_chunks, &program->error);
+  AP_TRY(find_limits(graph, counts, stages, num_stages, num_chunks, ends));
   double *given; /* by stage */
   AP_TRY_NEW(&program->arena, given, num_stages, &program->error);
   int64_t chunk = -1, end = 0, place = 0;
@@ -112,7 +143,7 @@ ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, int64_t n
     if (place++ == end) {
       int64_t start = end, left = num_chunks - ++chunk;
       double share = share_of(positions[count].work_before, given, num_stages, chunk, num_chunks);
-      end = left == 1 ? count : choose_cut(positions, count, start, left, share);
+      end = left == 1 ? count : choose_cut(positions, count, start, left, share, ends[chunk]);
       given[chunk % num_stages] += positions[end].work_before - positions[start].work_before;
     }
     out_chunks[i] = chunk;

@@ -5,10 +5,10 @@
 #include "passes/layout/graph.h"
 
 /* Cuts the ops that `counts` marks into `num_chunks` runs, which go round the stages in turn, and
- * stores each op's chunk. */
+ * stores each op's chunk. `stages` has the stage that each op must be on, or -1. */
 AP_NODISCARD ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts,
-                                         int64_t num_stages, int64_t num_chunks,
-                                         int64_t *out_chunks);
+                                         const int64_t *stages, int64_t num_stages,
+                                         int64_t num_chunks, int64_t *out_chunks);
 
 /* The set of backward ops that lead only to parameters' gradients: each product or sum that makes
  * one, and what follows it. Nothing else in the backward pass waits for them. */

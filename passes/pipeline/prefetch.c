@@ -26,9 +26,8 @@ ap_status ap_find_weights(ap_ordering *o, const ap_operations *ops) {
         ap_is_heavy_op(o->program, op) || ap_has_form(o->program, op, AP_FORM_ACCUMULATE))
       continue;
     MlirValue operand = mlirOperationGetOperand(op, 0);
-    if (source_of(op).ptr
-            ? ap_is_in(&o->weights, source_of(op))
-            : ap_argument_is(o->function, mlirBlockArgumentGetArgNumber(operand), "ap.param"))
+    if (source_of(op).ptr ? ap_is_in(&o->weights, source_of(op))
+                          : ap_is_weight(o->function, mlirBlockArgumentGetArgNumber(operand)))
       AP_TRY(ap_put_in(o->program, &o->weights, op));
   }
   return AP_OK;

@@ -10,7 +10,9 @@
 #include "base/checked.h"
 #include "dialects/access.h"
 #include "ir/buffers.h"
+#include "passes/layout/held.h"
 #include "passes/pipeline/pipeline.h"
+#include "passes/train/update.h"
 
 enum { UNKNOWN = -1, MAX_REBUILT_DEPTH = 16 };
 
@@ -25,6 +27,7 @@ typedef struct staging {
   const ap_mesh **homes; /* by argument */
   ap_map local;          /* by value and chunk, or by argument and mesh */
   ap_attributes copies;
+  ap_held_layouts held;
 } staging;
 
 static bool is_update(const ap_graph_op *node) { return node->op.def->form == AP_FORM_UPDATE; }
@@ -163,23 +166,22 @@ static ap_status move_to_stage(staging *s, MlirValue value, const ap_type *writt
 }
 
 static ap_status add_copy(staging *s, int64_t index, MlirValue *out_copy) {
-  static const char *const kinds[] = {"ap.param", "ap.batch", AP_BUFFER};
+  static const char *const kinds[] = {"ap.param", "ap.batch", AP_BUFFER,
+                                      AP_FROZEN,  "ap.group", AP_UPDATE_FUNCTION};
   ap_program *program = s->program;
   MlirValue original = s->graph.arguments[index]->handle;
   const char *name = ap_function_name(program, s->function, AP_ARGUMENTS, index);
   if (!name)
     return ap_out_of_memory(&program->error);
-  MlirAttribute unit = mlirUnitAttrGet(program->context);
-  MlirNamedAttribute marks[4] = {
+  MlirNamedAttribute marks[2 + AP_COUNT(kinds)] = {
       ap_named(program->context, "ap.name", ap_string_attr(program->context, name)),
-      ap_named(program->context, "ap.copy", unit)};
+      ap_named(program->context, "ap.copy", mlirUnitAttrGet(program->context))};
   int count = 2;
-  for (int i = 0; i < AP_COUNT(kinds); i++)
-    if (count == 2 && ap_argument_is(s->function, index, kinds[i]))
-      marks[count++] = ap_named(program->context, kinds[i], unit);
-  MlirAttribute group = ap_function_get(s->function, AP_ARGUMENTS, index, "ap.group");
-  if (group.ptr)
-    marks[count++] = ap_named(program->context, "ap.group", group);
+  for (int i = 0; i < AP_COUNT(kinds); i++) {
+    MlirAttribute mark = ap_function_get(s->function, AP_ARGUMENTS, index, kinds[i]);
+    if (mark.ptr)
+      marks[count++] = ap_named(program->context, kinds[i], mark);
+  }
   AP_TRY_PUSH(&program->arena, &s->copies, &program->error,
               mlirDictionaryAttrGet(program->context, count, marks));
   *out_copy = mlirBlockAddArgument(ap_body_of(s->function), mlirValueGetType(original),
@@ -304,8 +306,61 @@ static ap_status spread_updates(staging *s) {
   return AP_OK;
 }
 
+static const ap_layouts *held_copies(staging *s, int64_t argument) {
+  return s->axis == UNKNOWN ? NULL : ap_held_copies(&s->held, s->function, argument);
+}
+
+static int64_t stage_of(const staging *s, const ap_mesh *mesh) {
+  int64_t stage = 0;
+  while (stage < s->meshes.count - 1 && s->meshes.items[stage] != mesh)
+    stage++;
+  return stage;
+}
+
+/* An op that reads a held weight runs on that weight's stage. Of several copies, the first and the
+ * last user tell theirs. */
+static ap_status find_held_stages(staging *s, const bool *is_model, int64_t *stages) {
+  int64_t *weights, *last_users; /* by op: the argument that it is made of; by argument */
+  AP_TRY_NEW(&s->program->arena, weights, s->graph.num_ops, &s->program->error);
+  AP_TRY_NEW(&s->program->arena, last_users, s->graph.num_arguments, &s->program->error);
+  memset(last_users, UNKNOWN, (size_t)s->graph.num_arguments * sizeof *last_users);
+  for (int64_t i = 0; i < s->graph.num_ops; i++) {
+    const ap_graph_op *node = &s->graph.ops[i];
+    weights[i] = stages[i] = UNKNOWN;
+    for (int j = 0; j < node->op.num_operands; j++) {
+      const ap_graph_value *value = node->values[j];
+      int64_t weight = value->born >= 0  ? weights[value->born]
+                       : value->is_param ? mlirBlockArgumentGetArgNumber(value->handle)
+                                         : UNKNOWN;
+      const ap_layouts *copies = weight == UNKNOWN ? NULL : held_copies(s, weight);
+      weights[i] = copies && !is_model[i] ? weight : weights[i];
+      if (!copies || !is_model[i])
+        continue;
+      bool is_first = last_users[weight] == UNKNOWN;
+      if (!is_first && copies->count > 1 &&
+          stages[last_users[weight]] != stage_of(s, copies->items[0].mesh))
+        stages[last_users[weight]] = UNKNOWN;
+      stages[i] = stage_of(s, copies->items[is_first ? 0 : copies->count - 1].mesh);
+      last_users[weight] = i;
+    }
+  }
+  return AP_OK;
+}
+
+/* A session shares a tensor only between plans that have all its copies, in one order. */
+static ap_status add_held_copies(staging *s) {
+  for (int64_t i = 0; i < s->graph.num_arguments; i++) {
+    const ap_layouts *copies = held_copies(s, i);
+    MlirValue unused;
+    for (int64_t j = 0; copies && j < copies->count; j++)
+      AP_TRY(argument_on(s, s->graph.arguments[i], copies->items[j].mesh, &unused));
+  }
+  return AP_OK;
+}
+
 static ap_status rewrite(staging *s) {
   ap_program *program = s->program;
+  AP_TRY(add_held_copies(s));
   for (int64_t chunk = 0; chunk < s->meshes.count; chunk++)
     for (int64_t i = 0; i < s->graph.num_ops; i++) {
       const ap_graph_op *node = &s->graph.ops[i];
@@ -383,8 +438,12 @@ AP_DEFINE_PASS(ap_cut_stages) {
       return AP_OK;
   } else {
     AP_TRY(add_stage_meshes(&s, values->chunks));
-    AP_TRY(ap_balance_chunks(&s.graph, is_model, s.meshes.count / values->chunks, s.meshes.count,
-                             s.chunks));
+    AP_TRY(ap_read_held_layouts(program, values, &s.held));
+    int64_t *stages;
+    AP_TRY_NEW(&program->arena, stages, s.graph.num_ops, &program->error);
+    AP_TRY(find_held_stages(&s, is_model, stages));
+    AP_TRY(ap_balance_chunks(&s.graph, is_model, stages, s.meshes.count / values->chunks,
+                             s.meshes.count, s.chunks));
   }
   spread_chunks(&s, is_model);
   return rewrite(&s);

@@ -1,14 +1,16 @@
-/* Appends gradient clipping and the update of each parameter on the param-grad list, with PyTorch's
- * arithmetic. State becomes further arguments, laid out like the gradient. A parameter with no
- * gradient is left alone: no decay, no state, no traffic. Under --amp, a step whose
- * gradients are not finite changes nothing, buffers included. */
+/* Appends gradient clipping and the update of each parameter on the param-grad list. State becomes
+ * further arguments, laid out like the gradient. A parameter with no gradient is left alone: no
+ * decay, no state, no traffic. Under --amp, a step whose gradients are not finite changes nothing,
+ * buffers included. */
+#include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/checked.h"
 #include "ir/buffers.h"
-#include "passes/train/hyperparameters.h"
+#include "passes/train/update.h"
 
-static const char norm_reason[] = "the gradients' norm";
+static const char norm_reason[] = "the gradients' norm", update_reason[] = "the optimizer's update";
 
 /* The scalars that the updates on one mesh share. */
 typedef struct mesh_scalars {
@@ -16,45 +18,99 @@ typedef struct mesh_scalars {
   MlirValue squares[1 << AP_MAX_AXES]; /* by the axes over which they are pending */
   MlirValue clip, is_finite, skipped;  /* the last two only under --amp */
   MlirValue group_table;
-  ap_hyperparameters *groups; /* those of the options, and then each group's */
 } mesh_scalars;
 
 typedef struct entry {
   MlirOperation op;
   MlirValue param, gradient;
   mesh_scalars *scalars;
-  int64_t group; /* -1 for none */
+  ap_update update;
 } entry;
 
 typedef struct optimizer {
   ap_program *program;
   MlirOperation function;
   const ap_option_values *options;
-  int64_t num_groups;
+  int64_t num_groups, num_settings;
   bool has_group_table;
   ap_builder builder;
   AP_VEC(entry) entries;
   AP_VEC(mesh_scalars *) meshes;
   ap_map by_mesh;
-  ap_attributes arguments;
+  ap_map functions;                /* by symbol */
+  ap_update_function built_ins[2]; /* with the options' numbers, and with a group's */
+  ap_map shared;                   /* by function, mesh and group */
+  ap_map lone_meshes;              /* by rank */
+  ap_attributes arguments, results;
 } optimizer;
+
+static ap_status find_own_function(optimizer *o, MlirAttribute symbol,
+                                   const ap_update_function **out_function) {
+  ap_program *program = o->program;
+  bool added;
+  ap_update_function *f =
+      ap_map_insert(&o->functions, &program->arena, &symbol, sizeof symbol, sizeof *f, &added);
+  *out_function = f;
+  if (!f || !added)
+    return f ? AP_OK : ap_out_of_memory(&program->error);
+  bool is_symbol = mlirAttributeIsAFlatSymbolRef(symbol);
+  AP_FOR_EACH_OP (op, ap_body_of(program->module))
+    if (is_symbol && ap_is_function(op) && ap_get(op, AP_UPDATE_FUNCTION).ptr &&
+        mlirStringRefEqual(ap_string_of(ap_get(op, "sym_name")),
+                           mlirFlatSymbolRefAttrGetValue(symbol)))
+      return ap_read_update_function(program, op, f);
+  return ap_fail(&program->error, AP_INVALID,
+                 "ap.optimizer must name a private func.func that has the attribute ap.optimizer");
+}
+
+static ap_status find_function(optimizer *o, entry *e) {
+  ap_program *program = o->program;
+  ap_update *u = &e->update;
+  MlirAttribute symbol = ap_function_get(
+      o->function, AP_ARGUMENTS, mlirBlockArgumentGetArgNumber(e->param), AP_UPDATE_FUNCTION);
+  program->error_location = mlirValueGetLocation(e->param);
+  if (!symbol.ptr && o->options->optimizer == AP_OPTIMIZER_OWN)
+    return ap_fail(&program->error, AP_INVALID,
+                   "--optimizer own needs an ap.optimizer on each parameter, and this has none");
+  if (!symbol.ptr) {
+    ap_update_function *f = &o->built_ins[u->group >= 0];
+    u->function = f;
+    return f->body.ptr ? AP_OK
+                       : ap_make_built_in(program, o->options, u->group >= 0,
+                                          mlirOperationGetLocation(o->function), f);
+  }
+  AP_TRY(find_own_function(o, symbol, &u->function));
+  const ap_type *type = ap_type_of(&o->builder, e->param), *taken = u->function->types[AP_WEIGHT];
+  if (!ap_is_elementwise(u->function) && !ap_type_same_shape(type, taken))
+    return ap_fail(&program->error, AP_INVALID,
+                   "this parameter is %s, but its update function takes %s",
+                   ap_shape_phrase(type).text, ap_shape_phrase(taken).text);
+  if (u->function->num_settings > 0 && u->group < 0)
+    return ap_fail(&program->error, AP_INVALID,
+                   "this parameter needs an ap.group, since its update function takes settings");
+  return AP_OK;
+}
 
 static ap_status add_entry(optimizer *o, MlirOperation op) {
   ap_program *program = o->program;
-  entry e = {op, mlirOperationGetOperand(op, 0), mlirOperationGetOperand(op, 1), NULL, -1};
+  entry e = {.op = op,
+             .param = mlirOperationGetOperand(op, 0),
+             .gradient = mlirOperationGetOperand(op, 1)};
   AP_TRY(ap_read_group(o->function, mlirBlockArgumentGetArgNumber(e.param), &program->error,
-                       &e.group));
+                       &e.update.group));
+  if (o->options->optimizer != AP_OPTIMIZER_NONE) {
+    AP_TRY(find_function(o, &e));
+    o->num_settings = ap_max(o->num_settings, e.update.function->num_settings);
+  }
   const ap_mesh *mesh = ap_type_of(&o->builder, e.param)->layout.mesh;
   bool added;
   e.scalars = ap_map_insert(&o->by_mesh, &program->arena, &mesh, sizeof(const ap_mesh *),
                             sizeof *e.scalars, &added);
   if (!e.scalars)
     return ap_out_of_memory(&program->error);
-  e.scalars->mesh = mesh;
-  if (added) {
-    AP_TRY_NEW(&program->arena, e.scalars->groups, o->num_groups + 1, &program->error);
+  e.scalars->mesh = e.update.home = mesh;
+  if (added)
     AP_TRY_PUSH(&program->arena, &o->meshes, &program->error, e.scalars);
-  }
   AP_TRY_PUSH(&program->arena, &o->entries, &program->error, e);
   return o->builder.status;
 }
@@ -79,7 +135,7 @@ static MlirValue mesh_square(ap_builder *b, const mesh_scalars *scalars) {
   for (int pending = 0; pending < AP_COUNT(scalars->squares); pending++)
     if (scalars->squares[pending].ptr)
       total = add_to(b, total, ap_build_reshard(b, scalars->squares[pending], &all, norm_reason));
-  return total.ptr ? ap_build_resolved(b, total, norm_reason) : total;
+  return total;
 }
 
 static MlirValue add_argument(optimizer *o, const char *name, const char *mark, MlirType type) {
@@ -99,7 +155,7 @@ static MlirValue add_state_named(optimizer *o, const char *name, MlirValue like)
 static MlirValue add_group_table(optimizer *o, const ap_mesh *mesh) {
   ap_type type = {.dtype = AP_F32,
                   .rank = 2,
-                  .shape = {o->num_groups, AP_NUM_GROUP_COLUMNS},
+                  .shape = {o->num_groups, o->num_settings},
                   .layout = {.mesh = mesh}};
   MlirType handle = {0};
   ap_builder_check(&o->builder, ap_type_handle(o->program, &type, &handle));
@@ -124,8 +180,25 @@ static void use_square(optimizer *o, mesh_scalars *s, MlirValue square) {
   s->clip = ap_build_binary(b, "ap.min", clip, ap_build_constant(b, AP_F32, 1));
 }
 
-/* Every mesh gets the same bits, so all clip alike and skip together. */
-static void build_norm(optimizer *o) {
+static void add_result(optimizer *o, MlirValue value, const char *name, const char *mark) {
+  ap_program *program = o->program;
+  MlirOperation exit = ap_return_of(o->function);
+  intptr_t count = mlirOperationGetNumOperands(exit);
+  MlirValue *returned = ap_arena_array(&program->arena, count + 1, sizeof *returned);
+  if (!returned ||
+      !AP_PUSH(&program->arena, &o->results, ap_name_dictionary(program->context, name, mark)))
+    ap_builder_check(&o->builder, ap_out_of_memory(&program->error));
+  if (!returned || o->builder.status != AP_OK)
+    return;
+  for (intptr_t i = 0; i < count; i++)
+    returned[i] = mlirOperationGetOperand(exit, i);
+  returned[count] = value;
+  mlirOperationSetOperands(exit, count + 1, returned);
+}
+
+/* Every mesh gets the same bits, so all clip alike and skip together. A norm that is only reported
+ * stays pending, and so costs one mesh no traffic. */
+static void build_norm(optimizer *o, bool is_used) {
   ap_builder *b = &o->builder;
   for (int64_t i = 0; i < o->entries.count; i++) {
     const entry *e = &o->entries.items[i];
@@ -143,10 +216,14 @@ static void build_norm(optimizer *o) {
   MlirValue total = {0};
   for (int64_t i = 0; i < o->meshes.count; i++) {
     MlirValue part = mesh_square(b, o->meshes.items[i]);
+    if (part.ptr && (is_used || o->meshes.count > 1))
+      part = ap_build_reshard(b, ap_build_resolved(b, part, norm_reason), &home, norm_reason);
     if (part.ptr)
-      total = add_to(b, total, ap_build_reshard(b, part, &home, norm_reason));
+      total = add_to(b, total, part);
   }
-  for (int64_t i = 0; i < o->meshes.count; i++)
+  if (o->options->grad_norm)
+    add_result(o, total, AP_SQUARED_NORM_NAME, NULL);
+  for (int64_t i = 0; is_used && i < o->meshes.count; i++)
     use_square(o, o->meshes.items[i], total);
 }
 
@@ -182,129 +259,183 @@ static ap_status keep_buffers_on_skip(optimizer *o) {
 }
 
 /* Counts a skipped step on every mesh, and gives the function one more result that reports it. */
-static ap_status report_skip(optimizer *o, ap_attributes *results) {
+static void report_skip(optimizer *o) {
   ap_builder *b = &o->builder;
-  ap_program *program = o->program;
-  MlirOperation exit = ap_return_of(o->function);
-  intptr_t count = mlirOperationGetNumOperands(exit);
-  MlirValue *returned;
-  AP_TRY_NEW(&program->arena, returned, count + 1, &program->error);
-  for (intptr_t i = 0; i < count; i++)
-    returned[i] = mlirOperationGetOperand(exit, i);
+  MlirValue skips = {0};
   for (int64_t i = 0; i < o->meshes.count; i++) {
     const mesh_scalars *s = o->meshes.items[i];
     b->mesh = s->mesh;
-    returned[count] = ap_build_compare(b, AP_EQ, s->is_finite, ap_build_constant(b, AP_I1, 0));
-    MlirValue next = AP_ADD(b, s->skipped, ap_build_cast(b, returned[count], AP_I64));
+    skips = ap_build_compare(b, AP_EQ, s->is_finite, ap_build_constant(b, AP_I1, 0));
+    MlirValue next = AP_ADD(b, s->skipped, ap_build_cast(b, skips, AP_I64));
     AP_BUILD(b, "ap.update", AP_OPERANDS(s->skipped, next));
   }
-  AP_TRY(b->status);
-  mlirOperationSetOperands(exit, count + 1, returned);
-  AP_TRY_PUSH(&program->arena, results, &program->error,
-              ap_name_dictionary(program->context, "optimizer.skipped", "ap.skipped"));
+  add_result(o, skips, "optimizer.skipped", "ap.skipped");
+}
+
+static ap_status add_state(optimizer *o, entry *e, int state) {
+  ap_program *program = o->program;
+  ap_update *u = &e->update;
+  const char *name =
+      ap_function_name(program, o->function, AP_ARGUMENTS, mlirBlockArgumentGetArgNumber(e->param));
+  name = name ? ap_arena_printf(&program->arena, "%s.%s", name, u->function->state_names[state])
+              : NULL;
+  ap_type type = ap_state_type(u->function, state, ap_type_of(&o->builder, u->values[AP_GRADIENT]));
+  MlirType handle;
+  AP_TRY(ap_type_handle(program, &type, &handle));
+  u->values[AP_FIRST_STATE + state] = add_argument(o, name, "ap.state", handle);
+  return o->builder.status;
+}
+
+static ap_status start_update(optimizer *o, entry *e) {
+  ap_program *program = o->program;
+  ap_builder *b = &o->builder;
+  ap_update *u = &e->update;
+  mesh_scalars *s = e->scalars;
+  int64_t num_values = u->function->num_arguments + u->function->num_ops;
+  const intptr_t key[] = {(intptr_t)u->function, (intptr_t)s, u->group};
+  u->shared = ap_map_insert(&o->shared, &program->arena, key, sizeof key,
+                            (size_t)num_values * sizeof *u->shared, NULL);
+  if (!u->shared)
+    return ap_out_of_memory(&program->error);
+  AP_TRY_NEW(&program->arena, u->values, 2 * num_values, &program->error);
+  if (u->function->num_settings > 0 && !s->group_table.ptr)
+    s->group_table = add_group_table(o, s->mesh);
+  u->table = s->group_table;
+  u->skipped = s->skipped;
+  ap_build_shared_values(b, u);
+
+  MlirValue gradient = ap_build_cast(b, e->gradient, AP_F32);
+  u->values[AP_GRADIENT] = s->clip.ptr ? AP_MUL(b, gradient, s->clip) : gradient;
+  MlirValue weight = ap_build_reshard(b, e->param, &ap_type_of(b, gradient)->layout, update_reason);
+  u->values[AP_WEIGHT] = ap_build_cast(b, weight, AP_F32);
+  for (int i = 0; i < u->function->num_states; i++)
+    AP_TRY(add_state(o, e, i));
+  return b->status;
+}
+
+static MlirValue next_unless_skipped(ap_builder *b, entry *e, int argument) {
+  MlirValue next = ap_build_next(b, &e->update, argument), old = e->update.values[argument];
+  return e->scalars->is_finite.ptr && !mlirValueEqual(next, old)
+             ? ap_build_select(b, e->scalars->is_finite, next, old)
+             : next;
+}
+
+/* Every next value is made before any is stored. */
+static ap_status finish_update(optimizer *o, entry *e) {
+  enum { MOST = 2 * AP_MAX_RESULTS };
+  ap_builder *b = &o->builder;
+  int num_states = e->update.function->num_states, count = 0;
+  MlirValue *pairs;
+  AP_TRY_NEW(&o->program->arena, pairs, 2 * (int64_t)num_states + 2, &o->program->error);
+  for (int i = AP_FIRST_STATE; i < AP_FIRST_STATE + num_states; i++) {
+    pairs[count] = e->update.values[i];
+    pairs[count + 1] = next_unless_skipped(b, e, i);
+    count += mlirValueEqual(pairs[count], pairs[count + 1]) ? 0 : 2;
+  }
+  const ap_type *stored = ap_type_of(b, e->param);
+  MlirValue next = ap_build_cast(b, next_unless_skipped(b, e, AP_WEIGHT), stored->dtype);
+
+  /* State does not wait for a parameter that has to be gathered. */
+  bool is_gathered = !ap_layout_equal(&ap_type_of(b, next)->layout, &stored->layout);
+  while (count >= MOST || (count > 0 && is_gathered)) {
+    int taken = (int)ap_min(count, MOST);
+    AP_BUILD(b, "ap.update", .num_operands = taken, .operands = pairs);
+    pairs += taken;
+    count -= taken;
+  }
+  pairs[count++] = e->param;
+  pairs[count++] = ap_build_reshard(b, next, &stored->layout, update_reason);
+  AP_BUILD(b, "ap.update", .num_operands = count, .operands = pairs);
+  return b->status;
+}
+
+/* The entries of a round take each phase together. */
+static ap_status build_updates(optimizer *o, entry *const *round, int64_t count) {
+  for (int phase = AP_BEFORE_DEALT; phase <= AP_AFTER_DEALT; phase++)
+    for (int64_t i = 0; i < count; i++) {
+      start_entry(o, round[i]);
+      if (phase == AP_BEFORE_DEALT)
+        AP_TRY(start_update(o, round[i]));
+      ap_build_update_phase(&o->builder, &round[i]->update, (ap_update_phase)phase);
+      if (phase == AP_AFTER_DEALT)
+        AP_TRY(finish_update(o, round[i]));
+    }
   return AP_OK;
 }
 
-static const ap_hyperparameters *hyperparameters_of(optimizer *o, const entry *e) {
-  ap_builder *b = &o->builder;
-  mesh_scalars *s = e->scalars;
-  ap_hyperparameters *h = &s->groups[e->group + 1];
-  if (h->rate.ptr)
-    return h;
-  if (e->group < 0) {
-    *h = ap_fixed_hyperparameters(b, o->options, s->skipped);
-    return h;
-  }
-  if (!s->group_table.ptr)
-    s->group_table = add_group_table(o, s->mesh);
-  *h = ap_fed_hyperparameters(b, o->options->optimizer, s->group_table, e->group, s->skipped);
-  return h;
-}
-
-static MlirValue add_state(optimizer *o, const entry *e, MlirValue gradient, const char *suffix) {
+static ap_status lone_mesh(optimizer *o, int64_t rank, const ap_mesh **out_mesh) {
   ap_program *program = o->program;
-  const char *name =
-      ap_function_name(program, o->function, AP_ARGUMENTS, mlirBlockArgumentGetArgNumber(e->param));
-  name = name ? ap_arena_printf(&program->arena, "%s.%s", name, suffix) : NULL;
-  return add_state_named(o, name, gradient);
-}
-
-/* Pairs of a state and its next value. */
-typedef struct update {
-  int count;
-  MlirValue operands[2 * AP_MAX_RESULTS];
-} update;
-
-static MlirValue blend_state(optimizer *o, update *u, MlirValue state, ap_coefficient keep,
-                             MlirValue news) {
-  ap_builder *b = &o->builder;
-  u->operands[u->count++] = state;
-  return u->operands[u->count++] = AP_ADD(b, ap_build_times(b, state, keep), news);
-}
-
-static MlirValue sgd(optimizer *o, const entry *e, const ap_hyperparameters *h, MlirValue weight,
-                     MlirValue gradient, update *u) {
-  ap_builder *b = &o->builder;
-  MlirValue direction = gradient;
-  if (o->options->momentum != 0) {
-    MlirValue buffer = add_state(o, e, gradient, "momentum_buffer");
-    direction = blend_state(o, u, buffer, h->momentum, gradient);
-    if (h->momentum.fed.ptr) /* PyTorch leaves the buffer alone while the momentum is 0. */
-      u->operands[u->count - 1] =
-          ap_build_select(b, ap_build_cast(b, h->momentum.fed, AP_I1), direction, buffer);
-    if (h->is_nesterov.ptr) {
-      MlirValue ahead = AP_ADD(b, gradient, ap_build_times(b, direction, h->momentum));
-      direction = ap_build_select(b, h->is_nesterov, ahead, direction);
-    }
+  const ap_mesh **known =
+      ap_map_insert(&o->lone_meshes, &program->arena, &rank, sizeof rank, sizeof(ap_mesh *), NULL);
+  const char *name = ap_arena_printf(&program->arena, "optimizer.rank%" PRId64, rank);
+  if (!known || !name)
+    return ap_out_of_memory(&program->error);
+  if (!*known) {
+    ap_mesh one = {.num_axes = 1, .axis_names = {"one"}, .shape = {1}, .size = 1, .ranks = &rank};
+    AP_TRY(ap_program_add_mesh(program, name, &one));
+    *known = program->meshes.items[program->meshes.count - 1];
   }
-  return AP_SUB(b, weight, AP_MUL(b, direction, h->rate));
+  *out_mesh = *known;
+  return AP_OK;
 }
 
-static MlirValue adamw(optimizer *o, const entry *e, const ap_hyperparameters *h, MlirValue weight,
-                       MlirValue gradient, update *u) {
-  ap_builder *b = &o->builder;
-  MlirValue mean = add_state(o, e, gradient, "exp_avg");
-  MlirValue square = add_state(o, e, gradient, "exp_avg_sq");
-  mean = blend_state(o, u, mean, h->betas[0], ap_build_times(b, gradient, h->rests[0]));
-  square = blend_state(o, u, square, h->betas[1],
-                       ap_build_times(b, AP_MUL(b, gradient, gradient), h->rests[1]));
-  MlirValue spread = AP_MUL(b, ap_build_unary(b, "ap.sqrt", square), h->correction);
-  MlirValue direction = AP_DIV(b, mean, AP_ADD(b, spread, h->eps));
-  MlirValue shrunk = AP_MUL(b, weight, h->shrink);
-  return AP_SUB(b, shrunk, AP_MUL(b, direction, h->step_size));
+static bool is_dealt(const entry *e) {
+  const ap_update_function *f = e->update.function;
+  return f->first_dealt < f->num_ops && e->scalars->mesh && e->scalars->mesh->size > 1;
 }
 
-static void build_update(optimizer *o, const entry *e) {
-  static const char reason[] = "the optimizer's update";
-  ap_builder *b = &o->builder;
-  start_entry(o, e);
-  const ap_hyperparameters *h = hyperparameters_of(o, e);
-  const ap_type *stored = ap_type_of(b, e->param);
-  MlirValue gradient = ap_build_cast(b, e->gradient, AP_F32);
-  if (e->scalars->clip.ptr)
-    gradient = AP_MUL(b, gradient, e->scalars->clip);
-  MlirValue weight = ap_build_reshard(b, e->param, &ap_type_of(b, gradient)->layout, reason);
-  weight = ap_build_cast(b, weight, AP_F32);
-  if (h->penalty.fed.ptr || h->penalty.fixed != 0)
-    gradient = AP_ADD(b, gradient, ap_build_times(b, weight, h->penalty));
+static int by_falling_size(const void *left, const void *right) {
+  const entry *a = *(entry *const *)left, *b = *(entry *const *)right;
+  int64_t first = ap_type_elements(a->update.function->types[AP_WEIGHT]),
+          second = ap_type_elements(b->update.function->types[AP_WEIGHT]);
+  return first != second ? (first < second) - (first > second) : (a > b) - (a < b);
+}
 
-  update u = {0};
-  MlirValue next =
-      (o->options->optimizer == AP_OPTIMIZER_SGD ? sgd : adamw)(o, e, h, weight, gradient, &u);
-  for (int i = 0; e->scalars->is_finite.ptr && i < u.count; i += 2)
-    u.operands[i + 1] = ap_build_select(b, e->scalars->is_finite, u.operands[i + 1], u.operands[i]);
-  if (e->scalars->is_finite.ptr)
-    next = ap_build_select(b, e->scalars->is_finite, next, weight);
-  next = ap_build_cast(b, next, stored->dtype);
+/* In each round, every rank multiplies for one parameter, and all for about as long. */
+static ap_status deal_updates(optimizer *o, const mesh_scalars *s) {
+  AP_VEC(entry *) dealt = {0};
+  for (entry *e = o->entries.items; e < o->entries.items + o->entries.count; e++)
+    if (e->scalars == s && is_dealt(e))
+      AP_TRY_PUSH(&o->program->arena, &dealt, &o->program->error, e);
+  if (dealt.count == 0)
+    return AP_OK;
+  qsort(dealt.items, (size_t)dealt.count, sizeof(entry *), by_falling_size);
+  for (int64_t i = 0; i < dealt.count; i++)
+    AP_TRY(lone_mesh(o, ap_mesh_rank(s->mesh, i % s->mesh->size), &dealt.items[i]->update.own));
+  for (int64_t i = 0; i < dealt.count; i += s->mesh->size)
+    AP_TRY(build_updates(o, dealt.items + i, ap_min(s->mesh->size, dealt.count - i)));
+  return AP_OK;
+}
 
-  /* State does not wait for a parameter that has to be gathered. */
-  if (u.count > 0 && !ap_layout_equal(&ap_type_of(b, next)->layout, &stored->layout)) {
-    AP_BUILD(b, "ap.update", .num_operands = u.count, .operands = u.operands);
-    u.count = 0;
+static ap_status append_optimizer(optimizer *o) {
+  const ap_option_values *values = o->options;
+  MlirBlock body = ap_body_of(o->function);
+  for (intptr_t i = 0; i < mlirBlockGetNumArguments(body); i++) {
+    int64_t group;
+    AP_TRY(ap_read_group(o->function, i, &o->program->error, &group));
+    o->num_groups = ap_max(o->num_groups, group + 1);
   }
-  u.operands[u.count++] = e->param;
-  u.operands[u.count++] = ap_build_reshard(b, next, &stored->layout, reason);
-  AP_BUILD(b, "ap.update", .num_operands = u.count, .operands = u.operands);
+  AP_FOR_EACH_OP (op, body)
+    if (ap_has_form(o->program, op, AP_FORM_PARAM_GRAD) && mlirOperationGetNumOperands(op) == 2)
+      AP_TRY(add_entry(o, op));
+  if (o->entries.count == 0)
+    return AP_OK;
+  bool updates = values->optimizer != AP_OPTIMIZER_NONE;
+  bool uses_norm = updates && (values->clip_norm > 0 || values->amp);
+  if (uses_norm || values->grad_norm)
+    build_norm(o, uses_norm);
+  if (!updates)
+    return AP_OK;
+  if (values->amp)
+    AP_TRY(keep_buffers_on_skip(o));
+  for (entry *e = o->entries.items; e < o->entries.items + o->entries.count; e++)
+    if (!is_dealt(e))
+      AP_TRY(build_updates(o, &e, 1));
+  for (int64_t i = 0; i < o->meshes.count; i++)
+    AP_TRY(deal_updates(o, o->meshes.items[i]));
+  if (values->amp)
+    report_skip(o);
+  return AP_OK;
 }
 
 static ap_status check_options(const ap_options *options, ap_error *err) {
@@ -315,7 +446,7 @@ static ap_status check_options(const ap_options *options, ap_error *err) {
              {"eps", "adamw", AP_OPTIMIZER_ADAMW},
              {"momentum", "sgd", AP_OPTIMIZER_SGD}};
   if (options->values.optimizer == AP_FORWARD_ONLY)
-    return ap_fail(err, AP_INVALID, "name an optimizer: none, sgd or adamw");
+    return ap_fail(err, AP_INVALID, "name an optimizer: none, sgd, adamw or own");
   for (int i = 0; options->values.optimizer != AP_OPTIMIZER_NONE && i < AP_COUNT(own); i++)
     if (ap_options_get(options, own[i].name) && options->values.optimizer != own[i].optimizer)
       return ap_fail(err, AP_INVALID, "--%s would have no effect: it belongs to --optimizer %s",
@@ -333,30 +464,15 @@ AP_DEFINE_PASS(ap_optimize) {
     ap_function_set_progress(function, AP_PROPAGATED);
   ap_stamp_roles(program, function);
   AP_TRY(ap_sum_shared_gradients(program, function));
-  if (values->optimizer == AP_OPTIMIZER_NONE)
-    return AP_OK;
-
   optimizer o = {.program = program,
                  .function = function,
                  .options = values,
                  .builder = ap_builder_at(program, ap_return_of(function))};
-  for (intptr_t i = 0; i < mlirBlockGetNumArguments(ap_body_of(function)); i++) {
-    int64_t group;
-    AP_TRY(ap_read_group(function, i, &program->error, &group));
-    o.num_groups = ap_max(o.num_groups, group + 1);
-  }
-  AP_FOR_EACH_OP (op, ap_body_of(function))
-    if (ap_has_form(program, op, AP_FORM_PARAM_GRAD) && mlirOperationGetNumOperands(op) == 2)
-      AP_TRY(add_entry(&o, op));
-  if ((values->clip_norm > 0 || values->amp) && o.entries.count > 0)
-    build_norm(&o);
-  if (values->amp && o.entries.count > 0)
-    AP_TRY(keep_buffers_on_skip(&o));
-  for (int64_t i = 0; i < o.entries.count; i++)
-    build_update(&o, &o.entries.items[i]);
-  ap_attributes results = {0};
-  if (values->amp && o.entries.count > 0)
-    AP_TRY(report_skip(&o, &results));
+  ap_status status = append_optimizer(&o);
+  for (int i = 0; i < AP_COUNT(o.built_ins); i++)
+    if (o.built_ins[i].body.ptr)
+      mlirBlockDestroy(o.built_ins[i].body);
+  AP_TRY(status);
   AP_TRY(o.builder.status);
-  return ap_function_retype(program, function, &o.arguments, &results);
+  return ap_function_retype(program, function, &o.arguments, &o.results);
 }

@@ -24,6 +24,9 @@ enum {
   AP_NUM_BINDING_ROLES = AP_BINDING_BUFFER + 1,
 };
 
+/* The result that --grad-norm adds. */
+#define AP_SQUARED_NORM_NAME "optimizer.squared_norm"
+
 /* The step's inputs, which the executor writes, and the place where a kernel reports an id or label
  * outside 0..fault_bound-1. Kernel preludes declare the same struct. */
 typedef struct ap_control {

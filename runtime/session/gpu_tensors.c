@@ -45,19 +45,19 @@ static ap_status copy_blocks(const ap_session *session, const transfer *t, ap_de
   return AP_OK;
 }
 
-/* Bringing all of a large batch to the host would cost a good part of a step, so windows that are
- * spread over it stand for it. */
 static ap_status take_fingerprint(transfer *t, ap_device *device, ap_error *err) {
-  enum { MOST_BYTES = 1 << 20, WINDOWS = 16 };
-  int64_t bytes = ap_min(t->bytes, MOST_BYTES), windows = bytes < t->bytes ? WINDOWS : 1;
-  int64_t size = bytes / windows, stride = (t->bytes - size) / ap_max(windows - 1, 1);
-  char *sample = malloc((size_t)bytes + 1);
-  ap_status status = sample ? AP_OK : ap_out_of_memory(err);
-  for (int64_t i = 0; status == AP_OK && size > 0 && i < windows; i++)
-    status =
-        device->table->read(device, sample + i * size, t->caller->data + i * stride, size, err);
-  t->fingerprint = status == AP_OK && size > 0 ? ap_hash(sample, (size_t)bytes) : 0;
-  free(sample);
+  enum { PIECE_BYTES = 4 << 20 };
+  char *piece = malloc((size_t)ap_min(t->bytes, PIECE_BYTES) + 1);
+  ap_hasher *hasher = ap_hasher_create();
+  ap_status status = piece && hasher ? AP_OK : ap_out_of_memory(err);
+  for (int64_t at = 0; status == AP_OK && at < t->bytes; at += PIECE_BYTES) {
+    int64_t bytes = ap_min(t->bytes - at, PIECE_BYTES);
+    status = device->table->read(device, piece, t->caller->data + at, bytes, err);
+    ap_hasher_add(hasher, piece, status == AP_OK ? (size_t)bytes : 0);
+  }
+  t->fingerprint = status == AP_OK ? ap_hasher_result(hasher) : 0;
+  ap_hasher_destroy(hasher);
+  free(piece);
   return status;
 }
 

@@ -29,6 +29,15 @@ static int64_t first_binding(const ap_plan *plan, ap_binding_role role) {
   return -1;
 }
 
+static int64_t find_squared_norm(const ap_plan *plan) {
+  for (int64_t i = 0; i < plan->num_bindings; i++)
+    if (plan->bindings[i].role == AP_BINDING_RESULT &&
+        plan->types[plan->bindings[i].type].rank == 0 &&
+        strcmp(plan->bindings[i].name, AP_SQUARED_NORM_NAME) == 0)
+      return i;
+  return -1;
+}
+
 static int64_t find_loss(const ap_plan *plan) {
   int64_t first = first_binding(plan, AP_BINDING_RESULT);
   const ap_type *type = first < 0 ? NULL : &plan->types[plan->bindings[first].type];
@@ -43,6 +52,7 @@ ap_status ap_plans_add(ap_session *session, const ap_plan *plan, ap_error *err) 
       (ap_hosted_plan){.next = session->plans,
                        .plan = plan,
                        .scalar_bindings = {[AP_LOSS] = find_loss(plan),
+                                           [AP_SQUARED_NORM] = find_squared_norm(plan),
                                            [AP_SKIPPED] = first_binding(plan, AP_BINDING_SKIPPED)}};
   session->plans = hosted;
   AP_TRY_NEW(&hosted->arena, hosted->outcomes, plan->world_size, err);

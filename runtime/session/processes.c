@@ -14,7 +14,9 @@ ap_status ap_processes_join(ap_session *session, ap_error *err) {
   const ap_plan *plan = session->plan;
   ap_launcher *launcher;
   AP_TRY_NEW(&session->arena, launcher, 1, err);
-  AP_TRY(ap_launcher_detect(err, launcher));
+  AP_TRY(session->transport.name
+             ? ap_launcher_from(&session->transport, plan->target, err, launcher)
+             : ap_launcher_detect(err, launcher));
   if (!launcher->name)
     return AP_OK;
   if (launcher->world_size != plan->world_size) {
@@ -27,6 +29,10 @@ ap_status ap_processes_join(ap_session *session, ap_error *err) {
   }
   if (plan->world_size == 1)
     return AP_OK;
+  if (launcher->is_torchrun && plan->target == AP_TARGET_CPU)
+    return ap_fail(err, AP_INVALID,
+                   "under torchrun, CPU ranks reach each other through PyTorch, so only the Python "
+                   "package can join. Use mpirun or srun, or no launcher");
 
   ap_mesh *world;
   AP_TRY_NEW(&session->arena, world, 1, err);
@@ -54,7 +60,8 @@ static ap_status state_terms(const ap_session *session, const ap_plan *plan, ap_
 
 static ap_status open_cpu(ap_session *session, const ap_fabric_config *config, ap_error *err) {
   ap_neighbours neighbours;
-  AP_TRY(ap_mpi_fabric_open(config, err, &neighbours, &session->fabric));
+  AP_TRY((session->launcher->transport ? ap_lent_fabric_open : ap_mpi_fabric_open)(
+      config, err, &neighbours, &session->fabric));
   ap_status status = ap_session_open_backend(session, neighbours.on_machine, err);
   if (status != AP_OK) {
     ap_session_abandon(session, err);
@@ -62,7 +69,7 @@ static ap_status open_cpu(ap_session *session, const ap_fabric_config *config, a
   }
   ap_cpu_backend_share_cores(session->backend, neighbours.on_cores);
   /* No rank takes its memory while a neighbour is still counting what is free. */
-  return ap_mpi_fabric_meet(session->fabric, "the wait for each rank's kernels", err);
+  return session->fabric->table->meet(session->fabric, "the wait for each rank's kernels", err);
 }
 
 ap_status ap_processes_open_target(ap_session *session, ap_fabric_config config, ap_error *err) {
@@ -135,7 +142,7 @@ ap_status ap_processes_gather(ap_session *session, ap_executor *executor, const 
 
 typedef struct host_run {
   char *data;
-  int64_t bytes;
+  int64_t bytes, root;
 } host_run;
 
 static ap_status broadcast(ap_session *session, ap_executor *executor, void *context,
@@ -143,26 +150,34 @@ static ap_status broadcast(ap_session *session, ap_executor *executor, void *con
   enum { HALF = PIECE_BYTES / 2 };
   const host_run *run = context;
   ap_device *device = executor->device;
-  char *given = executor->rank == 0 ? session->members->staging : NULL;
+  char *given = executor->rank == run->root ? session->members->staging : NULL;
   char *received = session->members->staging + HALF;
   for (int64_t at = 0; at < run->bytes; at += HALF) {
     int64_t count = ap_min(HALF, run->bytes - at);
     if (given)
       AP_TRY(device->table->write(device, given, run->data + at, count, err));
-    AP_TRY(call_on_world(
-        session, executor->endpoint,
-        (ap_collective){
-            .kind = AP_STEP_BROADCAST, .count = count, .source = given, .target = received},
-        err));
+    AP_TRY(call_on_world(session, executor->endpoint,
+                         (ap_collective){.kind = AP_STEP_BROADCAST,
+                                         .count = count,
+                                         .root = run->root,
+                                         .source = given,
+                                         .target = received},
+                         err));
     if (!given)
       AP_TRY(device->table->read(device, run->data + at, received, count, err));
   }
   return AP_OK;
 }
 
+ap_status ap_session_broadcast_from(ap_session *session, int64_t root, void *data, int64_t bytes,
+                                    ap_error *err) {
+  return session->launcher
+             ? ap_session_each_rank(session, broadcast, &(host_run){data, bytes, root}, err)
+             : AP_OK;
+}
+
 ap_status ap_session_broadcast(ap_session *session, void *data, int64_t bytes, ap_error *err) {
-  return session->launcher ? ap_session_each_rank(session, broadcast, &(host_run){data, bytes}, err)
-                           : AP_OK;
+  return ap_session_broadcast_from(session, 0, data, bytes, err);
 }
 
 static ap_status pass_piece(ap_executor *executor, ap_message piece, ap_error *err) {

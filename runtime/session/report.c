@@ -113,6 +113,8 @@ static json_t *describe_steps(report *r) {
         json_pack("{sosf}", "loss", number_or_null(step->loss), "seconds", step->seconds);
     if (r->session->trains)
       r->failed |= json_object_set_new(entry, "lr", number_or_null(step->learning_rate));
+    if (isfinite(step->gradient_norm))
+      r->failed |= json_object_set_new(entry, "grad_norm", json_real(step->gradient_norm));
     if (step->skipped)
       r->failed |= json_object_set_new(entry, "skipped", json_true());
     if (step->replayed)

@@ -162,7 +162,7 @@ static ap_status open_target(ap_session *session, ap_error *err) {
 static ap_status start(ap_session *session, ap_error *err) {
   const ap_plan *plan = session->plan;
   session->num_ranks = plan->world_size;
-  if (!session->config.ignores_launcher)
+  if (session->transport.name || !session->config.ignores_launcher)
     AP_TRY(ap_processes_join(session, err));
   AP_TRY_NEW(&session->arena, session->arena_bytes, plan->world_size, err);
   AP_TRY_NEW(&session->arena, session->blocks, plan->world_size, err);
@@ -182,12 +182,22 @@ static ap_status start(ap_session *session, ap_error *err) {
 
 ap_status ap_session_open(const ap_plan *plan, const ap_session_config *config, ap_error *err,
                           ap_session **out_session) {
+  return ap_session_open_on(plan, config, NULL, err, out_session);
+}
+
+ap_status ap_session_open_on(const ap_plan *plan, const ap_session_config *config,
+                             const ap_transport *transport, ap_error *err,
+                             ap_session **out_session) {
   ap_session *session = *out_session = calloc(1, sizeof *session);
   if (!session)
     return ap_out_of_memory(err);
   ap_turns_init(&session->turns);
   session->plan = plan;
   session->config = config ? *config : (ap_session_config){0};
+  if (transport) {
+    session->transport = *transport;
+    session->transport.name = transport->name ? transport->name : "the framework";
+  }
   session->board = (ap_wait_board)AP_WAIT_BOARD_INIT;
   if (!(session->config.timeout_seconds > 0))
     session->config.timeout_seconds = default_timeout_seconds;

@@ -12,7 +12,7 @@
 #include "runtime/session/turns.h"
 
 /* The scalars that the session reads after each step. */
-enum { AP_LOSS, AP_SKIPPED, AP_NUM_SCALARS };
+enum { AP_LOSS, AP_SKIPPED, AP_SQUARED_NORM, AP_NUM_SCALARS };
 
 /* What a rank's last step left. */
 typedef struct ap_rank_outcome {
@@ -22,7 +22,7 @@ typedef struct ap_rank_outcome {
 } ap_rank_outcome;
 
 typedef struct ap_step_record {
-  double loss, seconds, learning_rate;
+  double loss, seconds, learning_rate, gradient_norm;
   bool skipped, replayed;
 } ap_step_record;
 
@@ -63,6 +63,7 @@ struct ap_session {
 
   ap_turns turns;
   ap_session_config config;
+  ap_transport transport; /* the caller's, or zeros */
   ap_arena arena;
   ap_groupings groupings;
   ap_backend *backend;
@@ -222,6 +223,8 @@ int64_t ap_processes_staging_bytes(const ap_session *session);
 /* Gives every process the host's bytes of rank 0. Does nothing without a launcher. */
 AP_NODISCARD ap_status ap_session_broadcast(ap_session *session, void *data, int64_t bytes,
                                             ap_error *err);
+AP_NODISCARD ap_status ap_session_broadcast_from(ap_session *session, int64_t root, void *data,
+                                                 int64_t bytes, ap_error *err);
 /* The rest run on the rank's thread. Every process gives `bytes`, a multiple of 8, and gets those
  * of all, by rank. `own` may lie in `all`. */
 AP_NODISCARD ap_status ap_processes_gather(ap_session *session, ap_executor *executor,

@@ -148,6 +148,7 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
   ap_step_record record = {.loss = assemble_scalar(session, AP_LOSS, NAN),
                            .seconds = ap_seconds_now() - start,
                            .learning_rate = learning_rate,
+                           .gradient_norm = sqrt(assemble_scalar(session, AP_SQUARED_NORM, NAN)),
                            .skipped = assemble_scalar(session, AP_SKIPPED, 0) != 0,
                            .replayed = session->ranks->graph && !session->ranks->times};
   *out_loss = record.loss;
@@ -159,6 +160,12 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
 int64_t ap_session_steps_done(const ap_session *session) {
   AP_AWAIT_TURN(session);
   return session->steps_before + session->steps.count;
+}
+
+double ap_session_gradient_norm(const ap_session *session) {
+  AP_AWAIT_TURN(session);
+  return session->steps.count > 0 ? session->steps.items[session->steps.count - 1].gradient_norm
+                                  : NAN;
 }
 
 bool ap_session_skipped(const ap_session *session) {

@@ -73,6 +73,9 @@ typedef struct ap_fabric_table {
                       ap_error *err);
   /* From any thread, after a rank has failed: makes every call that waits fail soon. */
   void (*abort)(ap_fabric *fabric, const ap_error *reason);
+
+  /* Only for CPU processes: a barrier that needs no endpoint. Messages call it `occasion`. */
+  ap_status (*meet)(ap_fabric *fabric, const char *occasion, ap_error *err);
 } ap_fabric_table;
 
 struct ap_fabric {
@@ -97,17 +100,13 @@ AP_NODISCARD ap_status ap_thread_fabric_open(const ap_fabric_config *config, ap_
 AP_NODISCARD ap_status ap_nccl_fabric_open(const ap_fabric_config *config, ap_error *err,
                                            ap_fabric **out_fabric);
 
-/* The processes, this one included, that share its machine, and those of them on the same cores. */
-typedef struct ap_neighbours {
-  int64_t on_machine, on_cores;
-} ap_neighbours;
-
 /* For CPU devices, one a process. Waits for all processes, and refuses unless their terms agree.
  * Every call, abort() too, is made on the opening thread. */
 AP_NODISCARD ap_status ap_mpi_fabric_open(const ap_fabric_config *config, ap_error *err,
                                           ap_neighbours *out_neighbours, ap_fabric **out_fabric);
-/* A barrier that needs no endpoint. Messages call it `occasion`. */
-AP_NODISCARD ap_status ap_mpi_fabric_meet(ap_fabric *fabric, const char *occasion, ap_error *err);
+/* The same, over the launcher's `transport`. */
+AP_NODISCARD ap_status ap_lent_fabric_open(const ap_fabric_config *config, ap_error *err,
+                                           ap_neighbours *out_neighbours, ap_fabric **out_fabric);
 
 /* For launcher.c, which describes the first two. */
 AP_NODISCARD ap_status ap_mpi_share(void *bytes, int size, double timeout_seconds, ap_error *err);

@@ -15,11 +15,6 @@ ap_status ap_mpi_fabric_open(const ap_fabric_config *config, ap_error *err,
   return refuse(err);
 }
 
-ap_status ap_mpi_fabric_meet(ap_fabric *fabric, const char *occasion, ap_error *err) {
-  (void)fabric, (void)occasion;
-  return refuse(err);
-}
-
 ap_status ap_mpi_share(void *bytes, int size, double timeout_seconds, ap_error *err) {
   (void)bytes, (void)size, (void)timeout_seconds;
   return refuse(err);

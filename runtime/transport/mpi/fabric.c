@@ -1,7 +1,6 @@
 /* Opens the MPI transport: a roll call of the processes, then a communicator for each grouping. */
 #include <inttypes.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/checked.h"
 #include "runtime/host/machine.h"
@@ -21,36 +20,23 @@ typedef struct mpi_fabric {
   ap_mpi_endpoint *endpoint;
 } mpi_fabric;
 
-/* What a process tells the others. */
-typedef struct answer {
-  ap_terms terms;
-  uint64_t machine, affinity;
-  int64_t process;
-} answer;
-
 static ap_status call_roll(mpi_fabric *fabric, ap_error *err, ap_neighbours *out_neighbours) {
   ap_mpi_world *world = fabric->world;
   const ap_mpi *mpi = &world->mpi;
-  answer *all;
+  ap_roll_entry *all;
   AP_TRY_NEW(&world->arena, all, world->size, err);
-  answer own = all[world->rank] = (answer){fabric->config.terms, ap_machine_identity(),
-                                           ap_machine_affinity_identity(), getpid()};
+  ap_roll_entry own = all[world->rank] = ap_own_roll_entry(fabric->config.terms);
   MPI_Request request;
   AP_TRY(ap_mpi_world_check(world,
                             mpi->MPI_Iallgather(MPI_IN_PLACE, 0, mpi->mpi_byte, all, sizeof own,
                                                 mpi->mpi_byte, world->comm, &request),
                             err));
   AP_TRY(ap_mpi_world_wait(world, &request, err));
-  *out_neighbours = (ap_neighbours){0};
-  for (int rank = 0; rank < world->size; rank++) {
-    AP_TRY(ap_terms_check(&all[0].terms, &all[rank].terms, rank, err));
-    if (all[rank].machine != own.machine)
-      continue;
-    out_neighbours->on_machine++;
-    out_neighbours->on_cores += all[rank].affinity == own.affinity;
-    AP_TRY_PUSH(&world->arena, &world->neighbours, err,
-                (ap_mpi_neighbour){rank, (pid_t)all[rank].process});
-  }
+  AP_TRY(ap_read_roll(all, world->size, world->rank, err, out_neighbours));
+  for (int rank = 0; rank < world->size; rank++)
+    if (all[rank].machine == own.machine)
+      AP_TRY_PUSH(&world->arena, &world->neighbours, err,
+                  (ap_mpi_neighbour){rank, (pid_t)all[rank].process});
   world->has_own_core = out_neighbours->on_cores <= ap_machine_cores();
   return AP_OK;
 }
@@ -64,7 +50,7 @@ static ap_status meet(ap_mpi_world *world, const char *occasion, ap_error *err) 
   return AP_OK;
 }
 
-ap_status ap_mpi_fabric_meet(ap_fabric *base, const char *occasion, ap_error *err) {
+static ap_status meet_all(ap_fabric *base, const char *occasion, ap_error *err) {
   return meet(((mpi_fabric *)base)->world, occasion, err);
 }
 
@@ -181,8 +167,11 @@ static ap_status join(mpi_fabric *fabric, ap_error *err, ap_neighbours *out_neig
 
 ap_status ap_mpi_fabric_open(const ap_fabric_config *config, ap_error *err,
                              ap_neighbours *out_neighbours, ap_fabric **out_fabric) {
-  static const ap_fabric_table table = {
-      .close = close_fabric, .connect = connect_rank, .extend = extend, .abort = abort_fabric};
+  static const ap_fabric_table table = {.close = close_fabric,
+                                        .connect = connect_rank,
+                                        .extend = extend,
+                                        .abort = abort_fabric,
+                                        .meet = meet_all};
   *out_fabric = NULL;
   mpi_fabric *fabric = malloc(sizeof *fabric);
   if (!fabric)

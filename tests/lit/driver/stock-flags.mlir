@@ -35,4 +35,4 @@
 // FOREIGN: no such option mesh
 // RUN: not autopar-opt %mlp --ap-pipeline=optimizer=adam 2>&1 | FileCheck %s --check-prefix=VALUE
 // RUN: not autopar-opt %mlp --ap-optimizer=optimizer=adam 2>&1 | FileCheck %s --check-prefix=VALUE
-// VALUE: --optimizer 'adam': expected none, sgd or adamw
+// VALUE: --optimizer 'adam': expected none, sgd, adamw or own

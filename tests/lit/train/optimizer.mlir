@@ -41,7 +41,7 @@
 // AMP: ap.update {{.*}}%arg0, %[[KEPT]]
 
 // RUN: not autopar-opt %s --ap-optimizer 2>&1 | FileCheck %s --check-prefix=UNNAMED
-// UNNAMED: name an optimizer: none, sgd or adamw
+// UNNAMED: name an optimizer: none, sgd, adamw or own
 // RUN: not autopar-opt %s --ap-optimizer='optimizer=adamw momentum=0.9' 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=FOREIGN
 // FOREIGN: --momentum would have no effect: it belongs to --optimizer sgd

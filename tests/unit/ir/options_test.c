@@ -34,7 +34,7 @@ START_TEST(values_have_one_spelling) {
 
 static const example refused[] = {
     {"optimiser", "sgd", "did you mean 'optimizer'?"},
-    {"optimizer", "adam", "--optimizer 'adam': expected none, sgd or adamw"},
+    {"optimizer", "adam", "--optimizer 'adam': expected none, sgd, adamw or own"},
     {"mesh", "dp", "as in dp=2,tp=2"},
     {"mesh", "dp=2x", "as in dp=2,tp=2"},
     {"mesh", "dp=2,", "as in dp=2,tp=2"},
