@@ -7,6 +7,9 @@ install_subdir(
   'autopar',
   install_dir: package_dir,
   strip_directory: true,
-  exclude_directories: ['__pycache__', 'importer/__pycache__', 'importer/ops/__pycache__'],
+  exclude_directories: [
+    '__pycache__', 'importer/__pycache__', 'importer/ops/__pycache__', 'optimizers/__pycache__',
+    'pretrained/__pycache__',
+  ],
   install_tag: 'python-runtime',
 )

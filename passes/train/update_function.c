@@ -28,8 +28,9 @@ static ap_status index_op(ap_program *program, ap_map *numbers, MlirOperation ha
   const ap_op_def *def = ap_row_of(program, handle);
   if (!def || !def->rule || def->is_random || ap_changes_layout(def) ||
       mlirOperationGetNumResults(handle) != 1)
-    return ap_fail_at(program, location, "an update function cannot have '%.*s'",
-                      AP_REF_ARGS(ap_name_of(handle)));
+    return ap_fail_at(
+        program, location,
+        "an update function can have only ops that compute one result, and draw nothing");
   int index = f->num_arguments + f->num_ops;
   ap_update_op *node = &f->ops[f->num_ops++];
   AP_TRY(ap_read_op(program, handle, &node->op));

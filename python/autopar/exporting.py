@@ -12,9 +12,9 @@ from torch import nn
 
 from . import watching
 from .checkpoints import INDEX
-from .compiling import TRACING, tensors_of
+from .compiling import TRACING
 from .errors import Error
-from .importer import import_model
+from .importer import Inputs, tensors_of, trace_model
 from .importer.graph import HELD_AS
 from .importer.text import write_program
 
@@ -58,7 +58,7 @@ def export(
     if isinstance(model, nn.Module):
         watching.release_all(tensors_of(model).values())
     with TRACING:
-        program = import_model(model, example)
+        _, program = trace_model(model, Inputs(example))
     program.results |= {f"{x.name}.next": x.next for x in program.sources if x.next is not None}
     text = write_program(program, INLINE_LIMIT)
     with ExitStack() as files:

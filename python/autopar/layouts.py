@@ -1,7 +1,6 @@
 """From `shard=`, and a Hugging Face `tp_plan`, to a layout for each argument."""
 
 import difflib
-import glob
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeAlias
@@ -9,6 +8,7 @@ from typing import TypeAlias
 from torch import nn
 
 from .errors import Error
+from .importer.inputs import Inputs
 from .importer.program import Kind, Program, Source
 
 # For each dim: None, an axis, or several. A string is a style of a tp_plan, or as for --shard.
@@ -109,13 +109,17 @@ def shard_rules(
     shard: Mapping[str, Layout],
     axes: Sequence[str],
     tensor_axis: str,
-) -> list[str]:
-    """The values of --shard. `axes` are those of a pipeline stage."""
+    example: Inputs,
+) -> dict[str, str]:
+    """By argument, as --shard takes them. `axes` are those of a pipeline stage."""
     if not isinstance(shard, Mapping):
         raise TypeError("shard must map globs to layouts, as in {'*q_proj.weight': ('tp', None)}")
     layouts = _Layouts(model, program, tensor_axis)
+    absent = example.tensors.keys() - layouts.sources.keys()  # as the labels may be, in evaluate()
     for pattern, layout in shard.items():
-        layouts.apply(pattern, layout)
+        is_absent = any(name == pattern or fnmatchcase(name, pattern) for name in absent)
+        if not is_absent or any(fnmatchcase(name, pattern) for name in layouts.sources):
+            layouts.apply(pattern, layout)
 
     # An axis with one of the usual names, and no other use, gets the usual layouts.
     written = dict(layouts.chosen)
@@ -126,7 +130,7 @@ def shard_rules(
         for source in program.of_kind(Kind.BATCH):
             layouts.chosen[source] = [(BATCH_AXIS,), *[()] * (source.tensor.dim() - 1)]
 
-    rules = []
+    rules = {}
     for source, dims in (layouts.chosen | written).items():
         text = ",".join("+".join(dim) or "_" for dim in dims)
         for axis in (axis for dim in dims for axis in dim if axis not in axes):
@@ -135,5 +139,26 @@ def shard_rules(
                 f"shard: '{source.name}' is split over '{axis}', "
                 f"but the axes are {list(axes)}{hint}"
             )
-        rules += [f"{glob.escape(name)}={text}" for name in source.parts]
+        rules |= dict.fromkeys(source.parts, text)
     return rules
+
+
+def example_row_axes(
+    example: Inputs, shard: Mapping[str, Layout], axes: Sequence[str]
+) -> tuple[str, ...]:
+    """As `shard_rules` will find them, but before a trace."""
+    plain = {
+        k: x
+        for k, x in shard.items()
+        if not isinstance(x, str) or not (_splits(x) or x in WHOLE_STYLES)
+    }
+    for name in example.batched:
+        if found := [x for k, x in plain.items() if name == k or fnmatchcase(name, k)]:
+            return tuple(_dims_of(found[-1])[:1] or [()])[0]
+    is_named = any(BATCH_AXIS in dim for x in plain.values() for dim in _dims_of(x))
+    return (BATCH_AXIS,) if BATCH_AXIS in axes and not is_named else ()
+
+
+def row_axes(rules: Mapping[str, str], batched: Sequence[str]) -> tuple[str, ...]:
+    """The axes that split the batch's rows."""
+    return next((_dims_of(rules[name])[0] for name in batched if name in rules), ())

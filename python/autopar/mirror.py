@@ -8,7 +8,7 @@ overwritten with NaN.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Slot:
     dim: int = 0
     changes: bool = False  # in a step
     is_models: bool = False  # a parameter or a buffer
-    count: Callable[[], int] | None = field(default=None, compare=False)  # instead of parts
+    is_lazy: bool = False  # its values came to the ranks from files, so PyTorch may lack them
 
     @property
     def is_state(self) -> bool:
@@ -37,7 +37,7 @@ class Slot:
         return self.changes or self.role not in (None, native.INPUT)
 
     def needs_others(self, session: native.Session) -> bool:
-        role = self.role if self.is_state else None
+        role = self.role if self.is_state or self.is_lazy else None
         return role is not None and any(session.needs_others(role, x) for x, _ in self.parts)
 
     def feed(self, session: native.Session, whole: Tensor) -> None:
@@ -48,11 +48,15 @@ class Slot:
         for (name, _), piece in zip(self.parts, pieces, strict=True):
             session.feed(self.role, name, piece)
 
+    def feed_zeros(self, session: native.Session, like: Tensor) -> None:
+        if all((self.role, name) in session.plan.tensors for name, _ in self.parts):
+            self.feed(session, torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape))
+
     def fetch(
         self, session: native.Session, device: torch.device | str, alone: bool = False
     ) -> Tensor:
         if self.role is None:
-            return torch.tensor(self.count() if self.count else 0, device=device)
+            raise Error("the ranks do not hold this tensor")
         pieces = [session.fetch(self.role, name, device, alone) for name, _ in self.parts]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
 
@@ -81,9 +85,12 @@ class _Watcher:
     slot: Slot
     version: int  # that the tensor has
     checksum: str | None = None  # of what the ranks have, while the tensor is not behind
+    is_empty: bool = False  # the tensor lacks the values, whatever its version
 
     @property
     def is_behind(self) -> bool:
+        if self.is_empty:
+            return True
         if self.slot.changes:
             return self.version < self.ranks.version
         return self.slot.is_state and self.version < self.ranks.loaded
@@ -102,13 +109,18 @@ class _Watcher:
     def take(self, tensor: Tensor, values: Tensor) -> None:
         _write(tensor, values)
         self.ranks.filled.add(self.key)
+        self.is_empty = False
         self.version, self.checksum = self.ranks.version, self.checksum_of(tensor)
 
     def on_use(self, tensor: Tensor, new_values: Callable[[], object] | None) -> None:
         with watching.plain():
-            if self.is_behind and new_values and not _is_placeholder(tensor):
+            if self.is_behind and new_values:
+                if watching.is_placeholder(tensor):
+                    tensor.data = torch.empty(
+                        tensor.shape, dtype=tensor.dtype, device=tensor.device
+                    )
                 new_values()
-                self.version, self.checksum = self.ranks.version, None
+                self.version, self.checksum, self.is_empty = self.ranks.version, None, False
             elif self.is_behind:
                 self.take(tensor, self._fetch_alone(tensor.device))
         self.ranks.loose.add(self.key)
@@ -128,18 +140,15 @@ class _Watcher:
             ) from None
 
 
-def placeholder(like: Tensor) -> Tensor:
+def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """Takes no memory until its values are fetched."""
     with watching.plain():
-        return like.new_zeros(()).expand(like.shape).detach()
-
-
-def _is_placeholder(tensor: Tensor) -> bool:
-    return tensor.numel() > 1 and not any(tensor.stride())
+        unknown = torch.nan if dtype.is_floating_point else 0
+        return torch.full((), unknown, dtype=dtype, device=device).expand(tuple(shape)).data
 
 
 def _write(tensor: Tensor, values: Tensor) -> None:
-    if _is_placeholder(tensor):
+    if watching.is_placeholder(tensor):
         tensor.data = values.to(tensor.device, tensor.dtype)
         return
     with torch.inference_mode(tensor.is_inference()):
@@ -169,11 +178,23 @@ class Mirror:
         self._ranks = _Ranks(session, turns)
         self._entries: dict[str, tuple[Tensor, _Watcher]] = {}
         self._sharers: Counter[int] = Counter()  # the known tensors of each storage
-        self._gathered = {False: 0, True: 0}  # the version that all have, by Slot.is_models
+        self._gathered = {False: -1, True: -1}  # the version that all have, by Slot.is_models
 
     def __getitem__(self, key: str) -> Bound:
         tensor, watcher = self._entries[key]
         return Bound(tensor, watcher.slot)
+
+    @property
+    def is_bound(self) -> bool:
+        return bool(self._entries)
+
+    def read(self, key: str) -> Tensor:
+        """Its present values, which PyTorch's tensor does not keep. All processes call this."""
+        tensor, watcher = self._entries[key]
+        with watching.plain():
+            if watcher.slot.needs_others(self._ranks.session) or watcher.is_behind:
+                return watcher.slot.fetch(self._ranks.session, "cpu").to(tensor.dtype)
+            return tensor.detach()
 
     def checksum(self, key: str) -> str | None:
         return self._entries[key][1].checksum
@@ -185,19 +206,18 @@ class Mirror:
             for key, (tensor, watcher) in self._entries.items()
         )
 
-    def bind(self, tensors: Mapping[str, Bound], feeds_inputs: bool) -> None:
+    def bind(self, tensors: Mapping[str, Bound]) -> None:
         """Those that are new count as edited. Those that go must have been gathered."""
         ranks, entries = self._ranks, {}
         for key, (tensor, watcher) in self._entries.items():
             new = tensors.get(key)
-            is_lost = feeds_inputs and watcher.slot.role == native.INPUT
-            if _is_same(new, tensor, watcher.slot) and not is_lost:
+            if _is_same(new, tensor, watcher.slot):
                 entries[key] = tensor, watcher
                 continue
             self._release(key)
             ranks.loose.discard(key)
             if not new and watcher.slot.role == native.STATE:
-                watcher.slot.feed(ranks.session, placeholder(tensor))
+                watcher.slot.feed_zeros(ranks.session, tensor)
         self._entries = entries
         for key, (tensor, slot) in tensors.items():
             if key not in entries:
@@ -209,7 +229,7 @@ class Mirror:
             self._sharers = Counter(_storage_of(x) for x in known.values() if x is not None)
 
     def add(self, key: str, tensor: Tensor, slot: Slot, is_behind: bool) -> None:
-        watcher = _Watcher(self._ranks, key, slot, self._ranks.version - is_behind)
+        watcher = _Watcher(self._ranks, key, slot, self._ranks.version, is_empty=is_behind)
         self._entries[key] = tensor, watcher
         if is_behind:
             watching.watch(tensor, watcher)
@@ -220,11 +240,12 @@ class Mirror:
         if key not in self._ranks.loose:
             watching.release(self._entries[key][0])
 
-    def release(self) -> None:
+    def release(self, fetches: bool = True) -> None:
         """Leaves plain tensors, apart from those whose values cannot be had."""
-        for key in self._entries:
+        for key, (_, watcher) in self._entries.items():
             with suppress(Error):
-                self._release(key)
+                if fetches or not watcher.is_behind:
+                    self._release(key)
 
     def loose(self) -> list[Tensor]:
         return [self._entries[key][0] for key in self._ranks.loose]
@@ -302,6 +323,20 @@ class Mirror:
                 outdated.append(key)
         return outdated
 
+    def outdate(self, keys: list[str]) -> None:
+        """The ranks have changed these, outside a step."""
+        for _, watcher in map(self._entries.__getitem__, keys):
+            watcher.is_empty = True
+        self._fetch(keys)
+
+    def settle(self, aliased: list[str]) -> None:
+        """Watches the loose tensors again, once nothing is edited."""
+        ranks = self._ranks
+        for key in ranks.loose - set(aliased):
+            watching.watch(*self._entries[key])
+            ranks.loose.remove(key)
+            ranks.filled.add(key)
+
     @contextmanager
     def changing(self, aliased: list[str], is_load: bool = False) -> Iterator[None]:
         """Around a step or a load, once nothing is edited. A refusal changes nothing."""
@@ -309,10 +344,7 @@ class Mirror:
         for tensor, watcher in map(self._entries.__getitem__, ranks.loose):
             if watcher.slot.role == native.PARAM and watcher.slot.changes:
                 tensor.grad = None  # as zero_grad() would
-        for key in ranks.loose - set(aliased):
-            watching.watch(*self._entries[key])
-            ranks.loose.remove(key)
-            ranks.filled.add(key)
+        self.settle(aliased)
         before = ranks.version, ranks.loaded
         ranks.version += 1
         ranks.loaded = ranks.version if is_load else ranks.loaded

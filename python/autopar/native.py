@@ -7,7 +7,8 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 INPUT, PARAM, STATE, RESULT, GRADIENT, SKIPPED, BUFFER = range(7)
 
 
-class _Message(ctypes.Structure):
+class Message(ctypes.Structure):
     _fields_ = [("text", ctypes.c_char * 2048)]
 
 
@@ -48,7 +49,7 @@ class _SessionConfig(ctypes.Structure):
     _fields_ = [("seed", c_int64), ("timeout_seconds", c_double), ("ignores_launcher", c_bool)]
 
 
-ERR, OUT = POINTER(_Message), POINTER(c_void_p)
+ERR, OUT = POINTER(Message), POINTER(c_void_p)
 # The result and the parameters of each function. Those that take an ERR give a status.
 _SIGNATURES: dict[str, list[Any]] = {
     "ap_options_create": [c_int, ERR, OUT],
@@ -63,7 +64,14 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ap_plan_warning": [c_char_p, c_void_p, c_int64],
     "ap_plan_explain": [c_int, c_void_p, c_char_p, c_int64, ERR, OUT],
     "ap_plan_report": [c_int, c_void_p, c_int64, c_double, ERR, OUT],
-    "ap_session_open": [c_int, c_void_p, POINTER(_SessionConfig), ERR, OUT],
+    "ap_options_share_state": [c_int, c_void_p, c_void_p, ERR],
+    "ap_session_open_on": [c_int, c_void_p, POINTER(_SessionConfig), c_void_p, ERR, OUT],
+    "ap_session_data_rank": [c_int64, c_void_p],
+    "ap_session_data_ranks": [c_int64, c_void_p],
+    "ap_session_feed_rows": [c_int, c_void_p, c_int64, c_void_p, c_int64, ERR],
+    "ap_session_fetch_rows": [c_int, c_void_p, c_int64, c_void_p, c_int64, ERR],
+    "ap_session_feed_stored": [c_int, c_void_p, c_int64, c_char_p, c_char_p, c_void_p, ERR],
+    "ap_session_gradient_norm": [c_double, c_void_p],
     "ap_session_close": [None, c_void_p],
     "ap_session_first_rank": [c_int64, c_void_p],
     "ap_session_warning": [c_char_p, c_void_p, c_int64],
@@ -119,7 +127,7 @@ def call(name: str, *arguments: Any) -> Any:
     function = _function(name)
     if ERR not in function.argtypes:
         return function(*arguments)
-    message, place = _Message(), function.argtypes.index(ERR)
+    message, place = Message(), function.argtypes.index(ERR)
     if function(*arguments[:place], byref(message), *arguments[place:]):
         raise Error(message.text.decode(errors="replace"))
     return None
@@ -162,17 +170,37 @@ def checksum(tensor: Tensor) -> str:
     return f"{str(data.dtype).removeprefix('torch.')}{list(data.shape)}:{number:016x}"
 
 
+@contextmanager
+def _options(settings: Iterable[tuple[str, str]]) -> Iterator[c_void_p]:
+    options = made_by("ap_options_create")
+    try:
+        for option, value in settings:
+            call("ap_options_set", options, to_bytes(option), to_bytes(value))
+        yield options
+    finally:
+        call("ap_options_destroy", options)
+
+
+def check_settings(settings: Iterable[tuple[str, str]]) -> None:
+    with _options(settings):
+        pass
+
+
 class Plan:
-    def __init__(self, source: str, name: str, settings: Iterable[tuple[str, str]]) -> None:
-        settings = list(settings)
+    def __init__(
+        self,
+        source: str,
+        name: str,
+        settings: Sequence[tuple[str, str]],
+        sibling: "Plan | None" = None,
+    ) -> None:
+        """It holds its state where `sibling` does."""
         self.name, self.is_for_gpus = name, ("target", "cuda") in settings
-        options, text = made_by("ap_options_create"), source.encode()
-        try:
-            for option, value in settings:
-                call("ap_options_set", options, to_bytes(option), to_bytes(value))
-            self.handle = made_by("ap_compile", text, len(text), to_bytes(name), options)
-        finally:
-            call("ap_options_destroy", options)
+        text = source.encode()
+        with _options(settings) as options:
+            if sibling:
+                call("ap_options_share_state", options, sibling.handle)
+            self.handle: c_void_p = made_by("ap_compile", text, len(text), to_bytes(name), options)
         weakref.finalize(self, call, "ap_plan_destroy", self.handle)
 
         self.tensors: dict[tuple[int, str], tuple[int, _TensorInfo]] = {}  # by role and name
@@ -194,11 +222,12 @@ class Plan:
         return dict(json.loads(_text_from("ap_plan_report", self.handle, rank, compile_seconds)))
 
 
-def _close(session: c_void_p, plans: list[Plan], process: int) -> None:
-    """Holds on to the plans, which must outlive their session. A fork has none of its threads."""
+def _close(session: c_void_p, borrowed: list[Any], process: int) -> None:
+    """Holds on to the plans and the transport, which must outlive their session. A fork has none of
+    its threads."""
     if os.getpid() == process:
         call("ap_session_close", session)
-        plans.clear()
+        borrowed.clear()
 
 
 class Turns:
@@ -224,10 +253,18 @@ class Turns:
 
 
 class Session:
-    def __init__(self, plan: Plan, seed: int, timeout: float) -> None:
-        self.plan, self._plans, self._warnings_taken = plan, [plan], 0
-        self._open = made_by("ap_session_open", plan.handle, _SessionConfig(seed, timeout))
+    def __init__(
+        self, plan: Plan, seed: int, timeout: float, transport: ctypes.Structure | None = None
+    ) -> None:
+        self.plan, self._warnings_taken = plan, 0
+        self._plans: list[Any] = [plan, transport]
+        table = byref(transport) if transport else None
+        self._open = made_by(
+            "ap_session_open_on", plan.handle, _SessionConfig(seed, timeout), table
+        )
         self.close = weakref.finalize(self, _close, self._open, self._plans, os.getpid())
+        self.data_rank = int(call("ap_session_data_rank", self._open))
+        self.data_ranks = int(call("ap_session_data_ranks", self._open))
         self.first_rank = int(call("ap_session_first_rank", self._open))
         self.processes = int(call("ap_session_processes", self._open))
 
@@ -288,6 +325,22 @@ class Session:
         with dlpack.lent(data) as buffer:
             call("ap_session_feed_dlpack", self.handle, index, buffer)
 
+    def feed_rows(self, name: str, rows: Tensor) -> None:
+        index, info = self.plan.tensors[INPUT, name]
+        data = dense(rows.detach().to("cpu", DTYPES[info.dtype]))
+        call("ap_session_feed_rows", self.handle, index, data.data_ptr(), len(data))
+
+    def feed_stored(self, role: Any, name: str, path: Path, key: str, start: Sequence[int]) -> None:
+        index, place = self.plan.tensors[role, name][0], (c_int64 * len(start))(*start)
+        call("ap_session_feed_stored", self.handle, index, to_bytes(path), to_bytes(key), place)
+
+    def fetch_rows(self, name: str, count: int) -> Tensor:
+        index, info = self.plan.tensors[RESULT, name]
+        shape = count, *info.shape[1 : info.rank]
+        rows = torch.empty(shape, dtype=DTYPES[info.dtype], device="cpu")
+        call("ap_session_fetch_rows", self.handle, index, rows.data_ptr(), count)
+        return rows
+
     def fetch(
         self, role: int, name: str, device: torch.device | str = "cpu", alone: bool = False
     ) -> Tensor:
@@ -308,6 +361,10 @@ class Session:
         loss = c_double()
         call("ap_session_step", self.handle, learning_rate, byref(loss))
         return loss.value
+
+    @property
+    def gradient_norm(self) -> float:
+        return float(call("ap_session_gradient_norm", self.handle))
 
     @property
     def skipped(self) -> bool:

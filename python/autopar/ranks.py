@@ -1,23 +1,25 @@
 """A session that follows the model and the optimizer as they change."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from enum import IntEnum, IntFlag, auto
 from typing import Any
 
 from torch import Tensor
 
 from . import native
-from .compiling import Recipe, Step, compile_step, tensors_of
+from .batches import Batch
+from .compiling import Request, Step, Trace
 from .errors import Error
+from .importer import tensors_of
+from .importer.eager_check import may_be_affordable
 from .importer.gradients import is_hooked
+from .launchers import open_session
+from .library import Library
 from .mirror import Bound, Mirror
-from .optimizers import SKIPPED_STEPS
+from .optimizers import SKIPPED_STEPS, States, Update
 from .peers import together
-
-MAX_STEPS = 4  # that stay compiled, as for train() and eval()
-MANY_COMPILATIONS = 8
+from .recipe import Recipe
 
 
 class Fit(IntEnum):
@@ -33,25 +35,36 @@ class _Found(IntFlag):
     OUTDATED = auto()
     EDITED = auto()
     ALIASED = auto()
+    ANOTHER_PLAN = auto()  # for the batch's shape, or for what the optimizer does now
 
 
 class Ranks:
     def __init__(
-        self, recipe: Recipe, step: Step, turns: native.Turns, seed: int, timeout: float
+        self,
+        recipe: Recipe,
+        library: Library,
+        step: Step,
+        batch: Batch,
+        turns: native.Turns,
+        seed: int,
+        timeout: float,
     ) -> None:
-        self.step, self.seed = step, seed
-        self.kept: set[str] = set()  # see Step
-        self.leaders: list[str | None] = []  # a parameter of each row of the optimizer's table
+        self.step, self.seed = step, seed  # the one that trains, which is in use between calls
+        self.kept: set[str] = set()  # see Trace
         self.earlier_steps: list[Any] = []  # in the reports of sessions before this one
-        self._recipe, self._turns, self._timeout = recipe, turns, timeout
-        self._steps, self._compilations, self._fit = [step], 1, Fit.NOTHING
+        self._recipe, self._library, self._turns, self._timeout = recipe, library, turns, timeout
+        self._batch = batch  # that the step is for
+        self.asked = step.request, batch  # by the call that needs Fit.STEP
+        self._fit = Fit.NOTHING
         self._wished: set[str] = set()  # kept too, if the model allows it
+        self._expected: Mapping[str, States] | None = None  # during a load
         self._bound: dict[str, Bound] = {}  # the model's part of the mirror
         self._frozen: dict[str, str | None] = {}  # the checksums of frozen weights, as last fed
         self._open(step)
+        library.use(step, step)
 
     def _open(self, step: Step) -> None:
-        self.session = native.Session(step.plan, self.seed, self._timeout)
+        self.session = open_session(step.plan, self.seed, self._timeout)
         self.mirror = Mirror(self.session, self._turns)
         self._feed_constants(step)
 
@@ -65,7 +78,9 @@ class Ranks:
     def follow(self, call: str, need: Fit, check: Callable[[], None] = lambda: None) -> list[str]:
         """Takes in all that has changed. `check` then runs, and may refuse for all processes.
         Returns the keys of the tensors that have aliases."""
-        is_first, is_fed = True, False
+        is_first, is_fed, optimizer = True, False, self._recipe.optimizer
+        if optimizer:
+            optimizer.forget_rehearsal()
         while True:
             with together(self.session, call) as ballot:
                 edited = set() if is_fed else self.mirror.edited()
@@ -73,6 +88,8 @@ class Ranks:
                     self.doubt()
                 aliased = self.mirror.aliased()
                 ballot.flags = _Found.OUTDATED * (self._fit < need) | _Found.EDITED * bool(edited)
+                if need is Fit.STEP and not ballot.flags and not self._does_as_asked(self.step):
+                    ballot.flags = _Found.ANOTHER_PLAN
                 if not ballot.flags:
                     check()
                 ballot.flags |= _Found.ALIASED * bool(aliased)
@@ -83,12 +100,14 @@ class Ranks:
             elif ballot.flags & _Found.EDITED:
                 self._feed(self.mirror.anywhere(edited))
                 is_fed = True
+            elif ballot.flags & _Found.ANOTHER_PLAN:
+                is_fed = not self._choose(call, need)
             else:
                 return self.mirror.anywhere(aliased) if ballot.flags else []
 
     def _has_changed(self, is_edited: bool) -> bool:
         """An edit may have changed a tensor's shape or dtype."""
-        recipe, snapshot = self._recipe, self.step.snapshot
+        recipe, snapshot = self._recipe, self.step.trace.snapshot
         if self._fit is Fit.NOTHING or (recipe.optimizer and not recipe.optimizer.is_untouched()):
             return True
         has_hooks = any(map(is_hooked, self.mirror.loose()))
@@ -104,76 +123,121 @@ class Ranks:
             self.doubt()
         for key in (key for key in keys if self.mirror[key].slot.role == native.INPUT):
             checksum = self.mirror.checksum(key)
-            if self._frozen.get(key, checksum) != checksum and self.session.steps_done:
+            before = self._frozen.get(key, None if self._recipe.is_lazy else checksum)
+            if before != checksum and self.session.steps_done:
                 self._wished.add(key)
                 self.doubt()
             self._frozen[key] = checksum
 
-    def _fits(self, step: Step, need: Fit) -> bool:
-        recipe, optimizer = self._recipe, self._recipe.optimizer
-        if optimizer and optimizer.has_momentum != step.has_momentum:
-            return False
-        if not step.holds(recipe.model, self.kept | self._wished):
-            return False
-        if need >= Fit.LOAD and step.trained != recipe.trained():
-            return False
-        return need < Fit.STEP or not (
-            (optimizer and not optimizer.fits(step.rows))
-            or step.snapshot.difference()
-            or step.refolded(recipe.model)
-        )
+    def _updates(self, need: Fit) -> Mapping[str, Update]:
+        """Outside a step, any will do that have the right state."""
+        if (optimizer := self._recipe.optimizer) is None:
+            return {}
+        return optimizer.rehearse() if need is Fit.STEP else optimizer.keeping(self._expected)
 
-    def _note_own_values(self) -> None:
-        """What this run has changed can come from no other place than its checkpoints."""
-        if self.session.steps_done:
-            self.kept |= {name for name, x in self.step.held.items() if x.slot.changes}
-            refolded = self.step.refolded(self._recipe.model)
-            self._wished |= dict(self._recipe.model.named_buffers()).keys() & refolded
+    def _does_as_asked(self, step: Step) -> bool:
+        return step.request.is_same(self.asked[0]) and step.rows.fit(self._updates(Fit.STEP))
+
+    def _is_current(self, trace: Trace) -> bool:
+        recipe = self._recipe
+        if trace is self.step.trace and self._fit is Fit.STEP:
+            return True
+        if trace.trained != recipe.trained() or trace.snapshot.difference():
+            return False
+        return self.kept | self._wished <= trace.holds and not trace.refolded(recipe.model)
+
+    def _fits(self, step: Step, need: Fit) -> bool:
+        recipe = self._recipe
+        if need is Fit.STEP:
+            return self._does_as_asked(step) and self._is_current(step.trace)
+        if step.request.wanted.whole or not step.holds(recipe.model, self.kept | self._wished):
+            return False
+        if need is Fit.LOAD and step.trace.trained != recipe.trained():
+            return False
+        if self._expected is not None:
+            return step.rows.states == {name: self._expected.get(name, ()) for name in step.updated}
+        return not recipe.optimizer or recipe.optimizer.has_room_in(step.rows)
 
     def _refresh(self, call: str, need: Fit) -> None:
-        recipe, optimizer = self._recipe, self._recipe.optimizer
+        recipe = self._recipe
         self.doubt()
+        with together(self.session, call):
+            if recipe.optimizer:
+                recipe.optimizer.read(recipe.model)
+            # What this run has changed can come from no other place than its checkpoints.
+            if self.session.steps_done:
+                self.kept |= {name for name, x in self.step.held.items() if x.slot.changes}
+                refolded = self.step.trace.refolded(recipe.model)
+                self._wished |= dict(recipe.model.named_buffers()).keys() & refolded
+        self._choose(call, need)
+
+    def _step_for(
+        self,
+        call: str,
+        request: Request,
+        batch: Batch,
+        fits: Callable[[Step], bool],
+        make: Callable[[Trace], Step],
+        is_current: Callable[[Trace], bool],
+    ) -> Step:
+        """The processes take a plan into their session together, so all compile if one must."""
+        library, model = self._library, self._recipe.model
         with together(self.session, call) as ballot:
-            if optimizer:
-                optimizer.read(recipe.model)
-            self._note_own_values()
-            steps = [self.step, *(x for x in self._steps if x is not self.step)]
-            place = next((i for i, x in enumerate(steps) if self._fits(x, need)), len(steps))
-            ballot.flags = 1 << place
-        # The processes take a new plan into their session together, so all compile if one must.
-        compiles = ballot.flags != 1 << place or place == len(steps)
-        if compiles:
-            self.mirror.gather(only_model=True)
+            place = next((i for i, x in enumerate(library.steps) if fits(x)), None)
+            trace = library.find_trace(request, is_current) if place is None else None
+            ballot.choice = -1 if place is None else place
+            ballot.flags = place is None and trace is None
+        if place is not None and ballot.is_unanimous:
+            return library.steps[place]
+        is_checked = (
+            request.wanted.has_gradients and not self._recipe.is_lazy and may_be_affordable(model)
+        )
+        kept, wished = (
+            (self.step.buffers, set()) if request.wanted.whole else (self.kept, self._wished)
+        )
+        if ballot.flags or not ballot.is_unanimous:
+            trace = None
+            if is_checked:
+                self.mirror.gather(only_model=True)
         with together(self.session, call) as ballot:
-            step = self._compile() if compiles else steps[place]
+            step = make(trace or library.trace(request, batch, kept, wished, is_checked))
+            ballot.terms = step.terms
+        return step
+
+    def _choose(self, call: str, need: Fit) -> bool:
+        """Returns whether the mirror may have new tensors."""
+        recipe, old = self._recipe, self.step
+        request, batch = self.asked if need is Fit.STEP else (old.request, self._batch)
+
+        def make(trace: Trace) -> Step:
+            return self._library.compile(trace, request, self._updates(need), old)
+
+        step = self._step_for(
+            call, request, batch, lambda x: self._fits(x, need), make, self._is_current
+        )
+        if (
+            self._fit is Fit.STEP
+            and step.trace is old.trace
+            and (step.held, step.state) == (old.held, old.state)
+        ):
+            self._switch(step, batch)
+            if self.mirror.is_bound:
+                return False
+        with together(self.session, call) as ballot:
             own = step.bindings(recipe.model)
-            bound = own | (optimizer.bindings(step.updated) if optimizer else {})
+            bound = own | (
+                recipe.optimizer.bindings(step.updated, step.rows) if recipe.optimizer else {}
+            )
             self._check_named_optimizer(step)
-            counts = optimizer.counts.earlier if optimizer else None
-            ballot.terms = f"{step.terms}{sorted(bound)}{counts}"
+            ballot.terms = f"{step.terms}{sorted(bound)}"
             ballot.flags = self.mirror.would_drop(bound)
         if ballot.flags:
             self.mirror.gather()
-        is_another = step is not self.step
-        if is_another:
-            self._switch(step)
-        self.mirror.bind(bound, feeds_inputs=is_another)
+        if step is not self.step:
+            self._switch(step, batch)
+        self.mirror.bind(bound)
         self._bound, self._fit = own, need
-        self.leaders = [row[0] if row else None for row in step.rows]
-
-    def _compile(self) -> Step:
-        self._compilations += 1
-        if self._compilations == MANY_COMPILATIONS:
-            model = self._recipe.model
-            causes = [self.step.snapshot.difference(), *self.step.refolded(model)]
-            warnings.warn(
-                f"the step has been compiled {MANY_COMPILATIONS} times, lately because "
-                f"{next(filter(None, causes), 'the optimizer')} changed. A number that changes "
-                "often is faster in a buffer, or as a tensor of the batch",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-        return compile_step(self._recipe, self.kept, self._wished)
+        return True
 
     def _check_named_optimizer(self, step: Step) -> None:
         added = [name for role, name in step.state - self.step.state if role == native.STATE]
@@ -184,21 +248,26 @@ class Ranks:
                 "has one count of steps for all parameters. Use torch.optim.AdamW"
             )
 
-    def _switch(self, step: Step) -> None:
+    def _switch(self, step: Step, batch: Batch) -> None:
         if not self._try_in_session(step):
             self._reopen(step)
-        self.step = step
-        self._steps = [step, *(x for x in self._steps if x is not step)]
-        if len(self._steps) > MAX_STEPS:
-            self.session.drop(self._steps.pop().plan)
+        self.step, self._batch = step, batch
+        self._remember(step)
+
+    def _remember(self, step: Step) -> None:
+        for old in self._library.use(step, self.step):
+            self.session.drop(old.plan)
 
     def _try_in_session(self, step: Step) -> bool:
-        """Plans share the state only if they have the same, in the same layouts."""
-        if step.state != self.step.state:
+        """Plans share the state only if they have the same. The optimizer's may grow."""
+        added = step.state - self.step.state
+        if self.step.state - step.state or any(role != native.STATE for role, _ in added):
             return False
         try:
             self.session.use(step.plan)
-        except Error:
+        except Error as error:
+            if not str(error).startswith("the session holds"):
+                raise
             return False
         self._feed_constants(step)
         return True
@@ -212,6 +281,7 @@ class Ranks:
         if steps_done:
             self.earlier_steps += old.report(0, 0).get("steps", [])
         old.close()
+        self._library.steps = [x for x in self._library.steps if not x.request.wanted.whole]
         self._open(step)
         self.session.steps_done = steps_done
         for name, tensor in carried.items():
@@ -222,13 +292,63 @@ class Ranks:
         names = [name for name in names if name == SKIPPED_STEPS or not self._recipe.optimizer]
         return {name: self.session.fetch(native.STATE, name) for name in names}
 
+    def evaluation(self, request: Request, batch: Batch) -> Step | None:
+        """For the model as it is now. None if the ranks must first hold a buffer that it writes."""
+        recipe, kept = self._recipe, self.step.buffers
+
+        def is_current(trace: Trace) -> bool:
+            if trace.trained != self.step.trace.trained or trace.kept != kept:
+                return False
+            is_same = trace.snapshot.is_untouched() or not trace.snapshot.difference()
+            return is_same and not trace.refolded(recipe.model)
+
+        def fits(step: Step) -> bool:
+            return step.request.is_same(request) and is_current(step.trace)
+
+        def make(trace: Trace) -> Step:
+            return self._library.compile(trace, request, {}, self.step)
+
+        step = self._step_for("evaluate", request, batch, fits, make, is_current)
+        if step.buffers <= kept:
+            return step
+        self.kept |= step.buffers
+        self.doubt()
+        return None
+
+    def take_edits(self, call: str) -> None:
+        with together(self.session, call) as ballot:
+            edited = self.mirror.edited()
+            ballot.flags = bool(edited)
+        if ballot.flags:
+            self._feed(self.mirror.anywhere(edited))
+
     @contextmanager
-    def making_room(self, buffers: set[str], has_momentum: bool | None) -> Iterator[None]:
-        """Around a load: the step must hold these buffers as state, and any momenta."""
-        optimizer, before = self._recipe.optimizer, set(self.kept)
+    def using(self, step: Step) -> Iterator[None]:
+        """A plan that does not train. Its steps do not count."""
+        session, steps_done = self.session, self.session.steps_done
+        session.use(step.plan)
+        try:
+            self._feed_constants(step)
+            yield
+        except BaseException:
+            with suppress(Error):  # the session may have failed
+                self._return_from(step, steps_done)
+            raise
+        self._return_from(step, steps_done)
+
+    def _return_from(self, step: Step, steps_done: int) -> None:
+        self.session.use(self.step.plan)
+        self._feed_constants(self.step)
+        self._remember(step)
+        if self.session.steps_done != steps_done:
+            self.session.steps_done = steps_done
+
+    @contextmanager
+    def making_room(self, buffers: set[str], states: Mapping[str, States] | None) -> Iterator[None]:
+        """Around a load: the step must hold these buffers as state, and just these `states`."""
+        before = set(self.kept)
         self.kept |= buffers & tensors_of(self._recipe.model).keys()
-        if optimizer and optimizer.kind == "sgd":
-            optimizer.needs_momentum = has_momentum
+        self._expected = states
         self.doubt()
         try:
             yield
@@ -236,18 +356,17 @@ class Ranks:
             self.kept = before
             raise
         finally:
-            if optimizer:
-                optimizer.needs_momentum = None
+            self._expected = None
             self.doubt()
 
-    def resume(self, seed: int, earlier_steps: dict[str, int]) -> None:
-        """After the session has loaded a checkpoint."""
-        self.seed, self.earlier_steps = seed, []
-        if (optimizer := self._recipe.optimizer) is None:
-            return
+    def frozen_checksums(self) -> dict[str, str]:
+        """Of the weights that are the step's inputs. All processes call this."""
+        names = [name for name, x in self.step.held.items() if x.slot.role == native.INPUT]
+        for name in (x for x in names if not self._frozen.get(x)):
+            self._frozen[name] = native.checksum(self.mirror.read(name))
+        return {name: str(self._frozen[name]) for name in names}
+
+    def updates_done(self) -> int:
         has_skips = (native.STATE, SKIPPED_STEPS) in self.step.state
         skips = int(self.session.fetch(native.STATE, SKIPPED_STEPS)) if has_skips else 0
-        optimizer.counts.updates = self.session.steps_done - skips
-        optimizer.counts.earlier = earlier_steps
-        for new in optimizer.new_states(is_load=True):
-            self.mirror.add(*new, is_behind=True)
+        return self.session.steps_done - skips

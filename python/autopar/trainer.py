@@ -4,67 +4,134 @@ A step does what the plain PyTorch loop would do with the live model and optimiz
 """
 
 import gc
+import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from . import native
+from .batches import Batch, like_example
 from .checkpoints import Checkpoints, Scheduler
-from .compiling import Recipe, Step, tensors_of
+from .compiling import Step
 from .errors import Error
-from .importer import identity_of
+from .importer import Wanted, identity_of, tensors_of
+from .launchers import say_farewell
 from .layouts import TENSOR_AXIS, Layout
+from .library import Library, request_for
+from .lobby import common_example, open_lobby, take_first_buffers
 from .optimizers import GROUP_TABLE
-from .peers import meet, refuse_torchrun, take_first_buffers
+from .peers import meet, together
+from .pretrained import Filling, save_pretrained
 from .ranks import Fit, Ranks
+from .recipe import AnyOptimizer, Recipe
 
 # Aliases that last this long, and are this large, get a warning.
 ALIASED_STEPS, ALIASED_BYTES = 10, 1 << 20
 MAX_NAMED = 3
 CLOSED = "the trainer is closed"
+BATCHES_DIFFER = (
+    "the names, types or shapes of their batches. Each must give the same whole batch, unless "
+    "parallelize() has local_batches=True"
+)
+
+
+@contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {x: x.training for x in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, mode in modes.items():
+            module.training = mode
 
 
 class Trainer:
     """Made by `parallelize`. Under a launcher, every process makes the same calls in order."""
 
-    def __init__(self, recipe: Recipe, seed: int, timeout: float) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        weights: str | os.PathLike[str] | None,
+        local_batches: bool,
+        seed: int,
+        timeout: float,
+    ) -> None:
         self._recipe, self._optimizer, self._turns = recipe, recipe.optimizer, native.Turns()
+        self._local_batches, self._seed, self._timeout = local_batches, seed, timeout
+        self._wanted = Wanted(fields=recipe.outputs)
+        self._example = Batch(recipe.example, recipe.example, recipe.pad)
         self._checkpoints = Checkpoints(recipe)
-        self._aliased_steps = 0
+        self._aliased_steps = self._saved_steps = 0
         self._named_unrun: set[str] = set()
         self._open_ranks: Ranks | None = None
-        self._why_closed = "the model is on the meta device, so only explain() and report() work"
-        is_meta = any(x.is_meta for x in tensors_of(recipe.model).values())
-        if not is_meta:
-            refuse_torchrun()
+        self._is_closed = False
+        self.outputs: dict[str, Any] = {}
+        """The fields that `outputs=` names, of the last step's output."""
+        self.grad_norm = math.nan
+        """The global norm of the last step's gradients, before clipping."""
+        # A model on the meta device may be there only for explain() or report().
+        if weights is None and self._is_on_meta():
+            self._last_step = self._compile_example()[1]
+        else:
+            self._start(weights)
+
+    def _is_on_meta(self) -> bool:
+        return any(x.is_meta for x in tensors_of(self._recipe.model).values())
+
+    def _compile_example(self) -> tuple[Library, Step, Batch]:
+        recipe, library = self._recipe, Library(self._recipe)
+        batch = self._example
         if self._optimizer:
             self._optimizer.read(recipe.model)
-        self._last_step = Step(recipe, set())
-        if not is_meta:
-            self._open_ranks = self._open(seed, timeout)
-            self._open_ranks.follow("parallelize", Fit.STEP)
+        updates = self._optimizer.rehearse() if self._optimizer else {}
+        request = request_for(recipe, batch, self._wanted)
+        trace = library.trace(request, batch, set(), set(), is_checked=not recipe.is_lazy)
+        return library, library.compile(trace, request, updates, None), batch
 
-    def _open(self, seed: int, timeout: float) -> Ranks:
-        recipe, step = self._recipe, self._last_step
+    def _start(self, weights: str | os.PathLike[str] | None) -> None:
+        recipe = self._recipe
+        if weights is None and not self._is_on_meta():
+            ranks = self._open()
+        else:
+            filling = Filling(recipe.model, weights)
+            recipe.is_lazy = self._is_on_meta()
+            with filling.off_meta(self._optimizer.torch if self._optimizer else []):
+                ranks = self._open()
+                filling.feed(ranks.session, ranks.mirror, ranks.step.held)
+        ranks.follow("parallelize", Fit.STEP)
+        self._open_ranks = ranks
+
+    def _open(self) -> Ranks:
+        recipe, arguments = self._recipe, (self._turns, self._seed, self._timeout)
+        if self._local_batches:
+            self._example = common_example(recipe, self._timeout)
+        library, step, batch = self._compile_example()
         try:
-            return Ranks(recipe, step, self._turns, seed, timeout)
+            return Ranks(recipe, library, step, batch, *arguments)
         except Error as error:
             if "has a different plan" not in str(error):
                 raise
-            ranks = len(step.plan.report(native.ALL_RANKS, 0)["ranks"])
-            target = recipe.setting("target") or "cpu"
-            if not take_first_buffers(recipe.model, ranks, target, timeout):
-                raise
-        return Ranks(recipe, Step(recipe, set()), self._turns, seed, timeout)
+            with closing(open_lobby(recipe, self._timeout)) as session:
+                with together(session, "parallelize") as ballot:
+                    ballot.terms = f"{recipe.example.form}{recipe.example.shapes}"
+                    ballot.difference = BATCHES_DIFFER
+                if not take_first_buffers(recipe.model, session):
+                    raise
+        return Ranks(recipe, *self._compile_example(), *arguments)
 
     @property
     def _ranks(self) -> Ranks:
+        if self._open_ranks is None and not self._is_closed:
+            self._start(None)
         if self._open_ranks is None:
-            raise Error(self._why_closed)
+            raise Error(CLOSED)
         return self._open_ranks
 
     @property
@@ -73,8 +140,18 @@ class Trainer:
 
     @property
     def rank(self) -> int:
-        """The rank of this process under mpirun or srun, and otherwise 0."""
+        """The rank of this process under a launcher, and otherwise 0."""
         return self._ranks.session.first_rank
+
+    @property
+    def data_rank(self) -> int:
+        """Which rows this process gives under `local_batches`. Those with one give the same."""
+        return self._ranks.session.data_rank if self._local_batches else 0
+
+    @property
+    def data_ranks(self) -> int:
+        """How many different ones there are."""
+        return self._ranks.session.data_ranks if self._local_batches else 1
 
     @property
     def steps(self) -> int:
@@ -82,24 +159,63 @@ class Trainer:
         with self._turns:
             return self._ranks.session.steps_done
 
+    def _batch_of(self, call: str, keywords: Mapping[str, Any]) -> Batch:
+        recipe, session = self._recipe, self._ranks.session
+        with together(session, call) as ballot:
+            self._check_context(call)
+            batch = Batch(
+                like_example(keywords, recipe.keywords), self._example.outline, recipe.pad
+            )
+            ballot.terms = batch.given.form + ("" if self._local_batches else str(batch.shapes))
+            ballot.difference = (
+                "the names or types of their inputs" if self._local_batches else BATCHES_DIFFER
+            )
+        if self._local_batches and session.processes > 1:
+            batch.join(session)
+        if any(not batch.shapes[name][0] for name in batch.outline.batched):
+            raise Error("the batch has no rows")
+        return batch
+
+    def _prepare(self, batch: Batch) -> list[str]:
+        ranks = self._ranks
+        ranks.asked = request_for(self._recipe, batch, self._wanted), batch
+        return ranks.follow("step", Fit.STEP, lambda: self._check(ranks.step, batch))
+
     def step(self, /, **batch: Any) -> float:
-        """Trains on a whole batch like the example, and gives its loss before the update."""
+        """Trains on a batch of any size and length, and gives its loss before the update."""
+        return self._train(batch)
+
+    def _train(self, keywords: Mapping[str, Any], chunks: tuple[int, ...] | None = None) -> float:
+        """`chunks` has the rows of each independent micro-batch."""
         with self._turns:
             ranks, optimizer = self._ranks, self._optimizer
-            aliased = ranks.follow("step", Fit.STEP, lambda: self._feed(batch))
-            session = ranks.session
-            rate = optimizer.learning_rate if optimizer else ranks.step.plan.learning_rate
+            exact = self._batch_of("step", keywords)
+            exact.chunks = chunks
+            # An output would have to be cut back, and its dims do not say which is the length.
+            batch = exact.rounded() if self._recipe.pad and not self._wanted.fields else exact
+            try:
+                aliased = self._prepare(batch)
+            except Error:
+                if not batch.is_rounded:
+                    raise
+                aliased = self._prepare(batch := exact)  # the model may take no longer one
+            session, step = ranks.session, ranks.step
+            self._feed(batch)
+            if optimizer and (native.INPUT, GROUP_TABLE) in step.plan.tensors:
+                session.feed(native.INPUT, GROUP_TABLE, step.rows.table(optimizer.rehearse()))
+            rate = optimizer.learning_rate if optimizer else step.plan.learning_rate
             before = session.steps_done
             with ranks.mirror.changing(aliased):
                 try:
-                    loss = session.step(rate)
+                    loss = self._run(rate)
                 finally:  # Ctrl-C is raised only when the step has ended
                     if optimizer and session.steps_done > before:
-                        optimizer.count_step(session.skipped)
-                        for new in () if session.skipped else optimizer.new_states():
+                        optimizer.note_step()
+                        for new in () if session.skipped else optimizer.commit():
                             ranks.mirror.add(*new, is_behind=True)
-            if ranks.step.side_effects.writes:
-                ranks.step.side_effects.write(ranks.step.inputs.match(batch))
+            self.grad_norm = session.gradient_norm
+            self.outputs = self._output(step, batch) if self._wanted.fields else {}
+            step.side_effects.write(batch, batch.given.tensors, batch.part_of)
             notes = session.new_warnings() + self._alias_notes(aliased) + self._unrun_notes()
             if session.skipped:
                 notes.append(
@@ -107,40 +223,95 @@ class Trainer:
                     f"finite; its loss is {loss:.6g}"
                 )
         for note in notes:
-            warnings.warn(note, RuntimeWarning, stacklevel=2)
+            warnings.warn(note, RuntimeWarning, stacklevel=3)
         return loss
 
-    def _check_context(self) -> None:
-        if self._recipe.trains and not torch.is_grad_enabled():
+    def evaluate(self, /, **batch: Any) -> Any:
+        """The model's own output in eval mode. Nothing is trained, and the batch may lack labels.
+        Its tensors are whole, or have this process's rows under `local_batches`."""
+        return self._evaluate(batch)
+
+    def _evaluate(self, keywords: Mapping[str, Any], fields: tuple[str, ...] = ()) -> Any:
+        with self._turns:
+            ranks, batch, step = self._ranks, self._batch_of("evaluate", keywords), None
+            request = request_for(self._recipe, batch, Wanted(False, fields, whole=True))
+            while step is None:
+                aliased = ranks.follow("evaluate", Fit.LOAD)
+                ranks.mirror.settle(aliased)
+                with _in_eval_mode(self._recipe.model):
+                    ranks.take_edits("evaluate")  # eval() may merge weights
+                    step = ranks.evaluation(request, batch)
+                    with together(ranks.session, "evaluate"):
+                        self._check(step, batch) if step else None
+                    if step is None:
+                        continue
+                    with ranks.using(step):
+                        self._feed(batch)
+                        self._run(0)
+                        output = self._output(step, batch)
+                    ranks.mirror.outdate([k for k, x in step.held.items() if x.slot.changes])
+            step.side_effects.write(batch, batch.given.tensors, batch.part_of)
+            return output
+
+    def _check_context(self, call: str) -> None:
+        if call == "step" and self._recipe.trains and not torch.is_grad_enabled():
             raise Error(
                 "step() trains, so it cannot run under no_grad or inference_mode. For a loss with "
-                "no update, call the model, or a trainer that has no optimizer"
+                "no update, call evaluate()"
             )
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             dtype = torch.get_autocast_dtype(device)
             if dtype is not torch.bfloat16 or not self._recipe.setting("amp"):
                 raise Error(
-                    f"step() is called under an autocast to {dtype}, but it is compiled. Leave the "
-                    "autocast out; parallelize() takes amp='bf16'"
+                    f"{call}() is called under an autocast to {dtype}, but it is compiled. Leave "
+                    "the autocast out; parallelize() takes amp='bf16'"
                 )
 
-    def _feed(self, batch: Mapping[str, Any]) -> None:
-        self._check_context()
-        ranks, step = self._ranks, self._step
-        tensors = step.inputs.match(batch)
-        for name in step.differentiated if self._recipe.trains else ():
-            if tensors[name].requires_grad:
+    def _check(self, step: Step, batch: Batch) -> None:
+        given = batch.given.tensors
+        for name in (
+            step.differentiated if self._recipe.trains and not step.request.wanted.whole else ()
+        ):
+            if given[name].requires_grad:
                 raise Error(
                     f"'{name}' requires a gradient, but a step gives none to its batch. Detach it, "
                     "or make what computes it a part of the model"
                 )
-        for limit in step.limits:
-            limit.check(tensors, self._recipe.model)
-        step.side_effects.check(tensors)
-        if self._optimizer and (native.INPUT, GROUP_TABLE) in step.plan.tensors:
-            tensors[GROUP_TABLE] = self._optimizer.table(ranks.leaders)
-        for name, tensor in tensors.items():
-            ranks.session.feed(native.INPUT, name, tensor)
+        for part in batch.parts(step.request.inputs) if batch.rows or not batch.local else ():
+            for limit in step.limits:
+                limit.check(part, self._recipe.model)
+            step.side_effects.check(part, given)
+
+    def _feed(self, batch: Batch) -> None:
+        session = self._ranks.session
+        for name in batch:
+            if name in batch.local:
+                session.feed_rows(name, batch.own(name))
+            else:
+                session.feed(native.INPUT, name, batch.own(name))
+
+    def _run(self, rate: float) -> float:
+        try:
+            return self._ranks.session.step(rate)
+        except Error as error:
+            if f"'{GROUP_TABLE}' differs" in str(error):
+                raise Error(
+                    "the optimizer's settings or counts differ between the processes"
+                ) from None
+            if " differs between rank " in str(error) and not self._local_batches:
+                raise Error(f"{error}. With local_batches=True, each gives its own rows") from None
+            raise
+
+    def _output(self, step: Step, batch: Batch) -> Any:
+        session, results = self._ranks.session, {}
+        device = next((x.device for x in batch.given.tensors.values()), "cpu")
+        for name in step.output.types:
+            if name in step.output.batched and batch.local:
+                x = session.fetch_rows(name, len(batch.rows)).to(device)
+            else:
+                x = session.fetch(native.RESULT, name, device)
+            results[name] = batch.unpadded(x) if name in step.output.batched else x
+        return step.output.build(results)
 
     def _alias_notes(self, aliased: list[str]) -> list[str]:
         size = sum(self._ranks.mirror[key].tensor.nbytes for key in aliased)
@@ -184,7 +355,7 @@ class Trainer:
     def state_dict(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         """A copy of the model's `state_dict()`, which later steps leave alone."""
         with self._turns:
-            if self._why_closed != CLOSED:
+            if not self._is_closed:
                 self._gather("state_dict", only_model=True)
             state: dict[str, Tensor] = self._recipe.model.state_dict()
             copies: dict[Any, Tensor] = {}  # tied weights stay one tensor
@@ -241,31 +412,55 @@ class Trainer:
         """
         with self._turns:
             self._checkpoints.save(self._ranks, path, scheduler, overwrite)
+            self._saved_steps = self.steps
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes what `from_pretrained` reads, a tensor at a time. Of a peft model, its adapter."""
+        with self._turns:
+            ranks = self._meet("save_pretrained")
+            ranks.follow("save_pretrained", Fit.SAVE)
+            tensors = tensors_of(self._recipe.model)
+            keys = {
+                id(tensors[x]): name for name, held in ranks.step.held.items() for x in held.names
+            }
+
+            def read(x: Tensor) -> Tensor:
+                return ranks.mirror.read(keys[id(x)]) if id(x) in keys else x.detach()
+
+            save_pretrained(self._recipe.model, ranks.session, folder, read)
+            self._saved_steps = self.steps
 
     def load(self, path: str | os.PathLike[str], *, scheduler: Scheduler | None = None) -> None:
         """Goes on from a checkpoint, with its optimizer's settings. A refusal changes nothing."""
         with self._turns:
             self._checkpoints.load(self._ranks, path, scheduler)
+            self._saved_steps = self.steps
 
     def close(self) -> None:
-        """Brings the trained values into the model and the optimizer, and frees the ranks."""
+        """Brings the trained values into the model and the optimizer, and frees the ranks.
+
+        Under a launcher, a model from the meta device stays empty if its last step has been saved.
+        """
         self._close(gathers=True)
 
     def _close(self, gathers: bool) -> None:
         if self._turns.is_forked:
             return
         with self._turns:
+            self._is_closed = True
             if (ranks := self._open_ranks) is None:
                 return
+            session = ranks.session
+            is_saved = self._saved_steps == session.steps_done
+            stays_empty = self._recipe.is_lazy and session.processes > 1 and is_saved
             try:
-                if gathers:
-                    self._gather("close")
-            except Error:
-                pass  # reading a tensor that could not be fetched raises instead
-            ranks.mirror.release()
-            ranks.session.close()
-            self._last_step = ranks.step
-            self._open_ranks, self._why_closed = None, CLOSED
+                if gathers and say_farewell(session, "close") and not stays_empty:
+                    with suppress(Error):  # reading a tensor that could not be fetched raises
+                        ranks.mirror.gather()
+            finally:
+                ranks.mirror.release(fetches=not stays_empty)
+                session.close()
+                self._last_step, self._open_ranks = ranks.step, None
 
     def __enter__(self) -> Self:
         return self
@@ -279,10 +474,14 @@ def parallelize(
     model: nn.Module,
     example: Mapping[str, Any],
     *,
-    optimizer: torch.optim.Optimizer | str | None = None,
+    optimizer: AnyOptimizer = None,
     mesh: Mapping[str, int] | None = None,
     shard: Mapping[str, Layout] | None = None,
     tp_axis: str = TENSOR_AXIS,
+    weights: str | os.PathLike[str] | None = None,
+    outputs: Sequence[str] = (),
+    local_batches: bool = False,
+    pad: Mapping[str, float] | None = None,
     seed: int = 0,
     timeout: float | None = None,
     **strategy: Any,
@@ -293,15 +492,19 @@ def parallelize(
     changes to them reach the next step, and reading them gives the trained values.
 
     Args:
-        example: keyword arguments of the model, which fix the shapes.
-        optimizer: torch's AdamW, Adam or SGD; or a value of `--optimizer`, with `lr` and the like
-            as keywords; or None to only compute the loss.
+        example: keyword arguments of the model, like those of a step.
+        optimizer: any of PyTorch's or your own, or a list of them; or a value of `--optimizer`,
+            with `lr` and the like as keywords; or None to only compute the loss.
         mesh: the size of each axis, such as `{"dp": 2, "tp": 2}`.
         shard: layouts by glob, such as `{"*q_proj.weight": ("tp", None)}`, or a `tp_plan`.
         tp_axis: the axis that a `tp_plan` splits over.
+        weights: a folder or a name on the Hugging Face hub, which fills a model on the meta device.
+        outputs: the fields of the model's output that each step keeps in `Trainer.outputs`.
+        local_batches: under a launcher, each process gives only its own rows.
+        pad: for each input, a value with which it may be lengthened without changing the loss.
         seed: of dropout.
         timeout: the most seconds that a rank waits for another.
         strategy: any strategy flag of the `autopar` command, such as `zero=3` or `amp="bf16"`.
     """
-    recipe = Recipe(model, example, optimizer, mesh, shard, tp_axis, strategy)
-    return Trainer(recipe, seed, timeout or 0)
+    recipe = Recipe(model, example, optimizer, mesh, shard, tp_axis, outputs, pad, strategy)
+    return Trainer(recipe, weights, local_batches, seed, timeout or 0)

@@ -8,7 +8,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -60,8 +60,39 @@ def release(tensor: Tensor, new_values: Callable[[], object] | None = None) -> N
     with watcher.turn():
         if WATCHER in vars(tensor):
             vars(tensor)[WATCHER].on_use(tensor, new_values)
-            tensor.__class__ = type(tensor).__base__
-            del vars(tensor)[WATCHER]
+            forget(tensor)
+
+
+def forget(tensor: Tensor) -> None:
+    """Gives it its class back, whatever values it has."""
+    if vars(tensor).pop(WATCHER, None) is not None:
+        tensor.__class__ = type(tensor).__base__
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """It takes no memory, and stands for values that the ranks have."""
+    return tensor.numel() > 1 and not any(tensor.stride())
+
+
+@contextmanager
+def paused(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """For work that needs no values. Inside they are plain, dense, and may be out of date."""
+
+    def resume(tensor: Tensor, watcher: Watcher, kind: type, data: Tensor | None) -> None:
+        if data is not None:
+            tensor.data = data
+        vars(tensor)[WATCHER], tensor.__class__ = watcher, kind
+
+    with ExitStack() as stack:
+        for tensor in tensors:
+            if (watcher := vars(tensor).get(WATCHER)) is not None:
+                kind = type(tensor)
+                forget(tensor)
+                data = tensor.data if is_placeholder(tensor) else None
+                stack.callback(resume, tensor, watcher, kind, data)
+                if data is not None:  # pages that are never touched take no memory
+                    tensor.data = torch.empty(data.shape, dtype=data.dtype, device=data.device)
+        yield
 
 
 def release_all(arguments: Iterable[Any]) -> None:

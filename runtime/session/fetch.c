@@ -82,6 +82,16 @@ static ap_status read_blocks(ap_session *session, ap_executor *executor, void *c
       return ap_out_of_memory(err);
     AP_TRY(holder == own ? executor->device->table->read(executor->device, host, block, bytes, err)
                          : ap_processes_receive_block(session, executor, holder, host, bytes, err));
+    if (place || type->layout.pending)
+      continue;
+    /* At once, so that the tensor is never in memory twice. */
+    ap_region piece = {.data = host};
+    ap_type_block(type, holder, &piece.box);
+    ap_copy copy = ap_copy_between(type->dtype, &piece.box, &piece,
+                                   &(ap_region){o->whole, ap_whole_box(type)});
+    ap_host_copy(&copy);
+    free(host);
+    session->blocks[holder] = NULL;
   }
   return AP_OK;
 }
@@ -110,7 +120,7 @@ ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int6
   const ap_type *type = ap_tensor_type(plan, tensor);
   memset(session->blocks, 0, (size_t)plan->world_size * sizeof *session->blocks);
   ap_status status = ap_session_each_rank(session, read_blocks, &(order){tensor, data}, err);
-  if (status == AP_OK && session->first_rank == 0)
+  if (status == AP_OK && session->first_rank == 0 && type->layout.pending)
     ap_session_assemble(session, type, data);
   for (int64_t rank = 0; rank < plan->world_size; rank++)
     if (session->blocks[rank] && !final_place(type, rank, data))

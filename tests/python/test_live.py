@@ -26,8 +26,8 @@ SCALE = 1.0
 
 @pytest.fixture
 def traces(monkeypatch):
-    counted = mock.Mock(wraps=autopar.compiling.import_model)
-    monkeypatch.setattr(autopar.compiling, "import_model", counted)
+    counted = mock.Mock(wraps=autopar.compiling.trace_model)
+    monkeypatch.setattr(autopar.compiling, "trace_model", counted)
     return counted
 
 
@@ -191,7 +191,7 @@ def test_python_values_and_constants_may_be_annealed(monkeypatch):
         twins.change(edit).step()
     with pytest.warns(RuntimeWarning, match="8 times, lately because tau changed"):
         twins.change(lambda m, o: m.tau.mul_(0.5)).step()
-    with mock.patch.object(autopar.compiling, "import_model", None):
+    with mock.patch.object(autopar.compiling, "trace_model", None):
         twins.change(lambda m, o: m.tau.mul_(0.5)).step()
         twins.change(lambda m, o: setattr(m, "tau", torch.tensor(2.0))).step().assert_alike()
 

@@ -1,6 +1,6 @@
 """From a PyTorch model to an autopar program."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ..errors import Error, UnsupportedOpsError
 from . import carried_state, views
-from .capture import PREFIX, Capture, capture
+from .capture import PREFIX, Capture, capture, tensors_of
 from .eager_check import hold_to_eager
 from .formulas import Formula, Formulas
 from .gradients import check_outside_tensors, is_hooked, with_zero_gradients
@@ -21,8 +21,9 @@ from .outputs import LOSS, Output, Wanted
 from .patterns import recognise_patterns
 from .program import Kind, Program, Source
 from .side_effects import SideEffects, find_side_effects
+from .sizes import Conditions, Sizes
 
-__all__ = ["Wanted", "identity_of", "import_model"]
+__all__ = ["Inputs", "Wanted", "identity_of", "tensors_of", "trace_model"]
 
 
 def identity_of(tensor: Tensor) -> Hashable:
@@ -41,13 +42,9 @@ def _source(name: str, kind: Kind, tensor: Tensor) -> Source:
 
 
 def _input_sources(inputs: Inputs) -> list[Source]:
-    lengths = [x.shape[:1] for x in inputs.tensors.values() if x.dim()]
-    batch = lengths[0] if lengths else None
-    if batch == (1,):  # as in position ids, which all rows share
-        batch = max(lengths, key=lengths.count)
+    batched = inputs.batched
     return [
-        _source(name, Kind.BATCH if x.shape[:1] == batch else Kind.INPUT, x)
-        for name, x in inputs.tensors.items()
+        _source(k, Kind.BATCH if k in batched else Kind.INPUT, x) for k, x in inputs.tensors.items()
     ]
 
 
@@ -91,16 +88,16 @@ def _outputs(captured: Capture, model: nn.Module) -> tuple[dict[str, fx.Node], d
 
 
 def _placeholders(
-    exported: ExportedProgram, given: list[Source], held: dict[str, Source]
+    model: nn.Module, exported: ExportedProgram, given: list[Source], held: dict[str, Source]
 ) -> dict[fx.Node, Any]:
-    values, inputs = {}, iter(given)
+    values, inputs, own = {}, iter(given), tensors_of(model)
     nodes = exported.graph.find_nodes(op="placeholder")
     for spec, node in zip(exported.graph_signature.input_specs, nodes, strict=True):
         name = str(spec.target).removeprefix(PREFIX)
         if source := next(inputs) if spec.kind is InputKind.USER_INPUT else held.get(name):
             values[node] = source.parts[source.name]
             continue
-        data = exported.state_dict.get(spec.target, exported.constants.get(spec.target))
+        data = own.get(name, exported.constants.get(spec.target))
         if not isinstance(data, Tensor) or (data.is_meta and data.numel()):
             raise Error(f"the value of '{name}' is unknown; make it a buffer")
         values[node] = constant(
@@ -117,13 +114,13 @@ def _stored_in(buffer: Source, value: Value) -> Value:
 
 
 def _side_effects(
-    captured: Capture, given: list[Source], values: dict[fx.Node, Any]
+    captured: Capture, given: list[Source], values: dict[fx.Node, Any], sizes: Sizes
 ) -> SideEffects:
     formulas = Formulas({x.parts[x.name]: x.name for x in given})
 
     def formula_of(node: fx.Node) -> Formula | None:
         try:
-            (value,) = lower_graph(captured, dict(values), [node])
+            (value,) = lower_graph(captured.program.graph, dict(values), [node], sizes)
         except UnsupportedOpsError:
             return None
         return formulas.of(value)
@@ -138,14 +135,22 @@ def _output(captured: Capture, results: dict[str, Value], given: list[Source]) -
     return replace(captured.output, types=types, batched=frozenset(batched))
 
 
-def _lowered(model: nn.Module, inputs: Inputs, captured: Capture, kept: Collection[str]) -> Program:
+def _lowered(
+    model: nn.Module, inputs: Inputs, captured: Capture, kept: Collection[str], sizes: Sizes
+) -> Program:
     exported, given = captured.program, _input_sources(inputs)
     nodes, written = _outputs(captured, model)
     held = _model_sources(model, {*written, *kept})
-    values = _placeholders(exported, given, held)
+    values = _placeholders(model, exported, given, held)
     sources = [*given, *dict.fromkeys(held.values())]
     with plain_torch():
-        lowered = lower_graph(captured, values, [*nodes.values(), *written.values()])
+        lowered = lower_graph(
+            exported.graph,
+            values,
+            [*nodes.values(), *written.values()],
+            sizes,
+            captured.unsupported,
+        )
         results = dict(zip(nodes, lowered, strict=False))
         output = _output(captured, results, given)
         if loss := results.pop(LOSS, None):
@@ -156,31 +161,60 @@ def _lowered(model: nn.Module, inputs: Inputs, captured: Capture, kept: Collecti
             held[name].next = _stored_in(held[name], value)
         program = Program(inputs, sources, results, captured.checkpointed, captured.outside)
         program.output = output
-        program.side_effects = _side_effects(captured, given, values)
+        program.side_effects = _side_effects(captured, given, values, sizes)
         recognise_patterns(program.outputs)
     return program
 
 
-def import_model(
+class Traced:
+    """A graph of the model, for all the sizes at which it is the same."""
+
+    def __init__(self, captured: Capture, inputs: Inputs, kept: Collection[str]) -> None:
+        self.inputs = inputs.replaced(lambda _, x: x.to("meta"))
+        self.unrun: list[str] = []
+        self._captured, self._kept = captured, kept
+        self._conditions = Conditions(captured.program)
+
+    def serves(self, inputs: Inputs) -> bool:
+        if inputs.batched != self.inputs.batched:
+            return False
+        return self._conditions.bind(inputs.shapes) is not None
+
+    def program(self, model: nn.Module, inputs: Inputs) -> Program:
+        sizes = self._conditions.bind(inputs.shapes)
+        if sizes is None:
+            raise Error(f"the model's trace does not hold for the shapes {inputs.shapes}")
+        program = _lowered(model, inputs, self._captured, self._kept, sizes)
+        program.unrun = self.unrun
+        return program
+
+
+def trace_model(
     model: nn.Module,
-    example: Mapping[str, Any],
+    inputs: Inputs,
     kept: Collection[str] = (),
-    wanted: Wanted | None = None,
-) -> Program:
-    """`kept` names buffers that become arguments although the model does not write them."""
+    wanted: Wanted = Wanted(),  # noqa: B008
+    is_symbolic: bool = False,
+    is_checked: bool = True,
+) -> tuple[Traced, Program]:
+    """`kept` names buffers that become arguments although the model does not write them.
+    `is_checked` needs the model's present values."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    inputs, wanted = Inputs(example), wanted or Wanted()
-    captured = capture(model, inputs, wanted)
-    program = _lowered(model, inputs, captured, kept)
+    captured = capture(model, inputs, wanted, is_symbolic)
+    traced = Traced(captured, inputs, kept)
+    program = traced.program(model, inputs)
     check_outside_tensors(captured.outside, program)
-    program.unrun += captured.observers + program.side_effects.unchecked
+    traced.unrun += captured.observers + program.side_effects.unchecked
     if captured.changes:
         written = [name for x in program.sources if x.next is not None for name in x.names]
-        second = capture(model, inputs, wanted, written)
+        second = capture(model, inputs, wanted, is_symbolic, written)
         carried_state.check_second_call(captured, second, program)
-        carried_state.check_same(captured, program, _lowered(model, inputs, second, kept))
-        program.unrun += carried_state.stored_notes(model, second)
-    if wanted.has_gradients:
+        carried_state.check_same(
+            captured, program, Traced(second, inputs, kept).program(model, inputs)
+        )
+        traced.unrun += carried_state.stored_notes(model, second)
+    if wanted.has_gradients and is_checked:
         hold_to_eager(model, captured, program)
-    return program
+    captured.undecomposed, captured.changes = None, []
+    return traced, program

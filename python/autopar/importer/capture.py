@@ -32,7 +32,7 @@ PREFIX = "model."  # of the names in the exported program
 @dataclass
 class Capture:
     program: torch.export.ExportedProgram
-    undecomposed: torch.export.ExportedProgram
+    undecomposed: torch.export.ExportedProgram | None  # until it is checked
     checkpointed: list[str]  # the modules that run under torch.utils.checkpoint
     unsupported: list[UnsupportedOp]  # beside those in the graph
     outside: list[Tensor]  # that the model reads, and that are neither parameters nor buffers
@@ -110,7 +110,7 @@ class _Tracer:
         try:
             with watched_draws(), self.watcher:
                 with torch.set_grad_enabled(self.wanted.has_gradients):
-                    output = self.model(**self.inputs.keywords(list(tensors)))
+                    output = self.inputs.call(self.model, list(tensors), self.wanted.fields)
                 results, builder, read = results_of(output, self.wanted)
                 self.output = Output(builder, {name: ((), results[name].dtype) for name in read})
                 # Copies, so that each is a node of its own, even if it is a constant or an input.
@@ -209,7 +209,11 @@ def as_in_a_step() -> Iterator[None]:
 
 
 def capture(
-    model: nn.Module, inputs: Inputs, wanted: Wanted, written: Collection[str] | None = None
+    model: nn.Module,
+    inputs: Inputs,
+    wanted: Wanted,
+    is_symbolic: bool,
+    written: Collection[str] | None = None,
 ) -> Capture:
     """Leaves the model as it was. Given the buffers that it writes, traces its second call."""
     tracer = _Tracer(model, inputs, wanted, written)
@@ -225,7 +229,19 @@ def capture(
         stack.enter_context(seeing_regions())
         stack.enter_context(fx_traceback.preserve_node_meta())
         try:
-            program = torch.export.export(_Flat(tracer), example_for(model, inputs), strict=False)
+            example = example_for(model, inputs)
+            sizes = (
+                (
+                    tuple(
+                        [torch.export.Dim.AUTO if n > 1 else None for n in x.shape] for x in example
+                    ),
+                )
+                if is_symbolic
+                else None
+            )
+            program = torch.export.export(
+                _Flat(tracer), example, dynamic_shapes=sizes, strict=False
+            )
             _place_regions(program.graph_module)
             note_types(program.graph_module)
             decomposed = program.run_decompositions(decomposition_table())

@@ -71,6 +71,11 @@ class _Runner(fx.Interpreter):
         return REPLACEMENTS.get(target, target)(*args, **kwargs)
 
 
+def may_be_affordable(model: nn.Module) -> bool:
+    """As far as that is known before a trace."""
+    return 4 * sum(x.numel() * (1 + x.requires_grad) for x in model.parameters()) <= MAX_BYTES
+
+
 def _is_affordable(program: Program) -> bool:
     values = in_order(program.outputs)
     elements = sum(math.prod(x.shape) for x in values if x.op not in ("view", "slice", "broadcast"))
@@ -116,7 +121,7 @@ def _gradient_name(name: str) -> str:
 
 def _eager_step(model: nn.Module, program: Program) -> Outcome:
     with _undone(model, program):
-        loss = loss_of(model(**program.inputs.keywords(example_for(model, program.inputs))))
+        loss = loss_of(program.inputs.call(model, example_for(model, program.inputs)))
         trained = [x for x in model.parameters() if x.requires_grad]
         if loss.requires_grad and trained:
             loss.backward(inputs=trained)
@@ -209,7 +214,8 @@ def hold_to_eager(model: nn.Module, captured: Capture, program: Program) -> None
         with suppress(RuntimeError):  # some have ops with no derivative
             if not eager[LOSS].isfinite() or not difference(captured.program):
                 return
-        if cause := difference(captured.undecomposed.run_decompositions({})):
+        plain = captured.undecomposed
+        if plain and (cause := difference(plain.run_decompositions({}))):
             raise Error(
                 f"the traced model differs from PyTorch on the example: {cause}. Its forward does "
                 "something that torch.export cannot see, such as reading a clock, asking whether "

@@ -6,7 +6,7 @@ each part gives every rank whole heads.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -103,7 +103,7 @@ def _store_apart(
     whole.become(views.concat(list(by_span.values()), dim))
 
 
-def part_fused_weights(program: Program, parts: Parts | None = None) -> Parts:
+def part_fused_weights(program: Program, parts: Parts | None, whole: Collection[str]) -> Parts:
     """Programs over one state must agree, so give later ones the `parts` that the first gave."""
     parameters = program.of_kind(Kind.PARAMETER)
     weights = {source.parts[source.name] for source in parameters}
@@ -114,6 +114,10 @@ def part_fused_weights(program: Program, parts: Parts | None = None) -> Parts:
     reached = differentiated(loss) if loss else set()
     if parts is None:
         parts = {x.name: cut for x in parameters if (cut := _cut_of(x, users, reached))}
+    sizes = {x.name: x.tensor.shape for x in parameters if x.name not in whole}
+    parts = {
+        k: (dim, x) for k, (dim, x) in parts.items() if sizes.get(k, ())[dim : dim + 1] == (sum(x),)
+    }
     parted = [x for x in parameters if x.name in parts and x.next is None]
     for source in parted:
         _store_apart(source, *parts[source.name], users)

@@ -1,6 +1,6 @@
 """A model's keyword arguments, as named tensors and the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..errors import Error
+from .outputs import LOSS, loss_of
 
 
 def _leaves(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,47 +19,76 @@ def _leaves(keywords: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _kind(dtype: torch.dtype) -> str:
-    return "floats" if dtype.is_floating_point else "bools" if dtype == torch.bool else "integers"
+def _named(x: Any) -> Hashable:
+    """Any other object is itself in this process, and only of its type beside another's."""
+    if isinstance(x, Tensor):
+        return f"{x.dtype} with {x.dim()} dims"
+    return repr(x) if isinstance(x, bool | int | float | str | None) else type(x).__name__
 
 
 class Inputs:
-    """The example fixes the tensors' shapes, and the values of all else."""
-
-    def __init__(self, example: Mapping[str, Any]) -> None:
-        if not isinstance(example, Mapping):
+    def __init__(self, keywords: Mapping[str, Any]) -> None:
+        if not isinstance(keywords, Mapping):
             raise TypeError("the example must be the model's keyword arguments, as in {'x': x}")
-        self._structure = pytree.tree_structure(dict(example))
-        self._leaves = _leaves(example)
+        self._structure = pytree.tree_structure(dict(keywords))
+        self._leaves = _leaves(keywords)
         for name, x in self._leaves.items():
             if not isinstance(x, Tensor) and hasattr(x, "ndim") and x.ndim:
                 raise Error(f"'{name}' is a {type(x).__name__}; give it as a tensor")
         self.tensors = {name: x for name, x in self._leaves.items() if isinstance(x, Tensor)}
         self.others = {name: x for name, x in self._leaves.items() if name not in self.tensors}
+        self.chunks: tuple[int, ...] = ()  # if the model is called for each of these runs of rows
+
+    @property
+    def form(self) -> str:
+        """All that a trace depends on, but for sizes and for objects."""
+        return str([(name, _named(x)) for name, x in self._leaves.items()])
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(x.shape) for x in self.tensors.values())
+
+    @property
+    def batched(self) -> list[str]:
+        """The tensors whose dim 0 is the batch."""
+        lengths = [x.shape[:1] for x in self.tensors.values() if x.dim()]
+        rows = lengths[0] if lengths else None
+        if rows == (1,):  # as in position ids, which all rows share
+            rows = max(lengths, key=lengths.count)
+        return [name for name, x in self.tensors.items() if x.shape[:1] == rows]
+
+    def is_like(self, other: "Inputs") -> bool:
+        """Apart from its tensors' sizes and values."""
+        pairs = zip(self.others.values(), other.others.values(), strict=True)
+        is_alike = self.form == other.form and self.chunks == other.chunks
+        return is_alike and all(x is y or bool(x == y) for x, y in pairs)
 
     def keywords(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
-        """The example, with other tensors."""
+        """The same, with other tensors."""
         leaves = self._leaves | dict(zip(self.tensors, tensors, strict=True))
         return dict(pytree.tree_unflatten(leaves.values(), self._structure))
 
-    def match(self, keywords: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The tensors of a batch, which must be like the example."""
-        leaves = _leaves(keywords)
-        for name, given in leaves.items():
-            if name not in self._leaves:
-                raise Error(f"'{name}' was not in the example, which has {list(self._leaves)}")
-            wanted = self._leaves[name]
-            if name not in self.tensors and (isinstance(given, Tensor) or given != wanted):
-                raise Error(f"'{name}' is no tensor in the example, so it stays {wanted!r}")
-        for name, wanted in self.tensors.items():
-            given = leaves.get(name)
-            if not isinstance(given, Tensor):
-                raise Error(f"the batch lacks the tensor '{name}'")
-            if given.shape != wanted.shape:
-                raise Error(
-                    f"'{name}' has the shape {list(given.shape)}, but the step was compiled for "
-                    f"{list(wanted.shape)}. Pad the batch, or drop it if it is a short last one"
-                )
-            if _kind(given.dtype) != _kind(wanted.dtype):
-                raise Error(f"'{name}' is {given.dtype}, but the example's is {wanted.dtype}")
-        return {name: leaves[name] for name in self.tensors}
+    def replaced(self, change: Callable[[str, Tensor], Tensor]) -> "Inputs":
+        new = Inputs(self.keywords([change(name, x) for name, x in self.tensors.items()]))
+        new.chunks = self.chunks
+        return new
+
+    def call(
+        self, model: Callable[..., Any], tensors: Sequence[Tensor], fields: Sequence[str] = ()
+    ) -> Any:
+        """The model's output. Over chunks, the mean of its losses and these fields joined."""
+        if not self.chunks:
+            return model(**self.keywords(tensors))
+        batched, count = self.batched, len(self.chunks)
+        pairs = zip(self.tensors, tensors, strict=True)
+        parts = [x.split(self.chunks) if name in batched else [x] * count for name, x in pairs]
+        outputs = [model(**self.keywords(each)) for each in zip(*parts, strict=True)]
+        joined = {LOSS: torch.stack([loss_of(x).reshape(()) for x in outputs]).mean()}
+        for name in fields:
+            each = [x[name] if isinstance(x, Mapping) else getattr(x, name) for x in outputs]
+            joined[name] = pytree.tree_map(_joined, *each)
+        return joined
+
+
+def _joined(*parts: Tensor) -> Tensor:
+    return torch.cat(parts) if parts[0].dim() else torch.stack(parts).mean()

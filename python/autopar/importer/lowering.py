@@ -1,14 +1,16 @@
 """Walks an exported graph, and gives each node its value."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from ..errors import Error, UnsupportedOp, UnsupportedOpsError
-from .capture import PREFIX, Capture
+from .capture import PREFIX
 from .graph import (
     Origin,
     Unsupported,
@@ -23,6 +25,7 @@ from .graph import (
 from .ops import LOWERINGS
 from .ops.table import aten
 from .precision import keeps_f32
+from .sizes import FIXED, SYMBOLS, Sizes
 from .watcher import PLACE
 
 # What they give is not defined, so zeros will do.
@@ -55,9 +58,8 @@ def _placeholder(fake: Any) -> Any:
     return Value("unsupported", tuple(fake.shape), fake.dtype) if _is_fixed(fake) else _Unknown()
 
 
-def _fold(node: fx.Node, args: Any, kwargs: Any) -> Any:
+def _fold(op: Any, fake: Any, args: Any, kwargs: Any) -> Any:
     """Runs the op now. An elementwise one skips the dims along which its operands repeat."""
-    op, fake = node.target, node.meta["val"]
     if op in UNINITIALIZED:
         return filled(fake.shape, 0, fake.dtype)
     is_elementwise = op is aten._to_copy.default or torch.Tag.pointwise in op.tags
@@ -100,8 +102,8 @@ def _placement(fake: Tensor) -> Any:
     return fake.shape, strides, fake.storage_offset()
 
 
-def _lower(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    op, fake = node.target, node.meta.get("val")
+def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
+    op, fake = node.target, sizes.result_of(node)
     if op is operator.getitem:
         if not isinstance(args[0], _Unknown) and args[0][args[1]] is None:
             raise Unsupported(f"for its result {args[1]}")
@@ -116,10 +118,10 @@ def _lower(node: fx.Node, args: Any, kwargs: Any) -> Any:
     if not all(map(_is_fixed, pytree.tree_leaves(fake))) and not (has_unknowns and op in LOWERINGS):
         raise Unsupported("whose result is no tensor of a fixed shape")
     if op is aten.as_strided.default:  # as pooling to one element does, to keep channels last
-        if _placement(fake) == _placement(node.all_input_nodes[0].meta["val"]):
+        if _placement(fake) == _placement(sizes.result_of(node.all_input_nodes[0])):
             return args[0]
     if not has_unknowns and _is_foldable(op, operands):
-        return _fold(node, args, kwargs)
+        return _fold(op, fake, args, kwargs)
     if op not in LOWERINGS:
         raise Unsupported
     if has_unknowns:
@@ -140,23 +142,36 @@ def _name_of(node: fx.Node) -> str:
     return name if called in name else f"{name} (from {called})"
 
 
+def _is_size(node: fx.Node) -> bool:
+    """It follows from the batch's shape alone."""
+    fake = node.meta.get("val")
+    return isinstance(fake, SYMBOLS) and not free_unbacked_symbols(fake)
+
+
 def needed_nodes(outputs: list[fx.Node]) -> set[fx.Node]:
     needed, pending = set(), list(outputs)
     while pending:
         if (node := pending.pop()) not in needed:
             needed.add(node)
-            pending += node.all_input_nodes
+            pending += () if _is_size(node) else node.all_input_nodes
     return needed
 
 
 def lower_graph(
-    captured: Capture, values: dict[fx.Node, Any], outputs: list[fx.Node]
+    graph: fx.Graph,
+    values: dict[fx.Node, Any],
+    outputs: list[fx.Node],
+    sizes: Sizes = FIXED,
+    refused: Sequence[UnsupportedOp] = (),
 ) -> list[Value]:
-    """`values` starts with the placeholders."""
+    """`values` starts with the placeholders. `refused` are reported with the graph's own."""
     needed = needed_nodes(outputs)
-    unsupported = dict.fromkeys(captured.unsupported)
-    for order, node in enumerate(captured.program.graph.nodes):
+    unsupported = dict.fromkeys(refused)
+    for order, node in enumerate(graph.nodes):
         if node not in needed or node in values:
+            continue
+        if _is_size(node):
+            values[node] = sizes.result_of(node)
             continue
         origin = _origin_of(node, order)
         if node.op == "get_attr":
@@ -164,11 +179,11 @@ def lower_graph(
             continue
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         try:
-            values[node] = _lower(node, list(args), dict(kwargs))
+            values[node] = _lower(node, list(args), dict(kwargs), sizes)
         except Unsupported as refusal:
             place = origin.scope, origin.file, origin.line
             unsupported[UnsupportedOp(_name_of(node), str(refusal), *place)] = None
-            values[node] = _placeholder(node.meta.get("val"))
+            values[node] = _placeholder(sizes.result_of(node))
         except _Rejected as error:
             raise Error(f"{origin.file}:{origin.line}: {_name_of(node)}: {error}") from error
         for value in pytree.tree_leaves(values[node]):

@@ -27,7 +27,8 @@ class Source:
     tensor: Tensor
     is_trained: bool = False
     next: Value | None = None  # of a buffer that the model writes
-    group: int | None = None  # its row of the optimizer's hyperparameters
+    update: str | None = None  # the name of its optimizer's function
+    group: int | None = None  # the row that has that function's numbers
     # The arguments that hold it, side by side along `dim`. Only a fused weight has several.
     parts: dict[str, Value] = field(default_factory=dict)
     dim: int = 0

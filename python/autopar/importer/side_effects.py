@@ -25,18 +25,24 @@ class SideEffects:
     # The last tensor of each input that had to stay unwritten, and its version.
     _unwritten: dict[str, tuple[weakref.ref[Tensor], int]] = field(default_factory=dict)
 
-    def check(self, batch: Mapping[str, Tensor]) -> None:
+    def check(self, batch: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> None:
+        """`given` are the caller's own tensors, which may be parts of the batch's."""
         for condition, message in self.assertions:
             if not condition(lambda name: batch[name].detach()):
                 raise Error(message)
         for name, (last, version) in self._unwritten.items():
-            if batch[name] is last() and batch[name]._version == version:
+            if given[name] is last() and given[name]._version == version:
                 raise Error(
                     f"the model's forward writes to '{name}', which a step cannot do, and this is "
                     "the last step's tensor again. Give a copy, or do not write in place"
                 )
 
-    def write(self, batch: Mapping[str, Tensor]) -> None:
+    def write(
+        self,
+        batch: Mapping[str, Tensor],
+        given: Mapping[str, Tensor],
+        part_of: Callable[[str, Tensor], Tensor],
+    ) -> None:
         """After a step. All are computed from the old values."""
         new = {
             name: formula(lambda each: batch[each].detach()).clone()
@@ -45,9 +51,9 @@ class SideEffects:
         }
         for name in self.writes:
             if name in new:
-                batch[name].detach().copy_(new[name])
+                given[name].detach().copy_(part_of(name, new[name]))
             else:
-                self._unwritten[name] = weakref.ref(batch[name]), batch[name]._version
+                self._unwritten[name] = weakref.ref(given[name]), given[name]._version
 
 
 def _assertions(exported: ExportedProgram) -> Iterator[fx.Node]:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -163,17 +163,44 @@ def _marks(source: Source) -> list[str]:
     if source.next is not None:
         return ["ap.buffer"]
     if not source.is_trained:
-        return ["ap.batch"] if source.kind is Kind.BATCH else []
-    return ["ap.param"] + ([] if source.group is None else [_attribute("ap.group", source.group)])
+        return {Kind.BATCH: ["ap.batch"], Kind.PARAMETER: ["ap.frozen"]}.get(source.kind, [])
+    if source.update is None:
+        return ["ap.param"]
+    return ["ap.param", f"ap.optimizer = @{source.update}", _attribute("ap.group", source.group)]
 
 
-@plain_torch()
 def _ties(source: Source) -> list[str]:
     others = source.names[1:] if len(source.parts) == 1 else []
     return [f"ap.tied = [{', '.join(map(_quoted, others))}]"] if others else []
 
 
-def write_program(program: Program, inline_limit: int) -> Text:
+def _return(results: Collection[_Written]) -> str:
+    return f"  return {', '.join(x.name for x in results)} : {', '.join(x.type for x in results)}"
+
+
+@plain_torch()
+def write_update_function(
+    arguments: Sequence[Value], states: Sequence[str], results: Sequence[Value]
+) -> str:
+    """From the parenthesis on. `states` name the arguments after the weight and its gradient."""
+    writer = _Writer(inline_limit=1 << 62)
+    names = ["weight", "gradient", *states]
+    for i, x in enumerate(arguments):
+        marks = ["ap.state"] if 2 <= i < len(names) else []
+        name = names[i] if i < len(names) else f"number {i - len(names)}"
+        writer.written[x] = writer.argument(name, _type(x.shape, x.dtype), marks)
+    for value in in_order(results):
+        if value.operands:
+            writer.written[value] = writer.compute(value)
+    written = [writer.read(x) for x in results]
+    head = f"({', '.join(writer.arguments)}) -> ({', '.join(x.type for x in written)})"
+    return "\n".join(
+        [f"{head} attributes {{ap.optimizer}} {{", *writer.lines, _return(written), "}"]
+    )
+
+
+@plain_torch()
+def write_program(program: Program, inline_limit: int, functions: Sequence[str] = ()) -> Text:
     """A table of constants with more elements than the limit becomes an argument."""
     values = in_order(program.outputs)
     writer = _Writer(inline_limit, keep_f32=marked_values(values))
@@ -190,14 +217,13 @@ def write_program(program: Program, inline_limit: int) -> Text:
             writer.update(source.parts[source.name], source.next)
     results = {name: writer.read(value) for name, value in program.results.items()}
     declared = (f"{x.type} {{{_attribute('ap.name', name)}}}" for name, x in results.items())
-    names, types = (
-        ", ".join(getattr(x, part) for x in results.values()) for part in ("name", "type")
-    )
     lines = [
         "func.func @main(" + ",".join(f"\n    {argument}" for argument in writer.arguments) + ")",
         f"    -> ({', '.join(declared)}) {{",
         *writer.lines,
-        f"  return {names} : {types}",
-        "}\n",
+        _return(results.values()),
+        "}",
+        *functions,
+        "",
     ]
     return Text("\n".join(lines), writer.constants)
