@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from . import native
 from .errors import Error
-from .importer.inputs import Inputs
+from .importer.inputs import Call, Inputs
 
 Shape = tuple[int, ...]
 # A length is rounded up to a multiple of this, or of about a sixteenth of itself.
@@ -24,7 +24,8 @@ def _kind(dtype: torch.dtype) -> str:
 def like_example(keywords: Mapping[str, Any], example: Mapping[str, Any]) -> Inputs:
     """In the example's order, and with those of its plain keywords that are not given."""
     given = {k: x for k, x in example.items() if k in keywords or not _has_tensors(x)}
-    return Inputs(given | dict(keywords))
+    how = (keywords.loss, keywords.chunks) if isinstance(keywords, Call) else ()
+    return Inputs(Call(given | dict(keywords), *how))
 
 
 def _has_tensors(x: Any) -> bool:
@@ -53,9 +54,6 @@ class Batch(Mapping[str, Tensor]):
         self.shapes: dict[str, Shape] = dict(zip(given.tensors, given.shapes, strict=True))
         self.local: list[str] = []  # the tensors of which this process has only some rows
         self.rows = range(0)  # and which
-        self.chunks: tuple[int, ...] | None = (
-            None  # the rows of each micro-batch, if they are given
-        )
         self.is_rounded = False
 
     def join(self, session: native.Session) -> None:
@@ -98,7 +96,7 @@ class Batch(Mapping[str, Tensor]):
         }
         new = {n: _rounded(n, known) for n, known in changed.items() if n not in fixed}
         batch = Batch(self.given, self._example, self._pad)
-        batch.local, batch.rows, batch.chunks = self.local, self.rows, self.chunks
+        batch.local, batch.rows = self.local, self.rows
         for name, shape in self.shapes.items():
             x = self._example.tensors.get(name)
             known = x.shape if x is not None and x.dim() == len(shape) else [-1] * len(shape)

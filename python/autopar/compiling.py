@@ -88,7 +88,7 @@ class Trace:
         self._arguments = {name for x in program.of_kind(Kind.BUFFER) for name in x.names}
         written = {name for x in program.sources if x.next is not None for name in x.names}
         self.holds = self.kept | self.trained | written  # as state, or else as constants for good
-        self.snapshot = Snapshot(model, inputs.others, reads)
+        self.snapshot = Snapshot(model, inputs.others | {"the loss": inputs.loss}, reads)
         own = set(map(id, tensors_of(model).values()))
         self._outside = {
             f"the tensor {self.snapshot.path_of(x) or index}": x

@@ -43,6 +43,11 @@ class _Transport(ctypes.Structure):
     ]
 
 
+def is_launched() -> bool:
+    sizes = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+    return any(os.environ.get(name, "") not in ("", "1") for name in sizes)
+
+
 def is_under_torchrun() -> bool:
     """Or under another launcher that sets torch.distributed's variables, and no others."""
     size = os.environ.get("WORLD_SIZE", "")

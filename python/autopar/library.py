@@ -19,14 +19,15 @@ MAX_UNUSED = 3
 
 def request_for(recipe: Recipe, batch: Batch, wanted: Wanted) -> Request:
     outline = batch.outline
-    if wanted.whole or not (recipe.is_independent or batch.chunks) or not outline.batched:
+    if wanted.whole or not (recipe.is_independent or outline.chunks) or not outline.batched:
         return Request(outline, wanted)
     rows = len(outline.tensors[outline.batched[0]])
     size = max(-(-rows // recipe.micro_batches), 1)  # as torch.chunk() cuts
-    chunks = batch.chunks or tuple(min(size, rows - start) for start in range(0, rows, size))
+    chunks = outline.chunks or tuple(min(size, rows - start) for start in range(0, rows, size))
     batched = outline.batched
     if len(set(chunks)) == 1:
         first = outline.replaced(lambda name, x: x[: chunks[0]] if name in batched else x)
+        first.chunks = ()
         if first.batched == batched:
             return Request(first, wanted, len(chunks))
     outline = outline.replaced(lambda _, x: x)

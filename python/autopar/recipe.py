@@ -138,13 +138,14 @@ class Recipe:
         layouts = shard_rules(
             self.model, program, self._shard, list(self._mesh), self._tp_axis, self.example
         )
-        if calls is None and (batched := program.inputs.batched):
-            parts = math.prod(self._mesh[axis] for axis in row_axes(layouts, batched))
-            calls = min(self.micro_batches, -(-len(program.inputs.tensors[batched[0]]) // parts))
-        if self.setting("micro-batches"):
-            settings.append(
-                ("micro-batches", str(self.micro_batches if calls is None else max(calls, 1)))
-            )
+        if calls is not None:
+            settings += [("independent-micro-batches", "true"), ("micro-batches", str(calls))]
+        elif self.micro_batches > 1:
+            count, batched = self.micro_batches, program.inputs.batched
+            for rows in (len(program.inputs.tensors[name]) for name in batched[:1]):
+                parts = math.prod(self._mesh[axis] for axis in row_axes(layouts, batched))
+                count = min(count, -(-rows // parts))
+            settings.append(("micro-batches", str(max(count, 1))))
         return settings + [
             ("shard", f"{glob.escape(name)}={text}") for name, text in layouts.items()
         ]

@@ -185,12 +185,10 @@ class Trainer:
         """Trains on a batch of any size and length, and gives its loss before the update."""
         return self._train(batch)
 
-    def _train(self, keywords: Mapping[str, Any], chunks: tuple[int, ...] | None = None) -> float:
-        """`chunks` has the rows of each independent micro-batch."""
+    def _train(self, keywords: Mapping[str, Any]) -> float:
         with self._turns:
             ranks, optimizer = self._ranks, self._optimizer
             exact = self._batch_of("step", keywords)
-            exact.chunks = chunks
             # An output would have to be cut back, and its dims do not say which is the length.
             batch = exact.rounded() if self._recipe.pad and not self._wanted.fields else exact
             try:

@@ -10,7 +10,7 @@ import autopar
 import numpy as np
 import pytest
 import torch
-from autopar.importer import eager_check, import_model
+from autopar.importer import Inputs, eager_check, trace_model
 from eager import Loss, assert_same_state, assert_trains_alike, eager_step
 from torch import nn
 from torch.nn import functional as F
@@ -268,7 +268,7 @@ def test_a_refusal_leaves_everything_as_it_was(function, message):
     model.register_buffer("empty", None)
     batch, attributes, drawn = batches(1)[0], dict(vars(model)), generators()
     with pytest.raises(autopar.Error, match=message):
-        import_model(model, batch)
+        trace_model(model, Inputs(batch))
     assert list(vars(model)) == list(attributes)
     assert all(vars(model)[name] is x for name, x in attributes.items())
     assert (model.history, model.empty, model.plain, CALLS, Helper.calls) == ([], None, 0, 0, 0)
@@ -282,7 +282,7 @@ def test_a_hook_on_a_parameters_accumulator():
     model.node = torch.autograd.graph.get_gradient_edge(model.a.bias).node
     model.node.register_prehook(lambda gradients: (gradients[0] * 0,))
     with pytest.raises(autopar.Error, match="'a.bias' has a hook"):
-        import_model(model, batches(1)[0])
+        trace_model(model, Inputs(batches(1)[0]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -304,7 +304,7 @@ def test_the_eager_step_agrees_under_dropout_and_leaves_no_mark(dtype, monkeypat
     monkeypatch.setattr(
         eager_check, "_difference", lambda *x: verdicts.append(compare(*x)) or verdicts[-1]
     )
-    import_model(model, batch)
+    trace_model(model, Inputs(batch))
     assert verdicts[-1] is None
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert [x._version for x in model.state_dict().values()] == versions
@@ -318,7 +318,7 @@ def test_a_model_too_large_for_one_device_is_not_run():
             pytest.fail("the model was run")
         return model.a(x).expand(1 << 28, 4).sin().sum()
 
-    import_model(Loss(loss, a=nn.Linear(4, 4)), {"x": torch.ones(1, 4)})
+    trace_model(Loss(loss, a=nn.Linear(4, 4)), Inputs({"x": torch.ones(1, 4)}))
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
@@ -419,4 +419,4 @@ def test_a_computed_probability_above_1_fails_its_step():
 def test_a_constant_index_out_of_range():
     model = net(lambda m, h: h * torch.ones(3)[torch.arange(4)])
     with pytest.raises(autopar.Error, match=r"test_tracing.py:\d+: aten.index.*out of bounds"):
-        import_model(model, batches(1)[0])
+        trace_model(model, Inputs(batches(1)[0]))

@@ -1,7 +1,7 @@
 """A model's keyword arguments, as named tensors and the rest."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch.utils import _pytree as pytree
 
 from ..errors import Error
 from .outputs import LOSS, loss_of
+
+Loss: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor]
 
 
 def _leaves(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,6 +28,17 @@ def _named(x: Any) -> Hashable:
     return repr(x) if isinstance(x, bool | int | float | str | None) else type(x).__name__
 
 
+class Call(dict[str, Any]):
+    """Keywords for a model, with how it is called."""
+
+    def __init__(
+        self, keywords: Mapping[str, Any], loss: Loss | None = None, chunks: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__(keywords)
+        self.loss = loss  # which calls the model in its place
+        self.chunks = chunks  # the rows of each independent micro-batch
+
+
 class Inputs:
     def __init__(self, keywords: Mapping[str, Any]) -> None:
         if not isinstance(keywords, Mapping):
@@ -37,7 +50,8 @@ class Inputs:
                 raise Error(f"'{name}' is a {type(x).__name__}; give it as a tensor")
         self.tensors = {name: x for name, x in self._leaves.items() if isinstance(x, Tensor)}
         self.others = {name: x for name, x in self._leaves.items() if name not in self.tensors}
-        self.chunks: tuple[int, ...] = ()  # if the model is called for each of these runs of rows
+        self.loss: Loss | None = keywords.loss if isinstance(keywords, Call) else None
+        self.chunks = keywords.chunks if isinstance(keywords, Call) else ()
 
     @property
     def form(self) -> str:
@@ -60,7 +74,7 @@ class Inputs:
     def is_like(self, other: "Inputs") -> bool:
         """Apart from its tensors' sizes and values."""
         pairs = zip(self.others.values(), other.others.values(), strict=True)
-        is_alike = self.form == other.form and self.chunks == other.chunks
+        is_alike = (self.form, self.loss, self.chunks) == (other.form, other.loss, other.chunks)
         return is_alike and all(x is y or bool(x == y) for x, y in pairs)
 
     def keywords(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
@@ -69,20 +83,25 @@ class Inputs:
         return dict(pytree.tree_unflatten(leaves.values(), self._structure))
 
     def replaced(self, change: Callable[[str, Tensor], Tensor]) -> "Inputs":
-        new = Inputs(self.keywords([change(name, x) for name, x in self.tensors.items()]))
-        new.chunks = self.chunks
-        return new
+        keywords = self.keywords([change(name, x) for name, x in self.tensors.items()])
+        return Inputs(Call(keywords, self.loss, self.chunks))
 
     def call(
         self, model: Callable[..., Any], tensors: Sequence[Tensor], fields: Sequence[str] = ()
     ) -> Any:
         """The model's output. Over chunks, the mean of its losses and these fields joined."""
+
+        def output_for(own: Sequence[Tensor]) -> Any:
+            return (
+                self.loss(model, self.keywords(own)) if self.loss else model(**self.keywords(own))
+            )
+
         if not self.chunks:
-            return model(**self.keywords(tensors))
+            return output_for(tensors)
         batched, count = self.batched, len(self.chunks)
         pairs = zip(self.tensors, tensors, strict=True)
         parts = [x.split(self.chunks) if name in batched else [x] * count for name, x in pairs]
-        outputs = [model(**self.keywords(each)) for each in zip(*parts, strict=True)]
+        outputs = [output_for(each) for each in zip(*parts, strict=True)]
         joined = {LOSS: torch.stack([loss_of(x).reshape(()) for x in outputs]).mean()}
         for name in fields:
             each = [x[name] if isinstance(x, Mapping) else getattr(x, name) for x in outputs]
