@@ -165,6 +165,7 @@ typedef struct ap_op_def {
   unsigned mask_operands; /* bit i: operand i may hold the least f32, which must stay finite */
   bool is_random;         /* with a `p`, it gets an `id` of its own, which its gradient shares */
 
+  bool checks_index; /* a run fails if its last operand is out of range */
   bool varies_by_micro_batch;
   bool collects;       /* its operand in the running micro-batch's place, as a term of a sum */
   bool counts_updates; /* the steps, less those in its first operand */

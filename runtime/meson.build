@@ -14,6 +14,7 @@ runtime_sources = files(
   'device/cpu_kernels.c',
   'device/cpu_small_gemm.c',
   'device/kernel_cache.c',
+  'device/kernel_outline.c',
   'device/library.c',
   'device/openblas.c',
   'device/product.c',

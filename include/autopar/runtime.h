@@ -130,7 +130,8 @@ AP_NODISCARD ap_status ap_session_feed_seeded(ap_session *session, int64_t tenso
 
 /* Runs one step, once every input, parameter and buffer has been fed. `*out_loss` is the first
  * result if that is a float scalar, and NaN otherwise. After a failed step the session can only be
- * closed. */
+ * closed, unless the cause is an index out of range in a plan that does not train, or that computes
+ * indices from its weights: such a step updates nothing. */
 AP_NODISCARD ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *err,
                                        double *out_loss);
 

@@ -110,6 +110,7 @@ static int check_index_element(ap_element *e, const ap_op *op, const ap_index *a
 
 const ap_op_def ap_embedding_rows[] = {
     {.name = "ap.embedding",
+     .checks_index = true,
      AP_TAKES(2),
      .shape = embedding_shape,
      .rule = embedding_rule,
@@ -127,6 +128,7 @@ const ap_op_def ap_embedding_rows[] = {
      .kernel = embedding_grad_kernel,
      .scatters = true},
     {.name = "ap.check_index",
+     .checks_index = true,
      AP_TAKES(1),
      .attrs = {{.name = "bound", .kind = AP_ATTR_INT}},
      .shape = check_index_shape,

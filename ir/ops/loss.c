@@ -90,6 +90,7 @@ static ap_operand_hint cross_entropy_hint(const ap_op *op, int operand) {
 
 const ap_op_def ap_loss_rows[] = {
     {.name = "ap.cross_entropy",
+     .checks_index = true,
      .form = AP_FORM_COMPOSITE,
      AP_TAKES(2),
      .shape = cross_entropy_shape,

@@ -162,6 +162,12 @@ const ap_op_def ap_source_rows[] = {
      .shape = scalar_shape,
      .rule = ap_elementwise_rule,
      .formula = "(float)control->learning_rate"},
+    /* It has no rule: each rank answers for itself. */
+    {.name = "ap.faulted",
+     AP_TAKES(1),
+     .shape = ap_float_shape,
+     .stored_operands = 1,
+     .formula = "control->faulted ? 1.0f : 0.0f"},
     {.name = "ap.bias_correction",
      .max_operands = 2,
      .attrs = {{.name = "beta", .kind = AP_ATTR_REAL, .optional = true}},

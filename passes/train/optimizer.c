@@ -1,48 +1,13 @@
 /* Appends gradient clipping and the update of each parameter on the param-grad list. State becomes
  * further arguments, laid out like the gradient. A parameter with no gradient is left alone: no
- * decay, no state, no traffic. Under --amp, a step whose gradients are not finite changes nothing,
- * buffers included. */
+ * decay, no state, no traffic. */
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/checked.h"
-#include "ir/buffers.h"
-#include "passes/train/update.h"
+#include "passes/train/optimizer.h"
 
-static const char norm_reason[] = "the gradients' norm", update_reason[] = "the optimizer's update";
-
-/* The scalars that the updates on one mesh share. */
-typedef struct mesh_scalars {
-  const ap_mesh *mesh;
-  MlirValue squares[1 << AP_MAX_AXES]; /* by the axes over which they are pending */
-  MlirValue clip, is_finite, skipped;  /* the last two only under --amp */
-  MlirValue group_table;
-} mesh_scalars;
-
-typedef struct entry {
-  MlirOperation op;
-  MlirValue param, gradient;
-  mesh_scalars *scalars;
-  ap_update update;
-} entry;
-
-typedef struct optimizer {
-  ap_program *program;
-  MlirOperation function;
-  const ap_option_values *options;
-  int64_t num_groups, num_settings;
-  bool has_group_table;
-  ap_builder builder;
-  AP_VEC(entry) entries;
-  AP_VEC(mesh_scalars *) meshes;
-  ap_map by_mesh;
-  ap_map functions;                /* by symbol */
-  ap_update_function built_ins[2]; /* with the options' numbers, and with a group's */
-  ap_map shared;                   /* by function, mesh and group */
-  ap_map lone_meshes;              /* by rank */
-  ap_attributes arguments, results;
-} optimizer;
+static const char update_reason[] = "the optimizer's update";
 
 static ap_status find_own_function(optimizer *o, MlirAttribute symbol,
                                    const ap_update_function **out_function) {
@@ -115,30 +80,8 @@ static ap_status add_entry(optimizer *o, MlirOperation op) {
   return o->builder.status;
 }
 
-static void start_entry(optimizer *o, const entry *e) {
-  ap_builder_inherit(&o->builder, e->op, AP_ROLE_OPTIMIZER);
-  o->builder.mesh = e->scalars->mesh;
-}
-
-static MlirValue add_to(ap_builder *b, MlirValue total, MlirValue part) {
-  return total.ptr ? AP_ADD(b, total, part) : part;
-}
-
-/* A gradient's square is pending over exactly the axes that split it, so each element counts once
- * however many copies it has, and one all-reduce serves a whole mesh. */
-static MlirValue mesh_square(ap_builder *b, const mesh_scalars *scalars) {
-  ap_layout all = {.mesh = scalars->mesh};
-  for (int pending = 0; pending < AP_COUNT(scalars->squares); pending++)
-    if (scalars->squares[pending].ptr)
-      all.pending |= (ap_axis_set)pending;
-  MlirValue total = {0};
-  for (int pending = 0; pending < AP_COUNT(scalars->squares); pending++)
-    if (scalars->squares[pending].ptr)
-      total = add_to(b, total, ap_build_reshard(b, scalars->squares[pending], &all, norm_reason));
-  return total;
-}
-
-static MlirValue add_argument(optimizer *o, const char *name, const char *mark, MlirType type) {
+MlirValue ap_add_optimizer_argument(optimizer *o, const char *name, const char *mark,
+                                    MlirType type) {
   ap_program *program = o->program;
   if (!name ||
       !AP_PUSH(&program->arena, &o->arguments, ap_name_dictionary(program->context, name, mark)))
@@ -146,10 +89,6 @@ static MlirValue add_argument(optimizer *o, const char *name, const char *mark, 
   if (o->builder.status != AP_OK)
     return (MlirValue){0};
   return mlirBlockAddArgument(ap_body_of(o->function), type, o->builder.location);
-}
-
-static MlirValue add_state_named(optimizer *o, const char *name, MlirValue like) {
-  return like.ptr ? add_argument(o, name, "ap.state", mlirValueGetType(like)) : like;
 }
 
 static MlirValue add_group_table(optimizer *o, const ap_mesh *mesh) {
@@ -161,115 +100,7 @@ static MlirValue add_group_table(optimizer *o, const ap_mesh *mesh) {
   ap_builder_check(&o->builder, ap_type_handle(o->program, &type, &handle));
   bool is_copy = o->has_group_table;
   o->has_group_table = true;
-  return add_argument(o, AP_GROUP_TABLE, is_copy ? "ap.copy" : NULL, handle);
-}
-
-static void use_square(optimizer *o, mesh_scalars *s, MlirValue square) {
-  ap_builder *b = &o->builder;
-  b->mesh = s->mesh;
-  square = ap_build_reshard(b, square, &(ap_layout){.mesh = s->mesh}, norm_reason);
-  if (o->options->amp) {
-    s->is_finite = ap_build_compare(b, AP_LT, square, ap_build_constant(b, AP_F32, INFINITY));
-    s->skipped = add_state_named(o, "optimizer.skipped_steps", ap_build_constant(b, AP_I64, 0));
-  }
-  if (o->options->clip_norm == 0)
-    return;
-  MlirValue norm = ap_build_unary(b, "ap.sqrt", square);
-  norm = AP_ADD(b, norm, ap_build_constant(b, AP_F32, 1e-6));
-  MlirValue clip = AP_DIV(b, ap_build_constant(b, AP_F32, o->options->clip_norm), norm);
-  s->clip = ap_build_binary(b, "ap.min", clip, ap_build_constant(b, AP_F32, 1));
-}
-
-static void add_result(optimizer *o, MlirValue value, const char *name, const char *mark) {
-  ap_program *program = o->program;
-  MlirOperation exit = ap_return_of(o->function);
-  intptr_t count = mlirOperationGetNumOperands(exit);
-  MlirValue *returned = ap_arena_array(&program->arena, count + 1, sizeof *returned);
-  if (!returned ||
-      !AP_PUSH(&program->arena, &o->results, ap_name_dictionary(program->context, name, mark)))
-    ap_builder_check(&o->builder, ap_out_of_memory(&program->error));
-  if (!returned || o->builder.status != AP_OK)
-    return;
-  for (intptr_t i = 0; i < count; i++)
-    returned[i] = mlirOperationGetOperand(exit, i);
-  returned[count] = value;
-  mlirOperationSetOperands(exit, count + 1, returned);
-}
-
-/* Every mesh gets the same bits, so all clip alike and skip together. A norm that is only reported
- * stays pending, and so costs one mesh no traffic. */
-static void build_norm(optimizer *o, bool is_used) {
-  ap_builder *b = &o->builder;
-  for (int64_t i = 0; i < o->entries.count; i++) {
-    const entry *e = &o->entries.items[i];
-    start_entry(o, e);
-    if (ap_argument_is(o->function, mlirBlockArgumentGetArgNumber(e->param), "ap.copy"))
-      continue;
-    MlirValue gradient = ap_build_cast(b, e->gradient, AP_F32);
-    MlirValue square = ap_build_sum_all(b, AP_MUL(b, gradient, gradient));
-    MlirValue *group = &e->scalars->squares[ap_type_of(b, square)->layout.pending];
-    *group = add_to(b, *group, square);
-  }
-
-  b->location = mlirOperationGetLocation(o->function);
-  ap_layout home = {.mesh = b->mesh};
-  MlirValue total = {0};
-  for (int64_t i = 0; i < o->meshes.count; i++) {
-    MlirValue part = mesh_square(b, o->meshes.items[i]);
-    if (part.ptr && (is_used || o->meshes.count > 1))
-      part = ap_build_reshard(b, ap_build_resolved(b, part, norm_reason), &home, norm_reason);
-    if (part.ptr)
-      total = add_to(b, total, part);
-  }
-  if (o->options->grad_norm)
-    add_result(o, total, AP_SQUARED_NORM_NAME, NULL);
-  for (int64_t i = 0; is_used && i < o->meshes.count; i++)
-    use_square(o, o->meshes.items[i], total);
-}
-
-/* A mesh with buffers may have no parameter, and so no scalars of its own. */
-static MlirValue is_finite_on(optimizer *o, const ap_mesh *mesh) {
-  const mesh_scalars *s = ap_map_find(&o->by_mesh, &mesh, sizeof(const ap_mesh *));
-  return ap_build_reshard(&o->builder, (s ? s : o->meshes.items[0])->is_finite,
-                          &(ap_layout){.mesh = mesh}, norm_reason);
-}
-
-/* This comes before the parameters' updates, since a next value may read a parameter. */
-static ap_status keep_buffers_on_skip(optimizer *o) {
-  ap_builder *b = &o->builder;
-  ap_operations updates;
-  AP_TRY(ap_list_buffer_updates(o->program, o->function, &updates));
-  for (int64_t i = 0; i < updates.count; i++) {
-    MlirOperation op = updates.items[i];
-    ap_builder_inherit(b, op, AP_ROLE_OPTIMIZER);
-    for (intptr_t j = 0; j < mlirOperationGetNumOperands(op); j += 2) {
-      MlirValue old = mlirOperationGetOperand(op, j);
-      const ap_layout *stored = &ap_type_of(b, old)->layout;
-      b->mesh = stored->mesh;
-      MlirValue next = ap_build_select(b, is_finite_on(o, stored->mesh),
-                                       mlirOperationGetOperand(op, j + 1), old);
-      next = ap_build_reshard(b, next, stored, "the next value of a buffer");
-      AP_TRY(b->status);
-      mlirOperationSetOperand(op, j + 1, next);
-    }
-    ap_set_role(op, AP_ROLE_OPTIMIZER);
-    mlirOperationMoveBefore(op, b->before);
-  }
-  return AP_OK;
-}
-
-/* Counts a skipped step on every mesh, and gives the function one more result that reports it. */
-static void report_skip(optimizer *o) {
-  ap_builder *b = &o->builder;
-  MlirValue skips = {0};
-  for (int64_t i = 0; i < o->meshes.count; i++) {
-    const mesh_scalars *s = o->meshes.items[i];
-    b->mesh = s->mesh;
-    skips = ap_build_compare(b, AP_EQ, s->is_finite, ap_build_constant(b, AP_I1, 0));
-    MlirValue next = AP_ADD(b, s->skipped, ap_build_cast(b, skips, AP_I64));
-    AP_BUILD(b, "ap.update", AP_OPERANDS(s->skipped, next));
-  }
-  add_result(o, skips, "optimizer.skipped", "ap.skipped");
+  return ap_add_optimizer_argument(o, AP_GROUP_TABLE, is_copy ? "ap.copy" : NULL, handle);
 }
 
 static ap_status add_state(optimizer *o, entry *e, int state) {
@@ -282,7 +113,7 @@ static ap_status add_state(optimizer *o, entry *e, int state) {
   ap_type type = ap_state_type(u->function, state, ap_type_of(&o->builder, u->values[AP_GRADIENT]));
   MlirType handle;
   AP_TRY(ap_type_handle(program, &type, &handle));
-  u->values[AP_FIRST_STATE + state] = add_argument(o, name, "ap.state", handle);
+  u->values[AP_FIRST_STATE + state] = ap_add_optimizer_argument(o, name, "ap.state", handle);
   return o->builder.status;
 }
 
@@ -315,8 +146,8 @@ static ap_status start_update(optimizer *o, entry *e) {
 
 static MlirValue next_unless_skipped(ap_builder *b, entry *e, int argument) {
   MlirValue next = ap_build_next(b, &e->update, argument), old = e->update.values[argument];
-  return e->scalars->is_finite.ptr && !mlirValueEqual(next, old)
-             ? ap_build_select(b, e->scalars->is_finite, next, old)
+  return e->scalars->updates.ptr && !mlirValueEqual(next, old)
+             ? ap_build_select(b, e->scalars->updates, next, old)
              : next;
 }
 
@@ -420,21 +251,16 @@ static ap_status append_optimizer(optimizer *o) {
       AP_TRY(add_entry(o, op));
   if (o->entries.count == 0)
     return AP_OK;
-  bool updates = values->optimizer != AP_OPTIMIZER_NONE;
-  bool uses_norm = updates && (values->clip_norm > 0 || values->amp);
-  if (uses_norm || values->grad_norm)
-    build_norm(o, uses_norm);
-  if (!updates)
+  AP_TRY(ap_guard_updates(o));
+  if (values->optimizer == AP_OPTIMIZER_NONE)
     return AP_OK;
-  if (values->amp)
-    AP_TRY(keep_buffers_on_skip(o));
   for (entry *e = o->entries.items; e < o->entries.items + o->entries.count; e++)
     if (!is_dealt(e))
       AP_TRY(build_updates(o, &e, 1));
   for (int64_t i = 0; i < o->meshes.count; i++)
     AP_TRY(deal_updates(o, o->meshes.items[i]));
   if (values->amp)
-    report_skip(o);
+    ap_report_skip(o);
   return AP_OK;
 }
 

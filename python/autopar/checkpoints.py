@@ -92,7 +92,7 @@ def _command_notes(recipe: Recipe) -> dict[str, str | None]:
     for key in HYPERPARAMETERS:
         value = groups[0].get(key) if len(groups) == 1 else None
         numbers: Any = value if isinstance(value, tuple | list) else [value]
-        text = None if value is None else ",".join(repr(float(x)) for x in numbers)
+        text = None if None in numbers else ",".join(repr(float(x)) for x in numbers)
         notes[f"run.{key.replace('_', '-')}"] = recipe.hyperparameters.get(key, text)
     return notes
 

@@ -168,9 +168,10 @@ def _leave() -> None:
 def open_session(plan: native.Plan, seed: int, timeout: float) -> native.Session:
     _newest.clear()
     transport = _transport(plan.is_for_gpus, timeout) if is_under_torchrun() else None
-    session = native.Session(plan, seed, timeout, transport)
-    if session.processes > 1:
-        _newest.append((session, os.getpid()))
-        atexit.unregister(_leave)
-        atexit.register(_leave)  # after the session's own, so that it runs first
-    return session
+    return native.Session(plan, seed, timeout, transport)
+
+
+def say_farewell_at_exit(session: native.Session) -> None:
+    _newest.append((session, os.getpid()))
+    atexit.unregister(_leave)
+    atexit.register(_leave)  # after the session's own, so that it runs first

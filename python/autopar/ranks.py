@@ -14,7 +14,7 @@ from .errors import Error
 from .importer import tensors_of
 from .importer.eager_check import may_be_affordable
 from .importer.gradients import is_hooked
-from .launchers import open_session
+from .launchers import open_session, say_farewell_at_exit
 from .library import Library
 from .mirror import Bound, Mirror
 from .optimizers import SKIPPED_STEPS, States, Update
@@ -65,6 +65,12 @@ class Ranks:
 
     def _open(self, step: Step) -> None:
         self.session = open_session(step.plan, self.seed, self._timeout)
+        recipe, session = self._recipe, self.session
+        is_split = recipe.is_lazy or any(session.needs_others(*key) for key in step.state)
+        # Whether another process may still wait for this one when it ends.
+        self.says_farewell = session.processes > 1 and (recipe.local_batches or is_split)
+        if self.says_farewell:
+            say_farewell_at_exit(session)
         self.mirror = Mirror(self.session, self._turns)
         self._feed_constants(step)
 

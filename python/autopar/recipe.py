@@ -57,6 +57,7 @@ class Recipe:
         shard: Mapping[str, Layout] | None,
         tp_axis: str,
         outputs: Sequence[str],
+        local_batches: bool,
         pad: Mapping[str, float] | None,
         strategy: Mapping[str, Any],
     ) -> None:
@@ -67,6 +68,7 @@ class Recipe:
         self.model, self.trains = model, optimizer is not None
         self.example, self.keywords = Inputs(example), dict(example)
         self.outputs, self.pad = tuple(outputs), check_padding(pad)
+        self.local_batches = local_batches
         self.is_lazy = False  # the model came from the meta device, and its weights are the ranks'
         self._shard = dict(shard) if isinstance(shard, Mapping) else shard or {}
         self._settings, self._tp_axis = list(_settings_of(strategy)), tp_axis

@@ -59,12 +59,11 @@ class Trainer:
         self,
         recipe: Recipe,
         weights: str | os.PathLike[str] | None,
-        local_batches: bool,
         seed: int,
         timeout: float,
     ) -> None:
         self._recipe, self._optimizer, self._turns = recipe, recipe.optimizer, native.Turns()
-        self._local_batches, self._seed, self._timeout = local_batches, seed, timeout
+        self._local_batches, self._seed, self._timeout = recipe.local_batches, seed, timeout
         self._wanted = Wanted(fields=recipe.outputs)
         self._example = Batch(recipe.example, recipe.example, recipe.pad)
         self._checkpoints = Checkpoints(recipe)
@@ -452,7 +451,9 @@ class Trainer:
             is_saved = self._saved_steps == session.steps_done
             stays_empty = self._recipe.is_lazy and session.processes > 1 and is_saved
             try:
-                if gathers and say_farewell(session, "close") and not stays_empty:
+                if gathers and ranks.says_farewell:
+                    gathers = say_farewell(session, "close")
+                if gathers and not stays_empty:
                     with suppress(Error):  # reading a tensor that could not be fetched raises
                         ranks.mirror.gather()
             finally:
@@ -504,5 +505,7 @@ def parallelize(
         timeout: the most seconds that a rank waits for another.
         strategy: any strategy flag of the `autopar` command, such as `zero=3` or `amp="bf16"`.
     """
-    recipe = Recipe(model, example, optimizer, mesh, shard, tp_axis, outputs, pad, strategy)
-    return Trainer(recipe, weights, local_batches, seed, timeout or 0)
+    recipe = Recipe(
+        model, example, optimizer, mesh, shard, tp_axis, outputs, local_batches, pad, strategy
+    )
+    return Trainer(recipe, weights, seed, timeout or 0)

@@ -22,6 +22,7 @@ enum { PAGE_BYTES = 4 << 10, HUGE_PAGE_BYTES = 2 << 20, LARGE_RANK_BYTES = 32 <<
 typedef struct cpu_backend {
   ap_backend base;
   int64_t cores, workers;
+  ap_kernel_shelf shelf;
   ap_blas blas;
 } cpu_backend;
 
@@ -221,10 +222,13 @@ static void kernel_share(void *context, int64_t worker, int64_t workers) {
 static ap_status launch(ap_device *base, ap_stream stream, const ap_module *module, int64_t kernel,
                         int num_buffers, void *const *buffers, int num_cuts, const int64_t *cuts,
                         ap_error *err) {
-  (void)stream, (void)num_buffers, (void)num_cuts, (void)err;
+  (void)stream, (void)num_buffers, (void)err;
   cpu_device *device = (cpu_device *)base;
   const cpu_binary *binary = (const cpu_binary *)module;
-  kernel_work work = {device, binary->kernels.functions[kernel], buffers, cuts};
+  int64_t room[AP_FIRST_ARGUMENT + AP_MAX_KERNEL_ARGUMENTS];
+  ap_cpu_kernel *function =
+      ap_cpu_kernel_for(&binary->kernels.loaded[kernel], num_cuts, &cuts, room);
+  kernel_work work = {device, function, buffers, cuts};
   share_work(device, (double)binary->plan->kernels[kernel].work / ELEMENTS_A_WORKER, kernel_share,
              &work);
   return AP_OK;
@@ -323,7 +327,8 @@ static ap_status build(ap_backend *base, const ap_plan *plan, ap_error *err,
   if (!binary)
     return ap_out_of_memory(err);
   binary->plan = plan;
-  ap_status status = ap_cpu_kernels_load(&binary->kernels, plan, backend->cores, err);
+  ap_status status =
+      ap_cpu_kernels_load(&binary->kernels, &backend->shelf, plan, backend->cores, err);
   if (status == AP_OK)
     *out_binary = (ap_binary *)binary;
   else

@@ -1,12 +1,16 @@
 /* Kernels are built in libraries of a few each: one compiler for all would leave cores idle, and
- * one for each would spend its time starting. How they are grouped depends on the plan alone, so
- * the cache holds whatever the number of cores. */
+ * one for each would spend its time starting. How they are grouped depends on the plans alone, so
+ * the cache holds whatever the number of cores.
+ *
+ * A session's first plan gets kernels for exactly its sizes. Where a later one differs only in some
+ * numbers, its kernel takes those as arguments, and then serves all further shapes. */
 #include "runtime/device/cpu_kernels.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/checked.h"
@@ -22,9 +26,18 @@ enum {
 
 #define KERNEL_NAME "ap_kernel_%" PRId64
 
+typedef struct ap_built_kernel {
+  ap_outline outline;
+  struct ap_kernel_library *library;
+  ap_cpu_kernel *function;
+} built_kernel;
+
 typedef struct ap_kernel_library {
+  struct ap_kernel_library *next; /* on the shelf */
+  ap_arena arena;
+  int64_t users;
   bool optimize;
-  AP_VEC(int64_t) kernels;
+  AP_VEC(built_kernel *) kernels;
   int64_t kernel_bytes;
   ap_text source;
   ap_digest key;
@@ -50,25 +63,103 @@ static int64_t most_plain_work(const ap_plan *plan) {
   return SMALL_WORK;
 }
 
+static int64_t count_arguments(const ap_outline *outline) {
+  int64_t count = 0;
+  for (int64_t i = 0; i < outline->literals.count; i++)
+    count += outline->literals.items[i].is_argument;
+  return count;
+}
+
+/* Of the kernels that differ least, the one with the most numbers compiled in. Within one plan,
+ * kernels that differ stay apart. */
+static built_kernel *nearest(const ap_kernel_shelf *shelf, const ap_outline *wanted, bool optimize,
+                             int64_t *out_distance) {
+  built_kernel *best = NULL;
+  for (const library *l = shelf->first; l; l = l->next)
+    for (int64_t i = 0; i < l->kernels.count; i++) {
+      built_kernel *k = l->kernels.items[i];
+      int64_t distance = ap_outline_distance(&k->outline, wanted);
+      if (distance < 0 || (distance > 0 && !l->handle) ||
+          (distance == 0 && optimize && !l->optimize))
+        continue;
+      if (!best || distance < *out_distance ||
+          (distance == *out_distance &&
+           count_arguments(&k->outline) < count_arguments(&best->outline))) {
+        best = k;
+        *out_distance = distance;
+      }
+    }
+  return best;
+}
+
+static ap_status retain(ap_cpu_kernels *kernels, library *l, ap_error *err) {
+  for (int64_t i = 0; i < kernels->libraries.count; i++)
+    if (kernels->libraries.items[i] == l)
+      return AP_OK;
+  AP_TRY_PUSH(&kernels->arena, &kernels->libraries, err, l);
+  l->users++;
+  return AP_OK;
+}
+
+static ap_status start_library(ap_cpu_kernels *kernels, const ap_plan *plan, bool optimize,
+                               ap_error *err, library **out_library) {
+  library *l = calloc(1, sizeof *l);
+  if (!l || retain(kernels, l, err) != AP_OK) {
+    free(l);
+    return ap_out_of_memory(err);
+  }
+  l->next = kernels->shelf->first;
+  l->optimize = optimize;
+  *out_library = kernels->shelf->first = l;
+  ap_text_puts(&l->source, plan->prelude);
+  return AP_OK;
+}
+
+static ap_status add_kernel(library *l, const ap_outline *outline, const char *source,
+                            ap_error *err, built_kernel **out_kernel) {
+  built_kernel *k;
+  AP_TRY_NEW(&l->arena, k, 1, err);
+  *k = (built_kernel){.outline.digest = outline->digest, .library = l};
+  for (int64_t i = 0; i < outline->literals.count; i++)
+    AP_TRY_PUSH(&l->arena, &k->outline.literals, err, outline->literals.items[i]);
+  ap_text_printf(&l->source, "\n#define AP_KERNEL " KERNEL_NAME "\n", l->kernels.count);
+  ap_outline_print(&l->source, outline, source);
+  ap_text_puts(&l->source, "\n#undef AP_KERNEL\n");
+  l->kernel_bytes += (int64_t)strlen(source);
+  *out_kernel = k;
+  return !l->source.failed && AP_PUSH(&l->arena, &l->kernels, k) ? AP_OK : ap_out_of_memory(err);
+}
+
+static ap_status take_kernel(ap_cpu_kernels *kernels, int64_t index, const built_kernel *k,
+                             const ap_outline *own, ap_error *err) {
+  ap_loaded_kernel *loaded = &kernels->loaded[index];
+  loaded->built = k;
+  for (int64_t i = 0; i < own->literals.count; i++)
+    if (k->outline.literals.items[i].is_argument)
+      AP_TRY_PUSH(&kernels->arena, &loaded->arguments, err, own->literals.items[i].value);
+  return retain(kernels, k->library, err);
+}
+
 static ap_status group_kernels(ap_cpu_kernels *kernels, const ap_plan *plan, bool optimize,
-                               ap_error *err) {
+                               ap_arena *scratch, ap_error *err) {
   library *open = NULL;
   int64_t plain_work = most_plain_work(plan);
   for (int64_t i = 0; i < plan->num_kernels; i++) {
     const ap_kernel *kernel = &plan->kernels[i];
     if ((kernel->work > plain_work) != optimize)
       continue;
-    if (!open || open->kernel_bytes > (optimize ? OPTIMIZED_LIBRARY_BYTES : PLAIN_LIBRARY_BYTES)) {
-      AP_TRY_NEW(&kernels->arena, open, 1, err);
-      AP_TRY_PUSH(&kernels->arena, &kernels->libraries, err, open);
-      open->optimize = optimize;
-      ap_text_puts(&open->source, plan->prelude);
+    ap_outline outline;
+    int64_t distance = 0;
+    AP_TRY(ap_outline_of(kernel->source, scratch, err, &outline));
+    built_kernel *k = nearest(kernels->shelf, &outline, optimize, &distance);
+    if (k && distance > 0)
+      ap_outline_widen(&k->outline, &outline);
+    if (!k || distance > 0) {
+      if (!open || open->kernel_bytes > (optimize ? OPTIMIZED_LIBRARY_BYTES : PLAIN_LIBRARY_BYTES))
+        AP_TRY(start_library(kernels, plan, optimize, err, &open));
+      AP_TRY(add_kernel(open, &outline, kernel->source, err, &k));
     }
-    ap_text_printf(&open->source, "\n#define AP_KERNEL " KERNEL_NAME "\n%s\n#undef AP_KERNEL\n",
-                   open->kernels.count, kernel->source);
-    if (open->source.failed || !AP_PUSH(&kernels->arena, &open->kernels, i))
-      return ap_out_of_memory(err);
-    open->kernel_bytes += (int64_t)strlen(kernel->source);
+    AP_TRY(take_kernel(kernels, i, k, &outline, err));
   }
   return AP_OK;
 }
@@ -90,6 +181,8 @@ static ap_status find_missing(ap_cpu_kernels *kernels, build *b, ap_error *err) 
     return ap_out_of_memory(err);
   for (int64_t i = 0; i < kernels->libraries.count; i++) {
     library *l = kernels->libraries.items[i];
+    if (l->handle)
+      continue;
     ap_digest parts[] = {
         tools_key, ap_digest_of(l->source.data, l->source.length), {l->optimize, 0}};
     l->key = ap_digest_of(parts, sizeof parts);
@@ -126,7 +219,8 @@ static void build_libraries(void *context, int64_t member, int64_t members) {
   }
 }
 
-static ap_status open_library(ap_cpu_kernels *kernels, library *l, const build *b, ap_error *err) {
+static ap_status open_library(library *l, const build *b, ap_error *err) {
+  ap_text_release(&l->source);
   l->handle = dlopen(ap_kernel_cache_path(&b->cache, l->key, "so").text, RTLD_NOW | RTLD_LOCAL);
   for (int64_t i = 0; i < l->kernels.count; i++) {
     char name[64];
@@ -134,7 +228,7 @@ static ap_status open_library(ap_cpu_kernels *kernels, library *l, const build *
     void *function = l->handle ? dlsym(l->handle, name) : NULL;
     if (!function)
       return ap_fail(err, AP_FAILED, "cannot load the kernels: %s", dlerror());
-    *(void **)&kernels->functions[l->kernels.items[i]] = function;
+    *(void **)&l->kernels.items[i]->function = function;
   }
   return AP_OK;
 }
@@ -154,31 +248,62 @@ static ap_status load_through_cache(ap_cpu_kernels *kernels, build *b, int64_t c
     AP_TRY(b->status);
   }
   for (int64_t i = 0; i < kernels->libraries.count; i++)
-    AP_TRY(open_library(kernels, kernels->libraries.items[i], b, err));
+    if (!kernels->libraries.items[i]->handle)
+      AP_TRY(open_library(kernels->libraries.items[i], b, err));
   return AP_OK;
 }
 
-ap_status ap_cpu_kernels_load(ap_cpu_kernels *kernels, const ap_plan *plan, int64_t cores,
-                              ap_error *err) {
+ap_status ap_cpu_kernels_load(ap_cpu_kernels *kernels, ap_kernel_shelf *shelf, const ap_plan *plan,
+                              int64_t cores, ap_error *err) {
   if (plan->num_kernels == 0)
     return AP_OK;
-  AP_TRY_NEW(&kernels->arena, kernels->functions, plan->num_kernels, err);
-  AP_TRY(group_kernels(kernels, plan, true, err));
-  AP_TRY(group_kernels(kernels, plan, false, err));
+  kernels->shelf = shelf;
+  AP_TRY_NEW(&kernels->arena, kernels->loaded, plan->num_kernels, err);
+  ap_arena scratch = {0};
+  ap_status status = group_kernels(kernels, plan, true, &scratch, err);
+  if (status == AP_OK)
+    status = group_kernels(kernels, plan, false, &scratch, err);
+  ap_arena_release(&scratch);
+  AP_TRY(status);
+  bool has_all = true;
+  for (int64_t i = 0; i < kernels->libraries.count; i++)
+    has_all &= kernels->libraries.items[i]->handle != NULL;
+  if (has_all)
+    return AP_OK;
   build b = {.err = err};
   AP_TRY(ap_c_compiler_find(err, &b.compiler));
   AP_TRY(ap_kernel_cache_open(err, &b.cache));
-  ap_status status = load_through_cache(kernels, &b, cores, err);
+  status = load_through_cache(kernels, &b, cores, err);
   ap_kernel_cache_close(&b.cache);
   return status;
+}
+
+ap_cpu_kernel *ap_cpu_kernel_for(const ap_loaded_kernel *kernel, int num_cuts, const int64_t **cuts,
+                                 int64_t room[AP_FIRST_ARGUMENT + AP_MAX_KERNEL_ARGUMENTS]) {
+  if (kernel->arguments.count > 0) {
+    for (int i = 0; i < 2 * num_cuts; i++)
+      room[i] = (*cuts)[i];
+    memcpy(room + AP_FIRST_ARGUMENT, kernel->arguments.items,
+           (size_t)kernel->arguments.count * sizeof *room);
+    *cuts = room;
+  }
+  return kernel->built->function;
 }
 
 void ap_cpu_kernels_release(ap_cpu_kernels *kernels) {
   for (int64_t i = 0; i < kernels->libraries.count; i++) {
     library *l = kernels->libraries.items[i];
+    if (--l->users > 0)
+      continue;
+    library **link = &kernels->shelf->first;
+    while (*link != l)
+      link = &(*link)->next;
+    *link = l->next;
     ap_text_release(&l->source);
+    ap_arena_release(&l->arena);
     if (l->handle)
       dlclose(l->handle);
+    free(l);
   }
   ap_arena_release(&kernels->arena);
   *kernels = (ap_cpu_kernels){0};

@@ -26,6 +26,8 @@ enum {
 
 /* The result that --grad-norm adds. */
 #define AP_SQUARED_NORM_NAME "optimizer.squared_norm"
+/* A plan that has this result leaves its state alone when an index is out of range. */
+#define AP_FAULTS_NAME "optimizer.faults"
 
 /* The step's inputs, which the executor writes, and the place where a kernel reports an id or label
  * outside 0..fault_bound-1. Kernel preludes declare the same struct. */

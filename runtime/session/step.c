@@ -113,7 +113,12 @@ static ap_status explain_fault(ap_session *session, const ap_control *fault, ap_
                fault->step, place.data && !place.failed ? place.data : "an id or a label",
                fault->fault_value, fault->fault_bound - 1);
   ap_text_release(&place);
-  session->failed = true;
+  bool is_guarded = false;
+  for (int64_t i = 0; i < plan->num_bindings; i++)
+    is_guarded |= plan->bindings[i].role == AP_BINDING_RESULT &&
+                  strcmp(plan->bindings[i].name, AP_FAULTS_NAME) == 0;
+  if (plan->trains && !is_guarded)
+    session->failed = true;
   return AP_INVALID;
 }
 

@@ -144,6 +144,10 @@ def _is_copied(x: Value) -> bool:
     return not x.operands or (x.op in COPIES and all(map(_is_copied, x.operands)))
 
 
+def _is_constant(x: Value) -> bool:
+    return x.is_constant or (x.op in COPIES and all(map(_is_constant, x.operands)))
+
+
 @plain_torch()
 def find_index_limits(program: Program) -> list[GivenLimit | ComputedLimit]:
     """In the program's order, so a formula never looks up an index that has not been checked."""
@@ -162,6 +166,8 @@ def find_index_limits(program: Program) -> list[GivenLimit | ComputedLimit]:
                 is_read = torch.zeros(argument.shape, dtype=torch.bool)
                 is_read.view(-1)[places[places >= 0]] = True
                 limits.append(GivenLimit(source.name, is_read, _Range(allowed, ignored)))
+        if _is_constant(index) and (formula := formulas.of(index)):  # as the places of a long text
+            ComputedLimit(formula, value.origin, _Range(allowed, ignored)).check({}, nn.Module())
         reads_buffer = any(_places(index, x.parts[x.name]) is not None for x in buffers)
         if (reads_buffer or not _is_copied(index)) and (formula := formulas.of(index)):
             limits.append(ComputedLimit(formula, value.origin, _Range(allowed, ignored)))

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from .. import watching
 from ..errors import Error, UnsupportedOpsError
 from ..importer.decompositions import decomposition_table
-from ..importer.graph import HELD_AS, Value, broadcast, cast, plain_torch
+from ..importer.graph import HELD_AS, Value, broadcast, cast, constant, plain_torch
 from ..importer.lowering import lower_graph
 from ..importer.program import Source
 from ..importer.text import write_update_function
@@ -83,9 +83,11 @@ def _function_of(tape: Tape) -> str:
     with watching.plain(), plain_torch():
         examples = [torch.empty(sizes, dtype=dtype) for sizes, dtype in types]
         graph = make_fx(replay, tracing_mode="fake")(*examples)
-        graph = make_fx(graph, decomposition_table(), tracing_mode="fake")(*examples).graph
+        module = make_fx(graph, decomposition_table(), tracing_mode="fake")(*examples)
+        graph = module.graph
         arguments = [Value("argument", sizes, HELD_AS[dtype]) for sizes, dtype in types]
         values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        values |= {x: constant(getattr(module, x.target)) for x in graph.find_nodes(op="get_attr")}
         results = lower_graph(graph, values, list(graph.output_node().args[0]))
         stored = [arguments[WEIGHT], *arguments[FIRST_STATE:]]
         results = [

@@ -20,7 +20,7 @@ from .tape import FIRST_STATE, Call, Number, Ref, Span, State, Tape, Update
 
 # Their numbers are fed. Any other, such as an exponent or a dim, is a part of the function.
 ARITHMETIC = frozenset(
-    "add sub subtract mul multiply div divide true_divide rsub rdiv rtruediv lerp addcmul addcdiv "
+    "add sub subtract mul multiply div divide true_divide rsub rdiv rtruediv addmm lerp addcmul addcdiv "
     "clamp clip clamp_min clamp_max fill full_like gt ge lt le eq ne where masked_fill".split()
 )
 COPIES = frozenset(
@@ -54,7 +54,8 @@ def name_of(function: Any) -> str:
 def _is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name else None
     tags = (getattr(packet, x).tags for x in packet.overloads()) if packet else ()
-    return name in ARITHMETIC or name in COPIES or any(torch.Tag.pointwise in x for x in tags)
+    is_listed = name != "addmm" and (name in ARITHMETIC or name in COPIES)
+    return is_listed or any(torch.Tag.pointwise in x for x in tags)
 
 
 @dataclass(eq=False)
@@ -228,6 +229,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             )
         if name == "to" and len(args) == 1 and not kwargs:
             return args[0]
+        if name == "__setitem__" and self.is_stand_in(args[1]) and not self.is_stand_in(args[2]):
+            function, name = Tensor.masked_fill_, "masked_fill_"
         is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         if is_in_place and not self.is_stand_in(
             args[0]
@@ -357,11 +360,17 @@ def _sub(x: Tensor, other: Any, *, alpha: Any = None) -> Any:
     return x - (other if alpha is None else alpha * other)
 
 
+def _addmm(x: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """In bf16, the sum is rounded once, as in PyTorch."""
+    return (beta * x.float() + alpha * (mat1 @ mat2).float()).to(x.dtype)
+
+
 # These ops take some operands only as Python's numbers, which a plan does not have.
 FORMS: dict[str, Callable[..., Any]] = {
     "add": _add,
     "sub": _sub,
     "subtract": _sub,
+    "addmm": _addmm,
     "addcmul": lambda x, tensor1, tensor2, *, value=1: x + value * tensor1 * tensor2,
     "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + value * (tensor1 / tensor2),
     "lerp": lambda x, end, weight: x + weight * (end - x),
