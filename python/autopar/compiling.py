@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from . import native, watching
 from .errors import LayoutWarning
 from .importer import Inputs, Wanted, tensors_of, trace_model
+from .importer.capture import Dims
 from .importer.fused_weights import Parts, part_fused_weights
 from .importer.gradients import differentiated
 from .importer.index_limits import find_index_limits
@@ -68,10 +69,10 @@ class Trace:
         inputs: Inputs,
         wanted: Wanted,
         kept: set[str],
-        is_symbolic: bool = False,
+        symbolic: Dims = (),
         is_checked: bool = True,
     ) -> None:
-        model, self.wanted, self.is_symbolic = recipe.model, wanted, is_symbolic
+        model, self.wanted, self.is_symbolic = recipe.model, wanted, bool(symbolic)
         self.trained, self.kept = recipe.trained(), set(kept)
         self.uses = 0
         buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -82,7 +83,7 @@ class Trace:
                 stack.enter_context(as_under_autocast())
             reads = stack.enter_context(recording_reads())
             self._traced, program = trace_model(
-                model, inputs, kept & buffers.keys(), wanted, is_symbolic, is_checked
+                model, inputs, kept & buffers.keys(), wanted, symbolic, is_checked
             )
         self._first: Program | None = program
         self._arguments = {name for x in program.of_kind(Kind.BUFFER) for name in x.names}

@@ -41,26 +41,37 @@ class Library:
         self.traces: list[Trace] = []  # both lists have the last one used first
         self.steps: list[Step] = []
         self._retraces = self._unused = 0
+        self._varied: set[tuple[str, int]] = set()
 
     def find_trace(self, request: Request, fits: Callable[[Trace], bool]) -> Trace | None:
         return next(
             (x for x in self.traces if x.serves(request.inputs, request.wanted) and fits(x)), None
         )
 
-    def _wants_symbols(self, request: Request) -> bool:
-        """Not for the first shape, nor for one last batch with fewer rows."""
+    def _symbolic_dims(self, request: Request) -> set[tuple[str, int]]:
+        """The rows, and the dims that have varied. None for the first shape, nor for one last batch
+        with fewer rows."""
         inputs = request.inputs
         alike = [x for x in self.traces if x.is_for(inputs, request.wanted)]
         shapes = {x.shapes for x in alike} | {inputs.shapes}
-        lengths = {tuple(shape[1:] for shape in each) for each in shapes}
-        varies = len(lengths) > 1 or len(shapes) > 2
-        has_varied = any(x.is_symbolic and x.uses > 1 for x in self.traces)
-        has_ones = any(shape[:1] == (1,) for shape in inputs.shapes) and len(lengths) == 1
-        return (
-            self._unused < MAX_UNUSED
-            and not inputs.chunks
-            and (varies or (has_varied and not has_ones))
-        )
+        for name, *own in zip(inputs.tensors, *shapes, strict=True):
+            sizes = enumerate(zip(*own, strict=True))
+            self._varied |= {(name, dim) for dim, each in sizes if len(set(each)) > 1}
+        has_lengths = any(dim and name in inputs.tensors for name, dim in self._varied)
+        if self._unused >= MAX_UNUSED or inputs.chunks or not (has_lengths or len(shapes) > 2):
+            return set()
+        lengths = {
+            x.shape[dim]
+            for name, x in inputs.tensors.items()
+            for dim in range(x.dim())
+            if (name, dim) in self._varied
+        }
+        return {
+            (name, dim)
+            for name, x in inputs.tensors.items()
+            for dim, size in enumerate(x.shape)
+            if size in lengths or (dim == 0 and name in inputs.batched)
+        }
 
     def _note_retrace(self, request: Request) -> None:
         model = self._recipe.model
@@ -88,16 +99,17 @@ class Library:
         """The `wished` are kept too, unless the model can be traced only with them as constants."""
         self._note_retrace(request)
         inputs = batch.values_for(request.inputs)
-        tries = [(kept | wished, True)] if self._wants_symbols(request) else []
-        tries += [(kept | wished, False), *([(kept, False)] if wished - kept else [])]
-        for number, (names, is_symbolic) in enumerate(tries, 1):
+        dims = self._symbolic_dims(request)
+        tries = [(kept | wished, dims)] if dims else []
+        tries += [(kept | wished, set()), *([(kept, set())] if wished - kept else [])]
+        for number, (names, symbolic) in enumerate(tries, 1):
             try:
-                trace = Trace(self._recipe, inputs, request.wanted, names, is_symbolic, is_checked)
+                trace = Trace(self._recipe, inputs, request.wanted, names, symbolic, is_checked)
                 break
             except Error:
                 if number == len(tries):
                     raise
-        self._unused += tries[0][1] * (1 if trace.is_symbolic else MAX_UNUSED)
+        self._unused += bool(dims) * (1 if trace.is_symbolic else MAX_UNUSED)
         trace.holds |= wished
         self.traces = [trace, *self.traces][:MAX_TRACES]
         return trace

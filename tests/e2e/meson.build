@@ -11,7 +11,7 @@ e2e_settings = {
 
 foreach topic : [
   'checkpoints', 'dropout', 'explain', 'files', 'gradients', 'llama', 'lost_work', 'memory',
-  'optimizers', 'overlap', 'pipeline', 'pitfalls', 'property', 'refusals',
+  'optimizers', 'update_functions', 'overlap', 'pipeline', 'pitfalls', 'property', 'refusals',
   'aliases', 'buffers', 'stored_plans',
   'benchmark', 'kernel_cache', 'limits', 'names', 'tensor_files',
   'interruption', 'model_folders', 'slips',

@@ -104,8 +104,6 @@ def test_llama_has_the_traffic_of_the_hand_written_program(tmp_path):
         assert got["received_bytes"] == pytest.approx(by_hand["received_bytes"], rel=0.02)
         assert got["matmul_flops"] == pytest.approx(by_hand["matmul_flops"], rel=0.02)
         assert got["state_bytes"] == by_hand["state_bytes"]
-    with pytest.raises(autopar.Error, match="meta device"):
-        trainer.step(input_ids=ids, labels=ids)
 
 
 def test_attention_and_the_norms_are_single_ops(tmp_path):
@@ -172,18 +170,25 @@ def test_dropout_does_not_depend_on_the_layout(name):
     assert split == pytest.approx(alone, abs=1e-5)
 
 
-def test_the_example_writes_what_from_pretrained_loads(tmp_path, monkeypatch, capsys):
+def test_the_example_resumes_and_writes_what_from_pretrained_loads(tmp_path, monkeypatch, capsys):
     start, output, text = tmp_path / "start", tmp_path / "output", tmp_path / "text"
-    text.write_text("the quick brown fox jumps over a lazy dog " * 5)
+    text.write_text("the quick brown fox jumps over a lazy dog\n\n" * 12)
     letters = {letter: i for i, letter in enumerate("\u0120abcdefghijklmnopqrstuvwxyz")}
     tokenizer = transformers.GPT2Tokenizer(vocab=letters, merges=[])
     tokenizer.save_pretrained(start)
     gpt2().save_pretrained(start)
-    flags = f"--model {start} --text {text} --output {output} --steps 8 --length 12 --lr 0.01"
-    monkeypatch.setattr(sys, "argv", ["finetune_gpt2.py", *flags.split()])
-    runpy.run_path(str(ROOT / "examples/finetune_gpt2.py"), run_name="__main__")
+    flags = f"--model {start} --text {text} --output {output} --length 12 --lr 0.01 --rows 2"
+    for more in "--steps 4 --compare --dp 2", "--steps 8":
+        monkeypatch.setattr(sys, "argv", ["finetune.py", *flags.split(), *more.split()])
+        runpy.run_path(str(ROOT / "examples/finetune.py"), run_name="__main__")
 
-    assert "8/8" in capsys.readouterr().err
+    steps = [
+        line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("step")
+    ]
+    assert [int(x[1].partition("/")[0]) for x in steps] == list(range(1, 9))
+    assert [float(x[3]) for x in steps[:4]] == pytest.approx(
+        [float(x[5]) for x in steps[:4]], abs=1e-3
+    )
     ids = transformers.AutoTokenizer.from_pretrained(output)("the quick brown", return_tensors="pt")
     before, after = (
         transformers.GPT2LMHeadModel.from_pretrained(folder)(**ids, labels=ids.input_ids).loss

@@ -235,7 +235,7 @@ def test_what_a_compiled_step_cannot_do_is_refused_and_changes_nothing():
         (lambda: optimizer.register_step_post_hook(print), "has a hook"),
         (lambda: register_optimizer_step_post_hook(print), "has a hook"),
         (lambda: mock.patch.object(optimizer, "step"), "has been replaced"),
-        (lambda: mock.patch.dict(optimizer.param_groups[0], maximize=True), "maximize=True"),
+        (lambda: mock.patch.dict(optimizer.param_groups[0], lr=float("nan")), "not finite"),
         (lambda: weight.register_hook(torch.neg), "'net.0.weight' has a hook"),
     ]:
         with context(), pytest.raises(autopar.Error, match=cause):
@@ -245,14 +245,13 @@ def test_what_a_compiled_step_cannot_do_is_refused_and_changes_nothing():
 
 
 def test_after_a_failed_step_the_lost_weights_raise_until_they_are_loaded():
-    model = Loss(
-        lambda m, ids: m.table(ids + (m.table.weight.sum() < 100)).sum(), table=nn.Embedding(3, 2)
-    )
+    model = Loss(lambda m, ids: m.table(ids).sum(), table=nn.Embedding(3, 2))
     start, ids = copy.deepcopy(model.state_dict()), torch.tensor([0, 1])
     with autopar.parallelize(model, {"ids": ids}, optimizer=adamw(model)) as trainer:
         trainer.step(ids=ids)
+        trainer._step.limits.clear()  # so that the kernel meets the id
         with pytest.raises(autopar.Error, match="outside the range"):
-            trainer.step(ids=ids + 1)
+            trainer.step(ids=ids + 2)
     with pytest.raises(autopar.Error, match="trained values of 'table.weight' cannot be had"):
         model.state_dict()
     model.load_state_dict(start)
@@ -379,4 +378,6 @@ q = torch.randn(4, 6, 263, 64)
 for _ in range(5):
     torch.nn.functional.scaled_dot_product_attention(q, q, q)
 """
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True, timeout=120)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parent, check=True, timeout=120
+    )

@@ -201,6 +201,7 @@ if __name__ == "__main__":
     a_split_weight_is_read_after_a_gather(own, sys.argv[1])
     what_differs_is_refused_everywhere(own)
     each_process_gives_its_own_rows(own)
+    torch.manual_seed(0)
     if sys.argv[2] == "mpirun":
         weights_are_those_of_rank_0(own)
         a_read_that_waits_says_why(own, sys.argv[1])

@@ -1,10 +1,12 @@
 """A checkpoint has all that a run needs to go on, and replaces no other run's."""
 
 import copy
+from pathlib import Path
 
 import autopar
 import pytest
-from eager import Twins, regression, regression_batches
+import torch
+from eager import Twins, adamw, eager_step, regression, regression_batches
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
@@ -129,3 +131,29 @@ def test_a_named_optimizers_keyword_cannot_be_forgotten(tmp_path):
     autopar.parallelize(model, batch, optimizer="sgd", lr=0.5).save(tmp_path)
     with pytest.raises(autopar.Error, match="its run had lr=0.5"):
         autopar.parallelize(model, batch, optimizer="sgd").load(tmp_path)
+
+
+def stored_run(steps):
+    """The first layer joins a step late, so it has a count of its own."""
+    model = regression(nn.Linear(2, 2), nn.Linear(2, 1))
+    with torch.no_grad():
+        for i, x in enumerate(model.parameters()):
+            x.copy_(torch.arange(float(i), i + x.numel()).cos().reshape(x.shape))
+    optimizer, x = adamw(model), torch.arange(8.0).sin().reshape(4, 2)
+    batch = {"x": x, "y": x[:, :1]}
+    for step in range(steps):
+        model.net[0].requires_grad_(step > 0)
+        eager_step(model, optimizer, batch)
+    return model, optimizer, batch
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_stored_notes_resume(version):
+    """A trainer on dp=2 with zero=1 saved them after three steps."""
+    model, optimizer, batch = stored_run(0)
+    trainer = autopar.parallelize(model, batch, optimizer=optimizer)
+    trainer.load(Path(__file__).parent / f"data/notes-{version}")
+    trainer.step(**batch)
+    wanted = stored_run(4)
+    torch.testing.assert_close(model.state_dict(), wanted[0].state_dict())
+    torch.testing.assert_close(optimizer.state_dict()["state"], wanted[1].state_dict()["state"])

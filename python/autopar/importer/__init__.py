@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ..errors import Error, UnsupportedOpsError
 from . import carried_state, views
-from .capture import PREFIX, Capture, capture, tensors_of
+from .capture import PREFIX, Capture, Dims, capture, tensors_of
 from .eager_check import hold_to_eager
 from .formulas import Formula, Formulas
 from .gradients import check_outside_tensors, is_hooked, with_zero_gradients
@@ -194,21 +194,21 @@ def trace_model(
     inputs: Inputs,
     kept: Collection[str] = (),
     wanted: Wanted = Wanted(),  # noqa: B008
-    is_symbolic: bool = False,
+    symbolic: Dims = (),
     is_checked: bool = True,
 ) -> tuple[Traced, Program]:
     """`kept` names buffers that become arguments although the model does not write them.
     `is_checked` needs the model's present values."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    captured = capture(model, inputs, wanted, is_symbolic)
+    captured = capture(model, inputs, wanted, symbolic)
     traced = Traced(captured, inputs, kept)
     program = traced.program(model, inputs)
     check_outside_tensors(captured.outside, program)
     traced.unrun += captured.observers + program.side_effects.unchecked
     if captured.changes:
         written = [name for x in program.sources if x.next is not None for name in x.names]
-        second = capture(model, inputs, wanted, is_symbolic, written)
+        second = capture(model, inputs, wanted, symbolic, written)
         carried_state.check_second_call(captured, second, program)
         carried_state.check_same(
             captured, program, Traced(second, inputs, kept).program(model, inputs)

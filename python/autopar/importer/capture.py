@@ -26,6 +26,7 @@ from .precision import note_types, seeing_regions
 from .state import Change, State, is_like
 from .watcher import PLACE, Watcher
 
+Dims = Collection[tuple[str, int]]  # of the inputs
 PREFIX = "model."  # of the names in the exported program
 
 
@@ -212,7 +213,7 @@ def capture(
     model: nn.Module,
     inputs: Inputs,
     wanted: Wanted,
-    is_symbolic: bool,
+    symbolic: Dims,
     written: Collection[str] | None = None,
 ) -> Capture:
     """Leaves the model as it was. Given the buffers that it writes, traces its second call."""
@@ -230,17 +231,16 @@ def capture(
         stack.enter_context(fx_traceback.preserve_node_meta())
         try:
             example = example_for(model, inputs)
-            sizes = (
-                (
-                    tuple(
-                        [torch.export.Dim.AUTO if n > 1 else None for n in x.shape] for x in example
-                    ),
-                )
-                if is_symbolic
-                else None
+            sizes = tuple(
+                {
+                    i: torch.export.Dim.AUTO
+                    for i, n in enumerate(x.shape)
+                    if n > 1 and (name, i) in symbolic
+                }
+                for name, x in inputs.tensors.items()
             )
             program = torch.export.export(
-                _Flat(tracer), example, dynamic_shapes=sizes, strict=False
+                _Flat(tracer), example, dynamic_shapes=(sizes,) if symbolic else None, strict=False
             )
             _place_regions(program.graph_module)
             note_types(program.graph_module)

@@ -20,8 +20,10 @@ from .tape import FIRST_STATE, Call, Number, Ref, Span, State, Tape, Update
 
 # Their numbers are fed. Any other, such as an exponent or a dim, is a part of the function.
 ARITHMETIC = frozenset(
-    "add sub subtract mul multiply div divide true_divide rsub rdiv rtruediv addmm lerp addcmul addcdiv "
-    "clamp clip clamp_min clamp_max fill full_like gt ge lt le eq ne where masked_fill".split()
+    """
+    add sub subtract mul multiply div divide true_divide rsub rdiv rtruediv addmm lerp addcmul
+    addcdiv clamp clip clamp_min clamp_max fill full_like gt ge lt le eq ne where masked_fill
+    """.split()
 )
 COPIES = frozenset(
     "clone copy to float double bfloat16 type_as contiguous zero zeros_like ones_like empty_like "

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -58,6 +59,12 @@ def _check(optimizer: Optimizer) -> None:
             raise Error(
                 f"{type(optimizer).__name__} wraps another optimizer, its '{name}'. Give that one"
             )
+
+
+def _starts_from_zeros(optimizer: Optimizer, group: Mapping[str, Any], parameter: Tensor) -> bool:
+    """SGD's first step copies the gradient. Zeros give the same, and spare that step a plan."""
+    is_plain = type(optimizer) is torch.optim.SGD and group["momentum"] and not group["dampening"]
+    return bool(is_plain) and optimizer.state.get(parameter, {}).get("momentum_buffer") is None
 
 
 def _copied(x: Any) -> Any:
@@ -143,7 +150,10 @@ class Rehearsal:
             updated = set(map(id, own))
             for x in members:
                 recorder.add_parameter(x, id(x) in updated)
-                if x in optimizer.state:
+                if _starts_from_zeros(optimizer, group, x):
+                    zeros = {"momentum_buffer": State("momentum_buffer", None, torch.float32)}
+                    twin.state[x] = recorder.state_of(x, dict.fromkeys(zeros, x), zeros)
+                elif x in optimizer.state:
                     twin.state[x] = recorder.state_of(x, optimizer.state[x], on_ranks(x))
         twin.state.update(
             {k: _copied(x) for k, x in optimizer.state.items() if not isinstance(k, Tensor)}

@@ -13,7 +13,7 @@ embedder = declare_dependency(
 )
 embed_settings = {'AUTOPAR_CACHE_DIR': meson.current_build_dir() / 'kernel-cache'}
 embed_tests = {}
-foreach topic : ['declared', 'dlpack', 'passes', 'plans', 'process']
+foreach topic : ['declared', 'dlpack', 'passes', 'plans', 'process', 'transport']
   program = executable(topic + '_test', topic + '_test.c', dependencies: embedder)
   embed_tests += {topic: program}
   test('embed-' + topic, program, env: embed_settings, suite: 'unit', timeout: 600)
