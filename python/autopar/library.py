@@ -41,7 +41,7 @@ class Library:
         self.traces: list[Trace] = []  # both lists have the last one used first
         self.steps: list[Step] = []
         self._retraces = self._unused = 0
-        self._varied: set[tuple[str, int]] = set()
+        self._varied = {(name, 1) for name in recipe.pad}  # dims of the inputs
 
     def find_trace(self, request: Request, fits: Callable[[Trace], bool]) -> Trace | None:
         return next(

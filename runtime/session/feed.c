@@ -20,7 +20,7 @@ static uint64_t random_bits(uint64_t key, uint64_t counter) {
   return bits ^ bits >> 31;
 }
 
-static int64_t global_index(const ap_type *type, const ap_box *box, int64_t local) {
+int64_t ap_global_index(const ap_type *type, const ap_box *box, int64_t local) {
   int64_t index = 0, stride = 1;
   for (int dim = box->rank - 1; dim >= 0; dim--) {
     index += (box->dims[dim].offset + local % box->dims[dim].extent) * stride;
@@ -115,8 +115,7 @@ static void keep_share(const slab *s, int64_t rank) {
   }
 }
 
-/* How many of the block's elements in a row are neighbours in the whole tensor too. */
-static int64_t run_length(const ap_type *type, const ap_box *box) {
+int64_t ap_run_length(const ap_type *type, const ap_box *box) {
   int64_t run = 1;
   for (int dim = box->rank - 1; dim >= 0; dim--) {
     run *= box->dims[dim].extent;
@@ -127,10 +126,10 @@ static int64_t run_length(const ap_type *type, const ap_box *box) {
 }
 
 static ap_status read_slab(const ap_element_source *source, const slab *s, ap_error *err) {
-  int64_t run = run_length(s->type, &s->box), item = ap_dtype_bytes(s->type->dtype);
+  int64_t run = ap_run_length(s->type, &s->box), item = ap_dtype_bytes(s->type->dtype);
   for (int64_t i = 0, count; i < s->count; i += count) {
     count = ap_min(run - (s->first + i) % run, s->count - i);
-    AP_TRY(source->read(source->context, global_index(s->type, &s->box, s->first + i), count,
+    AP_TRY(source->read(source->context, ap_global_index(s->type, &s->box, s->first + i), count,
                         s->data + i * item, err));
   }
   for (int64_t i = 0; s->type->dtype == AP_I1 && i < s->count; i++)

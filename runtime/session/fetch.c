@@ -62,13 +62,41 @@ static char *final_place(const ap_type *type, int64_t rank, char *whole) {
              : ap_region_run(type->dtype, &(ap_region){whole, ap_whole_box(type)}, &box);
 }
 
+static ap_status read_part(ap_session *session, ap_executor *executor, const order *o,
+                           int64_t holder, ap_range part, char *host, ap_error *err) {
+  if (holder != executor->rank)
+    return ap_processes_receive_block(session, executor, holder, host, part.extent, err);
+  char *block = ap_bound_region(executor, session->plan->first_copies[o->tensor]).data;
+  return executor->device->table->read(executor->device, host, block + part.offset, part.extent,
+                                       err);
+}
+
+/* A piece at a time, so that a fetch takes little more memory than the tensor. */
+static ap_status scatter_block(ap_session *session, ap_executor *executor, const order *o,
+                               int64_t holder, char *piece, ap_error *err) {
+  const ap_type *type = ap_tensor_type(session->plan, o->tensor);
+  ap_box box;
+  ap_type_block(type, holder, &box);
+  int64_t item = ap_dtype_bytes(type->dtype), run = ap_run_length(type, &box);
+  for (int64_t at = 0, bytes = ap_fetched_bytes(type, holder); at < bytes; at += AP_PIECE_BYTES) {
+    ap_range part = {at, ap_min(AP_PIECE_BYTES, bytes - at)};
+    AP_TRY(read_part(session, executor, o, holder, part, piece, err));
+    for (int64_t i = at / item, end = (at + part.extent) / item, count; i < end; i += count) {
+      count = ap_min(run - i % run, end - i);
+      memcpy(o->whole + ap_global_index(type, &box, i) * item, piece + (i * item - at),
+             (size_t)(count * item));
+    }
+  }
+  return AP_OK;
+}
+
 /* Under a launcher, rank 0 takes every other rank's block too. */
 static ap_status read_blocks(ap_session *session, ap_executor *executor, void *context,
                              ap_error *err) {
   const order *o = context;
-  int64_t tensor = o->tensor, own = executor->rank;
-  const ap_type *type = ap_tensor_type(session->plan, tensor);
-  char *block = ap_bound_region(executor, session->plan->first_copies[tensor]).data;
+  int64_t own = executor->rank;
+  const ap_type *type = ap_tensor_type(session->plan, o->tensor);
+  char *block = ap_bound_region(executor, session->plan->first_copies[o->tensor]).data;
   if (session->first_rank > 0)
     return ap_processes_send_block(executor, block, ap_fetched_bytes(type, own), err);
   int64_t end = session->launcher ? session->plan->world_size : own + 1;
@@ -76,22 +104,15 @@ static ap_status read_blocks(ap_session *session, ap_executor *executor, void *c
     int64_t bytes = ap_fetched_bytes(type, holder);
     if (bytes == 0)
       continue;
-    char *place = final_place(type, holder, o->whole);
-    char *host = session->blocks[holder] = place ? place : malloc((size_t)bytes);
+    char *host = final_place(type, holder, o->whole);
+    bool scatters = !host && !type->layout.pending;
+    if (!host)
+      host = session->blocks[holder] =
+          malloc((size_t)(scatters ? ap_min(bytes, AP_PIECE_BYTES) : bytes));
     if (!host)
       return ap_out_of_memory(err);
-    AP_TRY(holder == own ? executor->device->table->read(executor->device, host, block, bytes, err)
-                         : ap_processes_receive_block(session, executor, holder, host, bytes, err));
-    if (place || type->layout.pending)
-      continue;
-    /* At once, so that the tensor is never in memory twice. */
-    ap_region piece = {.data = host};
-    ap_type_block(type, holder, &piece.box);
-    ap_copy copy = ap_copy_between(type->dtype, &piece.box, &piece,
-                                   &(ap_region){o->whole, ap_whole_box(type)});
-    ap_host_copy(&copy);
-    free(host);
-    session->blocks[holder] = NULL;
+    AP_TRY(scatters ? scatter_block(session, executor, o, holder, host, err)
+                    : read_part(session, executor, o, holder, (ap_range){0, bytes}, host, err));
   }
   return AP_OK;
 }
@@ -123,8 +144,7 @@ ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data, int6
   if (status == AP_OK && session->first_rank == 0 && type->layout.pending)
     ap_session_assemble(session, type, data);
   for (int64_t rank = 0; rank < plan->world_size; rank++)
-    if (session->blocks[rank] && !final_place(type, rank, data))
-      free(session->blocks[rank]);
+    free(session->blocks[rank]);
   return status;
 }
 

@@ -8,7 +8,7 @@
 #include "runtime/plan/format.h"
 #include "runtime/session/session.h"
 
-enum { PIECE_BYTES = 1 << 20, LEAST_GATHERED_BYTES = 256 };
+enum { LEAST_GATHERED_BYTES = 256 };
 
 ap_status ap_processes_join(ap_session *session, ap_error *err) {
   const ap_plan *plan = session->plan;
@@ -106,7 +106,7 @@ ap_status ap_processes_compare_plans(ap_session *session, const ap_plan *plan, a
 }
 
 int64_t ap_processes_staging_bytes(const ap_session *session) {
-  return ap_max(PIECE_BYTES, (session->plan->world_size + 1) * LEAST_GATHERED_BYTES);
+  return ap_max(AP_PIECE_BYTES, (session->plan->world_size + 1) * LEAST_GATHERED_BYTES);
 }
 
 static ap_status call_on_world(const ap_session *session, ap_endpoint *endpoint, ap_collective call,
@@ -147,7 +147,7 @@ typedef struct host_run {
 
 static ap_status broadcast(ap_session *session, ap_executor *executor, void *context,
                            ap_error *err) {
-  enum { HALF = PIECE_BYTES / 2 };
+  enum { HALF = AP_PIECE_BYTES / 2 };
   const host_run *run = context;
   ap_device *device = executor->device;
   char *given = executor->rank == run->root ? session->members->staging : NULL;
@@ -188,17 +188,18 @@ static ap_status pass_piece(ap_executor *executor, ap_message piece, ap_error *e
 
 ap_status ap_processes_send_block(ap_executor *executor, char *block, int64_t bytes,
                                   ap_error *err) {
-  for (int64_t at = 0; at < bytes; at += PIECE_BYTES)
-    AP_TRY(pass_piece(executor, (ap_message){0, true, block + at, ap_min(PIECE_BYTES, bytes - at)},
-                      err));
+  for (int64_t at = 0; at < bytes; at += AP_PIECE_BYTES)
+    AP_TRY(pass_piece(executor,
+                      (ap_message){0, true, block + at, ap_min(AP_PIECE_BYTES, bytes - at)}, err));
   return AP_OK;
 }
 
 ap_status ap_processes_receive_block(ap_session *session, ap_executor *executor, int64_t sender,
                                      char *host, int64_t bytes, ap_error *err) {
   ap_device *device = executor->device;
-  for (int64_t at = 0; at < bytes; at += PIECE_BYTES) {
-    ap_message piece = {sender, false, session->members->staging, ap_min(PIECE_BYTES, bytes - at)};
+  for (int64_t at = 0; at < bytes; at += AP_PIECE_BYTES) {
+    ap_message piece = {sender, false, session->members->staging,
+                        ap_min(AP_PIECE_BYTES, bytes - at)};
     AP_TRY(pass_piece(executor, piece, err));
     AP_TRY(device->table->read(device, host + at, piece.data, piece.bytes, err));
   }

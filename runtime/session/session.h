@@ -203,6 +203,11 @@ void ap_session_assemble(ap_session *session, const ap_type *type, void *whole);
 AP_NODISCARD ap_status ap_session_read_bound(ap_session *session, ap_error *err);
 AP_NODISCARD ap_status ap_session_write_bound(ap_session *session, ap_error *err);
 
+/* Where element `local` of a block lies in the whole tensor. */
+int64_t ap_global_index(const ap_type *type, const ap_box *box, int64_t local);
+/* How many of the block's elements in a row are neighbours in the whole tensor too. */
+int64_t ap_run_length(const ap_type *type, const ap_box *box);
+
 /* The box of a whole tensor. */
 ap_box ap_whole_box(const ap_type *type);
 
@@ -230,7 +235,8 @@ AP_NODISCARD ap_status ap_session_broadcast_from(ap_session *session, int64_t ro
 AP_NODISCARD ap_status ap_processes_gather(ap_session *session, ap_executor *executor,
                                            const void *own, int64_t bytes, void *all,
                                            ap_error *err);
-/* A block goes from a device to rank 0's host. */
+/* A block goes from a device to rank 0's host, which may take it a piece at a time. */
+enum { AP_PIECE_BYTES = 1 << 20 };
 AP_NODISCARD ap_status ap_processes_send_block(ap_executor *executor, char *block, int64_t bytes,
                                                ap_error *err);
 AP_NODISCARD ap_status ap_processes_receive_block(ap_session *session, ap_executor *executor,

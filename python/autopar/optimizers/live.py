@@ -35,6 +35,10 @@ class _Member(NamedTuple):
         return self.optimizer.state.get(self.parameter, {})  # type: ignore[no-any-return]
 
 
+def _form(x: Any) -> Any:
+    return (x.dtype, x.shape) if isinstance(x, Tensor) else x
+
+
 class Optimizers:
     def __init__(self, given: Optimizer | Sequence[Optimizer]) -> None:
         self.torch = list(given) if isinstance(given, list | tuple) else [given]
@@ -51,6 +55,8 @@ class Optimizers:
         self._ranks_keys: set[tuple[type, str]] = set()  # of state that is known to be the ranks'
         self._shaped: set[int] = set()  # the optimizers whose updates depend on shapes
         self._classes: list[list[str]] | None = None  # of the parameters that are updated alike
+        self._counts: dict[str, tuple[Any, dict[str, list[Tensor]]]] = {}  # by a class's first name
+        self._is_remembered = False
         self._rehearsals: list[Rehearsal] = []
         self._updates: dict[str, Update] | None = None
         self._written: dict[int, set[str]] = {id(x): set() for x in self.torch}
@@ -183,7 +189,7 @@ class Optimizers:
                 classes: dict[Hashable, list[str]] = {}
                 for name in filter(self.trained.__contains__, self._members):
                     classes.setdefault(self._class_of(name), []).append(name)
-                self._classes = list(classes.values())
+                self._classes, self._counts = list(classes.values()), {}
             if not self._classes:
                 raise Error(
                     "there is nothing to train: all of the optimizer's parameters are frozen"
@@ -234,7 +240,8 @@ class Optimizers:
     def bindings(self, updated: Mapping[str, Slot], rows: Rows) -> dict[str, Bound]:
         """The state that these parameters have, and that the ranks hold."""
         if updated.keys() != self._updated.keys():
-            self._classes = None
+            self._classes = self._updates = None
+        self._counts = {}
         self._updated, self._rows, bound = updated, rows, {}
         for name in filter(self._members.__contains__, updated):
             member = self._members[name]
@@ -270,41 +277,54 @@ class Optimizers:
         is_beside = group.get("fused") or group.get("capturable")
         return x.to(member.parameter.device if is_beside else x.device, copy=True)
 
+    def _write_state(
+        self, name: str, after: Mapping[str, Any]
+    ) -> Iterator[tuple[str, Tensor, Slot]]:
+        member = self._members[name]
+        state = member.optimizer.state[member.parameter] if after else member.state
+        for key in state.keys() - after.keys():
+            del state[key]
+        for key, new in after.items():
+            old = state.get(key)
+            if isinstance(new, State):
+                if f"{name}.{key}" not in self._bound or not isinstance(old, Tensor):
+                    yield self._new_tensor(name, new)
+            elif isinstance(old, Tensor) and _form(old) == _form(new):
+                old.copy_(new)
+            elif old is not new:
+                state[key] = self._beside(member, new)
+
+    def _write_class(
+        self, names: list[str], after: Mapping[str, Any]
+    ) -> Iterator[tuple[str, Tensor, Slot]]:
+        """Most often only some counts change, and their tensors are known from the last step."""
+        forms = {key: _form(x) for key, x in after.items()}
+        known, counts = self._counts.get(names[0], (None, {}))
+        if known == forms:
+            for key, tensors in counts.items():
+                torch._foreach_copy_(tensors, [after[key]] * len(tensors))
+            return
+        self._is_remembered = False
+        for name in names:
+            yield from self._write_state(name, after)
+        if all(isinstance(x, State | Tensor) for x in after.values()):
+            keys = (key for key, x in after.items() if isinstance(x, Tensor))
+            counts = {key: [self._members[name].state[key] for name in names] for key in keys}
+            self._counts[names[0]] = forms, counts
+
     def commit(self) -> Iterator[tuple[str, Tensor, Slot]]:
         """After a step that updated. Yields the tensors of state that are new."""
-        updates, is_same = self.rehearse(), True
-        targets, sources = [], []
+        updates, self._is_remembered = self.rehearse(), True
         with watching.plain():
-            for name in self._updated:
-                member, after = self._members[name], updates[name].after
-                state = member.optimizer.state[member.parameter] if after else member.state
-                is_same &= state.keys() == after.keys()
-                for key in state.keys() - after.keys():
-                    del state[key]
-                for key, new in after.items():
-                    old = state.get(key)
-                    if isinstance(new, State):
-                        if f"{name}.{key}" not in self._bound or not isinstance(old, Tensor):
-                            is_same = False
-                            yield self._new_tensor(name, new)
-                    elif (
-                        isinstance(old, Tensor)
-                        and isinstance(new, Tensor)
-                        and old.dtype == new.dtype
-                    ):
-                        targets.append(old)
-                        sources.append(new)
-                    elif old is not new:
-                        state[key], is_same = self._beside(member, new), False
-            if targets:
-                torch._foreach_copy_(targets, sources)
+            for names in (x for x in self._classes or () if x[0] in self._updated):
+                yield from self._write_class(names, updates[names[0]].after)
         for optimizer, rehearsal in zip(self.torch, self._rehearsals, strict=True):
             for owner, key, value in rehearsal.changes:
                 owner[key] = value
                 if owner is vars(optimizer):
                     self._written[id(optimizer)].add(key)
         self._updates = None
-        if is_same and not any(x.changes for x in self._rehearsals):
+        if self._is_remembered and not any(x.changes for x in self._rehearsals):
             self._last_scalars = [x.item() for x in self._scalars]
         else:
             self._remember()
