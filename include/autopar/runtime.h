@@ -146,6 +146,11 @@ bool ap_session_skipped(const ap_session *session);
 AP_NODISCARD ap_status ap_session_fetch(ap_session *session, int64_t tensor, void *data,
                                         int64_t bytes, ap_error *err);
 
+/* As ap_session_fetch(), for `count` indices of the first dim from `first` on. So a tensor can be
+ * written to a file by a process that has no room for it. */
+AP_NODISCARD ap_status ap_session_fetch_slice(ap_session *session, int64_t tensor, int64_t first,
+                                              int64_t count, void *data, ap_error *err);
+
 /* As ap_session_fetch(), and under a launcher every process gets the tensor. */
 AP_NODISCARD ap_status ap_session_fetch_everywhere(ap_session *session, int64_t tensor, void *data,
                                                    int64_t bytes, ap_error *err);

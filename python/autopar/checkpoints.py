@@ -87,7 +87,7 @@ def _frozen(model: nn.Module, step: Step) -> list[str]:
 
 def _command_notes(recipe: Recipe) -> dict[str, str | None]:
     """`autopar run --resume` takes the optimizer's numbers from these, and asks for the data."""
-    groups = recipe.optimizer.groups if recipe.optimizer else []
+    groups: list[dict[str, Any]] = recipe.optimizer.groups if recipe.optimizer else []
     notes: dict[str, str | None] = {"run.input": "FILE"}
     for key in HYPERPARAMETERS:
         value = groups[0].get(key) if len(groups) == 1 else None
@@ -295,7 +295,7 @@ class Checkpoints:
         with together(ranks.session, "load") as ballot:
             index = Index.read(folder)
             name = index.idle_file if index and optimizer else None
-            idle = idle_states.read(folder, name) if name else {}
+            idle: dict[str, Tensor] = idle_states.read(folder, name) if name else {}
             ballot.flags = index is None
         if index is None or ballot.flags:
             ranks.session.load(folder)  # which says what is wrong

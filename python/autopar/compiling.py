@@ -179,7 +179,9 @@ class Step:
         text = write_program(program, inline_limit=0, functions=functions)
         start = time.perf_counter()
         name = type(recipe.model).__name__
-        self.plan = native.Plan(text.mlir, name, settings, sibling.plan if sibling else None)
+        self.plan: native.Plan = native.Plan(
+            text.mlir, name, settings, sibling.plan if sibling else None
+        )
         self.compile_seconds = time.perf_counter() - start
         for warning in self.plan.warnings() if trace.uses == 1 and not sibling else ():
             warnings.warn(warning, LayoutWarning, stacklevel=5)

@@ -134,9 +134,12 @@ def _rows(batch: Mapping[str, Any]) -> int:
     return next(len(x) for x in batch.values() if isinstance(x, Tensor) and x.dim())
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(transformers.Trainer):
     """Takes `transformers.Trainer`'s arguments, and as `strategy` the keywords of `parallelize`.
     Without a mesh, each process or GPU is a rank of data parallelism."""
+
+    optimizer: Any
+    _created_lr_scheduler: bool
 
     def __init__(
         self,

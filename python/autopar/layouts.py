@@ -130,7 +130,7 @@ def shard_rules(
         for source in program.of_kind(Kind.BATCH):
             layouts.chosen[source] = [(BATCH_AXIS,), *[()] * (source.tensor.dim() - 1)]
 
-    rules = {}
+    rules: dict[str, str] = {}
     for source, dims in (layouts.chosen | written).items():
         text = ",".join("+".join(dim) or "_" for dim in dims)
         for axis in (axis for dim in dims for axis in dim if axis not in axes):

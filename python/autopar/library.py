@@ -131,7 +131,8 @@ class Library:
     def use(self, step: Step, needed: Step) -> list[Step]:
         """Returns the steps to drop. All processes come to the same answer."""
         self.traces = [step.trace, *(x for x in self.traces if x is not step.trace)][:MAX_TRACES]
-        steps, kept, size = dict.fromkeys([step, needed, *self.steps]), [], 0
+        steps, size = dict.fromkeys([step, needed, *self.steps]), 0
+        kept: list[Step] = []
         for each in steps:
             size += each.bytes
             if len(kept) < LEAST_STEPS or (len(kept) < MAX_STEPS and size <= MAX_BYTES):

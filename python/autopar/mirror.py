@@ -19,6 +19,8 @@ from torch import Tensor
 from . import native, watching
 from .errors import Error
 
+SLICE_BYTES = 8 << 20
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -59,6 +61,22 @@ class Slot:
             raise Error("the ranks do not hold this tensor")
         pieces = [session.fetch(self.role, name, device, alone) for name, _ in self.parts]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
+
+    def fetch_slices(self, session: native.Session, like: Tensor) -> Iterator[Tensor]:
+        """Runs of rows, in order. Only rank 0 is sure to get their values."""
+        if self.role is None or like.nbytes <= SLICE_BYTES:
+            yield self.fetch(session, "cpu")
+            return
+        rows = max(SLICE_BYTES * len(like) // like.nbytes, 1)
+        if self.dim == 0 and len(self.parts) > 1:
+            stacked = [([name], size) for name, size in self.parts]
+        else:
+            stacked = [([name for name, _ in self.parts], len(like))]
+        for names, size in stacked:
+            for at in range(0, size, rows):
+                count = min(rows, size - at)
+                pieces = [session.fetch_slice(self.role, x, at, count) for x in names]
+                yield pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
 
 
 class Bound(NamedTuple):
@@ -188,13 +206,23 @@ class Mirror:
     def is_bound(self) -> bool:
         return bool(self._entries)
 
+    def _is_fetched(self, watcher: _Watcher) -> bool:
+        return watcher.slot.needs_others(self._ranks.session) or watcher.is_behind
+
     def read(self, key: str) -> Tensor:
         """Its present values, which PyTorch's tensor does not keep. All processes call this."""
         tensor, watcher = self._entries[key]
         with watching.plain():
-            if watcher.slot.needs_others(self._ranks.session) or watcher.is_behind:
+            if self._is_fetched(watcher):
                 return watcher.slot.fetch(self._ranks.session, "cpu").to(tensor.dtype)
             return tensor.detach()
+
+    def read_slices(self, key: str) -> Iterator[Tensor]:
+        """As `read`, for rank 0 to write."""
+        tensor, watcher = self._entries[key]
+        if not self._is_fetched(watcher):
+            return iter([self.read(key)])
+        return (x.to(tensor.dtype) for x in watcher.slot.fetch_slices(self._ranks.session, tensor))
 
     def checksum(self, key: str) -> str | None:
         return self._entries[key][1].checksum

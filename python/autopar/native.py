@@ -79,6 +79,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ap_session_fetch_everywhere": [c_int, c_void_p, c_int64, c_void_p, c_int64, ERR],
     "ap_session_feed_dlpack": [c_int, c_void_p, c_int64, c_void_p, ERR],
     "ap_session_fetch_dlpack": [c_int, c_void_p, c_int64, c_void_p, ERR],
+    "ap_session_fetch_slice": [c_int, c_void_p, c_int64, c_int64, c_int64, c_void_p, ERR],
     "ap_session_fetch_local": [c_int, c_void_p, c_int64, c_void_p, c_int64, ERR],
     "ap_session_use_plan": [c_int, c_void_p, c_void_p, ERR],
     "ap_session_drop_plan": [c_int, c_void_p, c_void_p, ERR],
@@ -339,6 +340,14 @@ class Session:
         shape = count, *info.shape[1 : info.rank]
         rows = torch.empty(shape, dtype=DTYPES[info.dtype], device="cpu")
         call("ap_session_fetch_rows", self.handle, index, rows.data_ptr(), count)
+        return rows
+
+    def fetch_slice(self, role: int, name: str, first: int, count: int) -> Tensor:
+        """Only rank 0 gets the rows. The other processes get none."""
+        index, info = self.plan.tensors[role, name]
+        shape = 0 if self.first_rank else count, *info.shape[1 : info.rank]
+        rows = torch.empty(shape, dtype=DTYPES[info.dtype], device="cpu")
+        call("ap_session_fetch_slice", self.handle, index, first, count, rows.data_ptr())
         return rows
 
     def fetch(

@@ -4,7 +4,7 @@ import difflib
 import glob
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ from .layouts import Layout, example_row_axes, row_axes, shard_rules
 from .optimizers import Optimizers
 
 HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
-AnyOptimizer = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | str | None
+AnyOptimizer: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | str | None
 
 
 def _settings_of(keywords: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

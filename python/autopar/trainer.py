@@ -24,7 +24,7 @@ from .launchers import say_farewell
 from .layouts import TENSOR_AXIS, Layout
 from .library import Library, request_for
 from .lobby import common_example, open_lobby, take_first_buffers
-from .optimizers import GROUP_TABLE
+from .optimizers import GROUP_TABLE, Update
 from .peers import meet, together
 from .pretrained import Filling, save_pretrained
 from .ranks import Fit, Ranks
@@ -89,7 +89,7 @@ class Trainer:
         batch = self._example
         if self._optimizer:
             self._optimizer.read(recipe.model)
-        updates = self._optimizer.rehearse() if self._optimizer else {}
+        updates: Mapping[str, Update] = self._optimizer.rehearse() if self._optimizer else {}
         request = request_for(recipe, batch, self._wanted)
         trace = library.trace(request, batch, set(), set(), is_checked=not recipe.is_lazy)
         return library, library.compile(trace, request, updates, None), batch
@@ -412,7 +412,7 @@ class Trainer:
             self._saved_steps = self.steps
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes what `from_pretrained` reads, a tensor at a time. Of a peft model, its adapter."""
+        """Writes what `from_pretrained` reads, a slice at a time. Of a peft model, its adapter."""
         with self._turns:
             ranks = self._meet("save_pretrained")
             ranks.follow("save_pretrained", Fit.SAVE)
@@ -421,8 +421,9 @@ class Trainer:
                 id(tensors[x]): name for name, held in ranks.step.held.items() for x in held.names
             }
 
-            def read(x: Tensor) -> Tensor:
-                return ranks.mirror.read(keys[id(x)]) if id(x) in keys else x.detach()
+            def read(x: Tensor) -> Iterator[Tensor]:
+                key = keys.get(id(x))
+                return ranks.mirror.read_slices(key) if key else iter([x.detach()])
 
             save_pretrained(self._recipe.model, ranks.session, folder, read)
             self._saved_steps = self.steps

@@ -17,8 +17,9 @@ static bool read_literal(const char *source, int64_t start, ap_literal *out_lite
     uint32_t bits;
     memcpy(&bits, &number, sizeof bits);
     out_literal->value = bits;
-    if (*end++ != 'f' || !memchr(source + start, 'p', (size_t)(end - source - start)))
+    if (*end != 'f' || !memchr(source + start, 'p', (size_t)(end - source - start)))
       return false;
+    end++;
   } else {
     out_literal->value = strtoll(source + start, &end, 10);
   }

@@ -33,6 +33,7 @@ def test_from_a_folder_and_back(make, tmp_path, monkeypatch):
     )
     assert trainer.step(**batch) == pytest.approx(eager_step(twin, adamw(twin), batch), abs=1e-5)
     monkeypatch.setattr(autopar.pretrained.saving, "SHARD_BYTES", 20000)
+    monkeypatch.setattr(autopar.mirror, "SLICE_BYTES", 700)
     trainer.save_pretrained(tmp_path)
     with autopar.watching.unwatched():
         assert all(x.untyped_storage().nbytes() == 4 for x in model.parameters())

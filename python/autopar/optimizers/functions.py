@@ -98,7 +98,8 @@ def _function_of(tape: Tape) -> str:
 
 def write_functions(rows: Sequence[Row], sources: Sequence[Source]) -> list[str]:
     """Also gives each source its function and its row."""
-    by_name, names = {x.name: x for x in sources}, {}
+    by_name = {x.name: x for x in sources}
+    names: dict[Tape, str] = {}
     for group, (tape, members) in enumerate(rows):
         name = names.setdefault(tape, f"update{len(names)}")
         for member in members:

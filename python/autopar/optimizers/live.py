@@ -41,7 +41,7 @@ def _form(x: Any) -> Any:
 
 class Optimizers:
     def __init__(self, given: Optimizer | Sequence[Optimizer]) -> None:
-        self.torch = list(given) if isinstance(given, list | tuple) else [given]
+        self.torch: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not self.torch or not all(isinstance(x, Optimizer) for x in self.torch):
             raise TypeError("optimizer must be a torch.optim.Optimizer, a list of them, or a name")
         kinds = {KINDS.get(type(x), "own") for x in self.torch}
@@ -199,7 +199,8 @@ class Optimizers:
 
     def _rehearse_classes(self, classes: list[list[str]]) -> dict[str, Update] | None:
         """None if the classes turn out to be too coarse."""
-        updates, self._rehearsals = {}, []
+        updates: dict[str, Update] = {}
+        self._rehearsals = []
         for optimizer in self.torch:
             own = [x for x in classes if self._members[x[0]].optimizer is optimizer]
             own.sort(key=lambda x: self._members[x[0]].group)

@@ -126,7 +126,8 @@ def _as_transformers_names(
     transforms = get_model_conversion_mapping(model)
     converters = [x for x in transforms if isinstance(x, loading.WeightConverter)]
     renamings = [x for x in transforms if x not in converters]
-    known, found, started = dict.fromkeys(names, True), {}, {}
+    known, started = dict.fromkeys(names, True), {}
+    found: dict[str, Stored | Converted] = {}
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(
             key, renamings, converters, model.base_model_prefix, known
@@ -160,7 +161,7 @@ def match(model: nn.Module, stored: Mapping[str, Stored]) -> dict[str, Stored | 
     tensors, (prefix, inner) = tensors_of(model), transformers_model(model)
     plain = {name: WRAPPED.sub("", name).removeprefix(prefix) for name in tensors}
     renamed = _as_transformers_names(inner, stored, set(plain.values())) if inner else {}
-    by_identity = {}
+    by_identity: dict[int, Stored | Converted] = {}
     for name, tensor in tensors.items():
         if (found := renamed.get(plain[name]) or stored.get(name)) is None:
             continue

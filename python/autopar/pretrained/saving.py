@@ -1,4 +1,4 @@
-"""Writes a folder for `from_pretrained`. No process holds more than one tensor at a time."""
+"""Writes a folder for `from_pretrained`. No process holds more than a slice of a tensor."""
 
 import copy
 import json
@@ -33,6 +33,7 @@ DTYPES = {
     torch.float64: "F64",
     torch.float16: "F16",
 }
+Reader = Callable[[Tensor], Iterator[Tensor]]
 
 
 def _saved_tensors(model: Any) -> dict[str, Tensor]:
@@ -133,7 +134,7 @@ def _check_finite(name: str, tensor: Tensor, values: Tensor) -> None:
             raise Error(f"'{name}' is not finite, so nothing has been written")
 
 
-def _save_adapter(model: Any, writer: _Writer, read: Callable[[Tensor], Tensor]) -> None:
+def _save_adapter(model: Any, writer: _Writer, read: Reader) -> None:
     """peft's folder has only the adapters, which are small."""
     tensors = _saved_tensors(model)
     own = [
@@ -141,7 +142,8 @@ def _save_adapter(model: Any, writer: _Writer, read: Callable[[Tensor], Tensor])
         for k, x in tensors.items()
         if x.requires_grad or set(k.split(".")) & set(model.peft_config)
     ]
-    state = {name: read(tensors[name]) for name in own}
+    slices = {name: list(read(tensors[name])) for name in own}
+    state = {name: x[0] if len(x) == 1 else torch.cat(x) for name, x in slices.items()}
     with writer.writing():
         for name, values in state.items():
             _check_finite(name, tensors[name], values)
@@ -150,18 +152,17 @@ def _save_adapter(model: Any, writer: _Writer, read: Callable[[Tensor], Tensor])
         writer.commit(replaces_weights=False)
 
 
-def _save_model(model: nn.Module, writer: _Writer, read: Callable[[Tensor], Tensor]) -> None:
+def _save_model(model: nn.Module, writer: _Writer, read: Reader) -> None:
     tensors = _saved_tensors(model)
     shards = _shards(tensors)
     for file, names in shards.items():
         with writer.writing():
             writer.write(file, _header({name: tensors[name] for name in names}))
         for name in names:
-            values = native.dense(read(tensors[name]).cpu())
-            with writer.writing():
-                _check_finite(name, tensors[name], values)
-                writer.write(file, values.view(-1).view(torch.uint8).numpy().data)
-            del values
+            for values in (native.dense(x.cpu()) for x in read(tensors[name])):
+                with writer.writing():
+                    _check_finite(name, tensors[name], values)
+                    writer.write(file, values.view(-1).view(torch.uint8).numpy().data)
     with writer.writing():
         if len(shards) > 1:
             total = sum(x.nbytes for x in tensors.values())
@@ -177,9 +178,9 @@ def save_pretrained(
     model: nn.Module,
     session: native.Session,
     folder: str | os.PathLike[str],
-    read: Callable[[Tensor], Tensor],
+    read: Reader,
 ) -> None:
-    """`read` gives a tensor's present values, in all processes together."""
+    """`read` gives slices of a tensor's present values, in all processes together."""
     with ExitStack() as stack:
         writer = _Writer(session, Path(folder), stack)
         is_peft = hasattr(type(model), "get_base_model") and hasattr(model, "peft_config")

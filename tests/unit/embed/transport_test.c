@@ -7,7 +7,7 @@
 
 #include "tests/unit/embed/model.h"
 
-enum { RANKS = 4, ROWS = 7, STEPS = 3 };
+enum { RANKS = 4, ROWS = 7, STEPS = 3, HIDDEN = 16, SLICE_ROWS = 4 };
 
 typedef struct letter {
   struct letter *next;
@@ -24,7 +24,7 @@ typedef struct process {
   int64_t rank;
   const ap_plan *plan;
   double losses[STEPS];
-  float y[ROWS][MODEL_WIDTH];
+  float y[ROWS][MODEL_WIDTH], w0[SLICE_ROWS][HIDDEN];
   int64_t first_row, rows;
   ap_status status;
   ap_error err;
@@ -41,7 +41,8 @@ static ap_status exchange(void *own, int64_t count, const ap_transfer *transfers
     letter **end = &boxes[p->rank][t->peer];
     while (*end)
       end = &(*end)->next;
-    if (!(*end = calloc(1, sizeof **end + (size_t)t->bytes)))
+    *end = calloc(1, sizeof **end + (size_t)t->bytes);
+    if (!*end)
       abort();
     (*end)->bytes = t->bytes;
     memcpy((*end)->data, t->data, (size_t)t->bytes);
@@ -89,6 +90,9 @@ static ap_status train(process *p, ap_session *session) {
     if (status == AP_OK)
       status = ap_session_step(session, 0.01, &p->err, &p->losses[step]);
   }
+  if (status == AP_OK)
+    status = ap_session_fetch_slice(session, tensor_named(p->plan, "w0"), 1, SLICE_ROWS,
+                                    p->rank ? NULL : p->w0, &p->err);
   return status == AP_OK
              ? ap_session_fetch_rows(session, tensor_named(p->plan, "y"), p->y, p->rows, &p->err)
              : status;
@@ -116,6 +120,11 @@ START_TEST(processes_with_their_own_rows_get_the_bits_of_threads) {
   process all[RANKS], threads = {.plan = model_training(ROWS, strategies[_i])};
   ap_session *session = host_open(threads.plan);
   ck_assert_int_eq(train(&threads, session), AP_OK);
+  float w0[MODEL_WIDTH][HIDDEN];
+  int64_t weight = tensor_named(threads.plan, "w0");
+  ck_assert_int_eq(ap_session_fetch(session, weight, w0, sizeof w0, &threads.err), AP_OK);
+  ck_assert_int_eq(memcmp((char *)threads.w0, (char *)w0[1], sizeof threads.w0), 0);
+  ASSERT_REFUSED(ap_session_fetch_slice(session, weight, 1, MODEL_WIDTH, w0, &err), "from row 1");
   ap_session_close(session);
   for (int i = 0; i < RANKS; i++) {
     all[i] = (process){.rank = i, .plan = threads.plan};
@@ -129,6 +138,7 @@ START_TEST(processes_with_their_own_rows_get_the_bits_of_threads) {
     ck_assert_int_eq(
         memcmp((char *)p->y, (char *)threads.y[p->first_row], (size_t)p->rows * sizeof *p->y), 0);
   }
+  ck_assert_int_eq(memcmp((char *)all[0].w0, (char *)w0[1], sizeof threads.w0), 0);
 }
 
 static ap_status unplugged(void *own, int64_t count, const ap_transfer *transfers,
