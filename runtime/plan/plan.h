@@ -9,6 +9,8 @@
 #ifndef AP_RUNTIME_PLAN_PLAN_H
 #define AP_RUNTIME_PLAN_PLAN_H
 
+#include <string.h>
+
 #include "autopar/options.h"
 #include "base/reshard_step.h"
 
@@ -169,6 +171,10 @@ typedef struct ap_binding {
   double center, spread;
   int64_t index_bound;
 } ap_binding;
+
+static inline bool ap_binding_counts_faults(const ap_binding *binding) {
+  return binding->role == AP_BINDING_RESULT && strcmp(binding->name, AP_FAULTS_NAME) == 0;
+}
 
 /* Run by the ranks that are in all of `meshes` and in no other. A rank in no mesh is idle. */
 typedef struct ap_plan_program {

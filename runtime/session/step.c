@@ -98,6 +98,18 @@ static void find_value(ap_session *session, int64_t tensor, int64_t value, ap_te
   ap_text_puts(place, "]");
 }
 
+/* Whether a step with an index out of range has written what later steps read. */
+static bool spoils_state(const ap_session *session) {
+  const ap_plan *plan = session->plan;
+  bool writes = plan->trains;
+  for (int64_t i = 0; i < plan->num_bindings; i++) {
+    if (ap_binding_counts_faults(&plan->bindings[i]))
+      return false;
+    writes |= !session->trains && plan->bindings[i].role == AP_BINDING_BUFFER;
+  }
+  return writes;
+}
+
 /* The value may be valid in another input, so those made for this bound are searched first. */
 static ap_status explain_fault(ap_session *session, const ap_control *fault, ap_error *err) {
   const ap_plan *plan = session->plan;
@@ -113,11 +125,7 @@ static ap_status explain_fault(ap_session *session, const ap_control *fault, ap_
                fault->step, place.data && !place.failed ? place.data : "an id or a label",
                fault->fault_value, fault->fault_bound - 1);
   ap_text_release(&place);
-  bool is_guarded = false;
-  for (int64_t i = 0; i < plan->num_bindings; i++)
-    is_guarded |= plan->bindings[i].role == AP_BINDING_RESULT &&
-                  strcmp(plan->bindings[i].name, AP_FAULTS_NAME) == 0;
-  if (plan->trains && !is_guarded)
+  if (spoils_state(session))
     session->failed = true;
   return AP_INVALID;
 }

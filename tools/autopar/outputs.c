@@ -32,9 +32,11 @@ static ap_status try_writing(const char *path, ap_error *err) {
   return AP_OK;
 }
 
-static bool is_written(const command *c, const ap_plan *plan, ap_binding_role role) {
-  return role == AP_BINDING_RESULT || role == AP_BINDING_BUFFER ||
-         (role == AP_BINDING_PARAM && plan->trains) || (role == AP_BINDING_GRADIENT && c->grads);
+static bool is_written(const command *c, const ap_plan *plan, const ap_binding *binding) {
+  ap_binding_role role = binding->role;
+  return (role == AP_BINDING_RESULT && !ap_binding_counts_faults(binding)) ||
+         role == AP_BINDING_BUFFER || (role == AP_BINDING_PARAM && plan->trains) ||
+         (role == AP_BINDING_GRADIENT && c->grads);
 }
 
 ap_status outputs_prepare(outputs *out, const command *c, const ap_plan *plan, ap_error *err) {
@@ -49,7 +51,7 @@ ap_status outputs_prepare(outputs *out, const command *c, const ap_plan *plan, a
     for (int64_t i = 0; i < plan->num_tensors; i++) {
       const ap_binding *binding = ap_tensor_binding(plan, i);
       const ap_type *type = &plan->types[binding->type];
-      if (ap_dtype_bytes(type->dtype) != width || !is_written(c, plan, binding->role))
+      if (ap_dtype_bytes(type->dtype) != width || !is_written(c, plan, binding))
         continue;
       const char *name = ap_arena_printf(&out->arena, "%s%s", binding->name,
                                          binding->role == AP_BINDING_GRADIENT ? ".grad" : "");

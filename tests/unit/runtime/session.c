@@ -135,11 +135,12 @@ static ap_plan *sum_of_ids(void) {
   return sketch_finish(&s);
 }
 
-static void check_sum_of_ids(void) {
+static void check_sum_of_ids(bool trains) {
   ap_error err;
   double loss;
   int64_t position = 12, ids[] = {1, 2, 3, 4, 5, 6};
   ap_plan *plan = sum_of_ids();
+  plan->trains = trains;
   ap_session *session = sketch_open(plan, 0);
   ASSERT_OK(ap_session_feed(session, 0, &position, sizeof position, &err));
   ASSERT_OK(ap_session_feed(session, 1, ids, sizeof ids, &err));
@@ -149,7 +150,14 @@ static void check_sum_of_ids(void) {
   ASSERT_OK(ap_session_feed(session, 1, ids, sizeof ids, &err));
   ASSERT_REFUSED(ap_session_step(session, 0, &err, &loss),
                  "step 2: ids[1, 2] is 12, outside the range 0 to 9");
-  ASSERT_REFUSED(ap_session_step(session, 0, &err, &loss), "can only be closed");
+  ids[5] = 9;
+  if (trains) {
+    ASSERT_REFUSED(ap_session_step(session, 0, &err, &loss), "can only be closed");
+  } else {
+    ASSERT_OK(ap_session_feed(session, 1, ids, sizeof ids, &err));
+    ASSERT_OK(ap_session_step(session, 0, &err, &loss));
+    ck_assert(loss == 24);
+  }
   ap_session_close(session);
   ap_plan_destroy(plan);
 }
@@ -165,9 +173,9 @@ static ino_t only_cache_entry(void) {
 
 START_TEST(kernels_are_built_once_and_their_faults_are_placed) {
   setenv("AUTOPAR_CACHE_DIR", test_path("cache"), 1);
-  check_sum_of_ids();
+  check_sum_of_ids(true);
   ino_t built = only_cache_entry();
-  check_sum_of_ids();
+  check_sum_of_ids(false);
   ck_assert(only_cache_entry() == built);
 }
 END_TEST
