@@ -55,7 +55,8 @@ foreach name = [
     // What gradients, expansions and optimizers are made of.
     "iota", "pad", "scale", "contract", "silu_grad", "gelu_grad", "check_index", "embedding_grad",
     "attention_forward", "attention_backward", "learning_rate", "bias_correction",
-    "gelu_tanh_grad", "micro_slice", "micro_pad", "accumulate", "elsewhere", "faulted"] in
+    "gelu_tanh_grad", "micro_slice", "micro_pad", "micro_pick", "micro_place", "accumulate",
+    "elsewhere", "faulted"] in
   def Ap_#name#Op : Ap_ComputeOp<name>;
 
 // Two dropouts of one value draw different masks, so one is pure only once it has its id.
