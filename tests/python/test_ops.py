@@ -114,6 +114,17 @@ SAMPLES = {
     "any": (lambda s: s.any(1) * 2 + s.all(1) + s.sum(1), SEEN),
     "ties": (lambda x: x.max(1).values + 2 * x.min(1)[0] + x.argmin(1) + x.argmax(), SEEN.float()),
     "topk": (lambda x: sum(x.topk(2, 1)) + x.topk(2, 1, largest=False)[0], CUBE),
+    "a dim of a scalar": (
+        lambda x, i: (
+            x.sum().topk(1)[0]
+            + x[0, 1].gather(0, i[0, 1:2]) * x[0].gather(0, i[1, 0])
+            + x[1, 1].index_select(0, i[0, 1]).flip(0)
+            + x[2, 2].scatter_add(0, i[0, 1], x[2, 0] * 3)
+            + x[2, 1].scatter(0, i[0, 1], 2.0)
+        ),
+        M,
+        IDS,
+    ),
     "variance": (lambda x: x.var(1) + x.std(1, unbiased=False) + torch.var_mean(x)[0], CUBE),
     "norms": (lambda x: x.norm(dim=1) + x.norm(1, 1) + x.norm(math.inf, 1), SEEN * POSITIVE),
     "normalize": (lambda x, y: F.normalize(x) * F.cosine_similarity(x, y)[:, None], M, M),

@@ -1,7 +1,7 @@
 """Ops that pick elements by the values of another tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,21 @@ from ..graph import (
     unary,
 )
 from .table import aten, lowers
+
+
+def scalars_as_vectors(lowering: Callable[..., Any]) -> Callable[..., Any]:
+    """An op that takes a dim sees a scalar as one element along dim 0, as in PyTorch."""
+
+    def lower(out: Any, *args: Any, **kwargs: Any) -> Any:
+        vectors = (
+            views.with_rank(x, 1) if isinstance(x, Value) and not x.rank else x for x in args
+        )
+        result = lowering(out, *vectors, **kwargs)
+        if isinstance(result, list):
+            return [views.reshape(x, like.shape) for x, like in zip(result, out, strict=True)]
+        return views.reshape(result, out.shape)
+
+    return lower
 
 
 def checked(index: Value, bound: int) -> Value:
@@ -80,9 +95,8 @@ def one_hot(out: Tensor, index: Value, num_classes: int) -> Value:
 
 
 @lowers(aten.gather.default)
+@scalars_as_vectors
 def gather(out: Any, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    if not x.rank:
-        return x
     dim %= x.rank
     for other in range(x.rank):
         x = x if other == dim else views.narrow(x, other, 0, index.shape[other])
@@ -101,11 +115,13 @@ def _hits(x: Value, dim: int, index: Value) -> Value:
 
 
 @lowers(aten.scatter.value)
+@scalars_as_vectors
 def scatter_number(out: Tensor, x: Value, dim: int, index: Value, number: Number) -> Value:
     return select(reduce("max", _hits(x, dim % x.rank, index), [dim % x.rank]), number, x)
 
 
 @lowers(aten.scatter_add.default)
+@scalars_as_vectors
 def scatter_add(out: Tensor, x: Value, dim: int, index: Value, source: Value) -> Value:
     dim %= x.rank
     for other, size in enumerate(index.shape):
@@ -185,12 +201,14 @@ def take(out: Any, x: Value, indices: Sequence[Value | None]) -> Value:
 
 
 @lowers(aten.index_select.default)
+@scalars_as_vectors
 def index_select(out: Tensor, x: Value, dim: int, index: Value) -> Value:
-    index = checked(views.with_rank(index, 1), x.shape[dim])
+    index = checked(index, x.shape[dim])
     return take(out, x, [*[None] * (dim % x.rank), index])
 
 
 @lowers(aten.flip.default)
+@scalars_as_vectors
 def flip(out: Tensor, x: Value, dims: Sequence[int]) -> Value:
     for dim in dims:
         x = index_select(out, x, dim, constant(torch.arange(x.shape[dim]).flip(0)))

@@ -23,7 +23,7 @@ from ..graph import (
     unary,
 )
 from .elementwise import absolute, power
-from .indexing import pick
+from .indexing import pick, scalars_as_vectors
 from .products import product
 from .table import aten, lowers
 
@@ -83,6 +83,7 @@ lowers(aten.min.dim)(partial(_extreme, "min"))
 
 
 @lowers(aten.topk.default)
+@scalars_as_vectors
 def top_k(
     out: Any, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
