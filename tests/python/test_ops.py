@@ -121,6 +121,7 @@ SAMPLES = {
             + x[1, 1].index_select(0, i[0, 1]).flip(0)
             + x[2, 2].scatter_add(0, i[0, 1], x[2, 0] * 3)
             + x[2, 1].scatter(0, i[0, 1], 2.0)
+            + x[1, 2].softmax(0) * x[1, 3].cumsum(0)
         ),
         M,
         IDS,

@@ -101,10 +101,9 @@ def top_k(
 
 
 @lowers(aten.cumsum.default)
+@scalars_as_vectors
 def cumulative_sum(out: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
     x = cast(x, out.dtype)
-    if not x.rank:
-        return x
     dim %= x.rank
     pairs = views.replace_dim(x.shape, dim, x.shape[dim], x.shape[dim])
     is_earlier = compare("le", positions(pairs, dim + 1), positions(pairs, dim))
@@ -177,6 +176,7 @@ def vector_norm(
 
 
 @lowers(aten._softmax.default)
+@scalars_as_vectors
 def softmax(out: Tensor, x: Value, dim: int, half_to_float: bool = False) -> Value:
     return unary("softmax", cast(x, out.dtype), dim=dim % x.rank)
 
