@@ -27,7 +27,8 @@ from .table import aten, lowers
 
 
 def scalars_as_vectors(lowering: Callable[..., Any]) -> Callable[..., Any]:
-    """An op that takes a dim sees a scalar as one element along dim 0, as in PyTorch."""
+    """An op that takes a dim sees a scalar as one element along dim 0, as in PyTorch.
+    Its results get the shapes of `out`."""
 
     def lower(out: Any, *args: Any, **kwargs: Any) -> Any:
         vectors = (

@@ -71,15 +71,14 @@ def _position(
 
 def _extreme(kind: str, out: Any, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
     """On a tie, the first takes all of the gradient."""
-    x = views.with_rank(x, max(x.rank, 1))
     index = first_extreme(kind, x, dim % x.rank)
-    return [views.reshape(y, out[0].shape) for y in (pick(x, dim % x.rank, index), index)]
+    return [pick(x, dim % x.rank, index), index]
 
 
 lowers(aten.argmax.default)(partial(_position, "max"))
 lowers(aten.argmin.default)(partial(_position, "min"))
-lowers(aten.max.dim)(partial(_extreme, "max"))
-lowers(aten.min.dim)(partial(_extreme, "min"))
+lowers(aten.max.dim)(scalars_as_vectors(partial(_extreme, "max")))
+lowers(aten.min.dim)(scalars_as_vectors(partial(_extreme, "min")))
 
 
 @lowers(aten.topk.default)
@@ -182,12 +181,12 @@ def softmax(out: Tensor, x: Value, dim: int, half_to_float: bool = False) -> Val
 
 
 @lowers(aten._safe_softmax.default)
+@scalars_as_vectors
 def safe_softmax(out: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
     """Zeros for a row that is all masked."""
-    x = views.with_rank(cast(x, out.dtype), max(x.rank, 1))
+    x = cast(x, out.dtype)
     is_blind = compare("eq", reduce("max", stop_gradient(x), [dim], keep_dims=True), -math.inf)
-    weights = select(is_blind, 0, softmax(out, select(is_blind, 0, x), dim))
-    return views.reshape(weights, out.shape)
+    return select(is_blind, 0, softmax(out, select(is_blind, 0, x), dim))
 
 
 def log_softmax(x: Value, dim: int) -> Value:
