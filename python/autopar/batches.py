@@ -90,7 +90,8 @@ class Batch(Mapping[str, Tensor]):
         for name, shape in self.shapes.items():
             if (x := self._example.tensors.get(name)) is not None and x.dim() == len(shape):
                 for size, known in zip(shape[1:], x.shape[1:], strict=True):
-                    changed.setdefault(size, []).append(known) if size != known else None
+                    if size != known:
+                        changed.setdefault(size, []).append(known)
         fixed = {
             n for name, shape in self.shapes.items() if name not in self._pad for n in shape[1:]
         }

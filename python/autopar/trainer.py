@@ -239,7 +239,8 @@ class Trainer:
                     ranks.take_edits("evaluate")  # eval() may merge weights
                     step = ranks.evaluation(request, batch)
                     with together(ranks.session, "evaluate"):
-                        self._check(step, batch) if step else None
+                        if step:
+                            self._check(step, batch)
                     if step is None:
                         continue
                     with ranks.using(step):
