@@ -108,8 +108,10 @@ typedef struct tensor_list {
 
 static void list_tensors(const ap_schedule *s, const ap_op *op, tensor_list *list) {
   const ap_value *first = ap_result_value(s, op, 0);
+  /* A round's instruction has the counts, and a result has the bytes of the round before. */
+  bool is_in_round = op->def->is_routed && ap_own_round(op).counts.ptr;
   list->count = 0;
-  for (int i = 0; i < op->num_operands; i++)
+  for (int i = is_in_round; i < op->num_operands - ap_continues_round(op); i++)
     list->items[list->count++] = ap_strided_value_of(s, ap_operand_value(s, op, i));
   if (first->bias)
     list->items[list->count++] = ap_strided_value_of(s, first->bias);
@@ -219,13 +221,23 @@ static ap_status add_collective(ap_schedule *s, const ap_op *op, ap_action actio
   return AP_OK;
 }
 
+static ap_status add_exchange(ap_schedule *s, const ap_op *op, ap_action action) {
+  action.instruction.opcode = AP_OP_COLLECTIVE;
+  action.instruction.collective = AP_STEP_ALL_TO_ALL;
+  action.instruction.returns = op->def->ends_round;
+  action.step = (ap_step){.kind = AP_STEP_ALL_TO_ALL, .group = (ap_axes)ap_own_round(op).axes};
+  AP_TRY_PUSH(s->arena, &s->actions, s->err, action);
+  return AP_OK;
+}
+
 static ap_status add_group(ap_schedule *s, const ap_group *group, ap_arena *scratch,
                            const ap_routine *routine) {
   const ap_op *op = group->op;
-  ap_action action = {
-      .instruction = {.opcode = AP_OP_LAUNCH, .is_conditional = group->condition.test},
-      .origin = group->origin,
-      .routine = routine};
+  ap_action action = {.instruction = {.opcode = AP_OP_LAUNCH,
+                                      .is_conditional = group->condition.test,
+                                      .is_ragged = group->round},
+                      .origin = group->origin,
+                      .routine = routine};
   if (!op)
     return add_loops(s, group, scratch, action);
   tensor_list tensors;
@@ -237,6 +249,8 @@ static ap_status add_group(ap_schedule *s, const ap_group *group, ap_arena *scra
   AP_TRY_NEW(s->arena, action.uses, action.num_uses + 1, s->err);
   for (int i = 0; i < action.num_uses; i++)
     action.uses[i] = ap_use_of(tensors.items[i].stored);
+  if (op->def->exchanges)
+    return add_exchange(s, op, action);
   return op->def->is_step ? add_collective(s, op, action)
                           : add_call_or_kernel(s, op, &tensors, scratch, action);
 }
@@ -256,6 +270,13 @@ static ap_status add_test(ap_schedule *s, const ap_group *group, const ap_routin
   return AP_OK;
 }
 
+static ap_status add_round(ap_schedule *s, const ap_group *group, const ap_routine *routine) {
+  ap_action action = {.origin = group->origin, .routine = routine};
+  AP_TRY(ap_describe_round(s, group->round, &action));
+  AP_TRY_PUSH(s->arena, &s->actions, s->err, action);
+  return AP_OK;
+}
+
 static void mark_buckets(ap_schedule *s) {
   for (int64_t i = s->actions.count - 2; i >= 0; i--) {
     ap_action *action = &s->actions.items[i], *next = action + 1;
@@ -269,6 +290,7 @@ static void mark_buckets(ap_schedule *s) {
 
 ap_status ap_list_actions(ap_schedule *s) {
   ap_condition tested = {0};
+  const ap_op *round = NULL;
   for (int64_t i = 0; i < s->groups.count; i++) {
     const ap_group *group = s->groups.items[i];
     bool added;
@@ -281,6 +303,9 @@ ap_status ap_list_actions(ap_schedule *s) {
     if (group->condition.test && (added || !ap_same_condition(group->condition, tested)))
       AP_TRY(add_test(s, group, routine));
     tested = added || group->condition.test ? group->condition : tested;
+    if (group->round && (added || !ap_name_same_round(group->round, round)))
+      AP_TRY(add_round(s, group, routine));
+    round = added || group->round ? group->round : round;
     ap_arena scratch = {0};
     ap_status status = add_group(s, group, &scratch, routine);
     ap_arena_release(&scratch);

@@ -149,7 +149,8 @@ static ap_status add_stage(fuser *f, ap_stage wanted, MlirOperation origin) {
 
   bool probed = false;
   if (f->open && !reduced_rows && has_rows_of(stage, f->open) &&
-      ap_same_condition(f->open->condition, stage->target->condition)) {
+      ap_same_condition(f->open->condition, stage->target->condition) &&
+      ap_name_same_round(f->open->round, stage->target->round)) {
     AP_TRY(probe(f, stage, f->open->num_row_dims, true));
     if (can_join(f->open, stage))
       return append(f, stage, origin);
@@ -159,6 +160,7 @@ static ap_status add_stage(fuser *f, ap_stage wanted, MlirOperation origin) {
     AP_TRY(probe(f, stage, num_row_dims, !reduced_rows));
   AP_TRY(start_group(f, origin));
   f->open->condition = stage->target->condition;
+  f->open->round = stage->target->round;
   f->open->rows = space;
   f->open->num_row_dims = num_row_dims;
   f->open->reduced_rows = reduced_rows;
@@ -233,7 +235,8 @@ static ap_status add_op(fuser *f, const ap_op *op) {
       written->is_overwritten = written->is_argument;
     AP_TRY(start_group(f, op->handle));
     f->open->op = op;
-    if (!op->def->is_step)
+    f->open->round = op->def->is_routed && ap_own_round(op).counts.ptr ? op : NULL;
+    if (!op->def->is_step && !op->def->exchanges)
       f->open->condition = ap_result_value(s, op, 0)->condition;
     f->open = NULL;
     return AP_OK;

@@ -329,6 +329,11 @@ static void finish_reductions(walker *w, ap_stage *const *stages, int64_t count,
   end_pass(w);
 }
 
+static ap_extent extent_of(walker *w, const ap_type *type, int dim) {
+  return dim == 0 && w->group->round ? ap_element_ragged_extent(&w->element, type)
+                                     : ap_element_extent(&w->element, type, dim);
+}
+
 /* Only a phase of one stage has splits. */
 static void build_phase(walker *w, ap_stage *const *stages, int64_t count) {
   const ap_stage *lead = stages[0];
@@ -340,9 +345,8 @@ static void build_phase(walker *w, ap_stage *const *stages, int64_t count) {
           w->element.arena, &w->accumulators,
           (ap_accumulator){accumulator_dtype(stages[i]), ap_reduce_of(stages[i]->reduces, &dims)});
   }
-  ap_extent columns = lead->is_loop
-                          ? ap_element_extent(&w->element, lead->source->type, w->num_row_dims)
-                          : (ap_extent){0, AP_NO_CUT};
+  ap_extent columns =
+      lead->is_loop ? extent_of(w, lead->source->type, w->num_row_dims) : (ap_extent){0, AP_NO_CUT};
   for (int64_t i = 0; i <= lead->splits.count; i++) {
     begin_pass(w, lead->is_loop, i > 0 ? lead->splits.items[i - 1] : 0,
                i < lead->splits.count ? (ap_extent){lead->splits.items[i], AP_NO_CUT} : columns);
@@ -363,7 +367,7 @@ ap_status ap_build_loops(ap_schedule *schedule, const ap_group *group, ap_arena 
   *out_loops = (ap_loops){.num_row_dims = group->num_row_dims, .reduced_rows = group->reduced_rows};
   out_loops->may_contract = group->job.role == AP_ROLE_OPTIMIZER;
   for (int dim = 0; dim < group->num_row_dims; dim++)
-    out_loops->rows[dim] = ap_element_extent(&w.element, group->rows, dim);
+    out_loops->rows[dim] = extent_of(&w, group->rows, dim);
 
   ap_stage *const *stages = group->stages.items;
   for (int64_t first = 0, end = 0; first < group->stages.count; first = end) {

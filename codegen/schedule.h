@@ -2,6 +2,7 @@
  *
  *   values.c     which values get memory, and which are computed where they are used
  *   conditions.c which of them only one side of an ap.cond needs
+ *   rounds.c     which of them have the rows of a round of experts
  *   epilogues.c  which of them products write by themselves
  *   aliases.c    which share their bytes, under other strides or as parts
  *   bindings.c   the tensors that the outside sees
@@ -21,6 +22,7 @@
 #include "codegen/spelling/spelling.h"
 #include "ir/builder.h"
 #include "ir/function.h"
+#include "ir/ops/routing.h"
 
 /* Bytes in the arena. Values that differ only in their type share them. */
 typedef struct ap_storage {
@@ -58,6 +60,8 @@ typedef struct ap_value {
   struct ap_value *total; /* that it is a term of, over the micro-batches */
   bool is_returned, is_demanded;
   ap_condition condition;
+  const ap_op *round;   /* of a ragged value: an op that names its round */
+  bool is_read_by_host; /* of counts */
 
   int64_t offset;              /* in the storage; until it has one, in `part_of` */
   struct ap_value *part_of;    /* whose bytes it has, or some of them */
@@ -101,6 +105,7 @@ typedef struct ap_group {
   MlirOperation origin;
   ap_job_key job;
   ap_condition condition;
+  const ap_op *round; /* that names the round which it runs in; NULL for none */
   const ap_op *op;
   const ap_type *rows; /* its first `num_row_dims` dims are the kernel's rows */
   int num_row_dims;
@@ -187,6 +192,13 @@ static inline bool ap_in_one_bucket(MlirOperation a, MlirOperation b) {
   return ap_get(a, "ap.bucket").ptr && ap_get(a, "ap.bucket").ptr == ap_get(b, "ap.bucket").ptr;
 }
 
+/* Either may be NULL. */
+static inline bool ap_name_same_round(const ap_op *a, const ap_op *b) {
+  ap_round first = a ? ap_own_round(a) : (ap_round){0},
+           second = b ? ap_own_round(b) : (ap_round){0};
+  return memcmp(&first, &second, sizeof first) == 0;
+}
+
 static inline bool ap_takes_strided(const ap_op *op, int tensor) {
   return op->def->strided && op->def->strided(op) >> tensor & 1;
 }
@@ -221,11 +233,15 @@ AP_NODISCARD ap_status ap_narrow_biases(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_choose_stored_values(ap_schedule *schedule);
 /* Parts of that, once it is known what the ops need in memory. */
 void ap_find_conditions(ap_schedule *schedule);
+AP_NODISCARD ap_status ap_find_rounds(ap_schedule *schedule);
 void ap_choose_epilogue(ap_schedule *schedule, const ap_op *op);
 void ap_choose_aliases(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_list_bindings(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_fuse(ap_schedule *schedule);
 AP_NODISCARD ap_status ap_list_actions(ap_schedule *schedule);
+/* A part of that: makes `action` the start of the round that the op names. */
+AP_NODISCARD ap_status ap_describe_round(ap_schedule *schedule, const ap_op *namer,
+                                         ap_action *action);
 AP_NODISCARD ap_status ap_order_jobs(ap_schedule *schedule);
 
 #endif

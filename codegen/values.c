@@ -235,6 +235,7 @@ ap_status ap_choose_stored_values(ap_schedule *s) {
   for (int64_t i = 0; i < s->num_ops; i++)
     AP_TRY(mark_needs(s, &s->ops[i]));
   ap_find_conditions(s);
+  AP_TRY(ap_find_rounds(s));
   for (int64_t i = 0; i < s->num_ops; i++)
     if (s->ops[i].def->form == AP_FORM_CONTRACT)
       ap_choose_epilogue(s, &s->ops[i]);

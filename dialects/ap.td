@@ -61,7 +61,9 @@ foreach name = [
     "iota", "pad", "scale", "contract", "silu_grad", "gelu_grad", "check_index", "embedding_grad",
     "attention_forward", "attention_backward", "learning_rate", "bias_correction",
     "gelu_tanh_grad", "micro_slice", "micro_pad", "micro_pick", "micro_place", "accumulate",
-    "elsewhere", "faulted", "convolution_weight_grad", "ctc_paths", "grouped_outer"] in
+    "elsewhere", "faulted", "convolution_weight_grad", "ctc_paths", "grouped_outer",
+    // What grouped products run as.
+    "route", "sort_rows", "unsort_rows", "dispatch", "combine", "ragged_matmul", "ragged_outer"] in
   def Ap_#name#Op : Ap_ComputeOp<name>;
 
 // Two dropouts of one value draw different masks, so one is pure only once it has its id.

@@ -99,7 +99,8 @@ class Plan_WorkOp<string mnemonic, dag own, string format, string ending = "">
 class Plan_KernelsOp<string mnemonic, dag own, string format>
     : Plan_WorkOp<mnemonic,
                   !con(own, (ins FlatSymbolRefAttr:$mesh, OptionalAttr<ArrayAttr>:$cuts,
-                                 OptionalAttr<I64Attr>:$kernel_bytes, UnitAttr:$is_conditional)),
+                                 OptionalAttr<I64Attr>:$kernel_bytes, UnitAttr:$is_conditional,
+                                 UnitAttr:$is_ragged)),
                   format, " (`moves` $kernel_bytes^)?">;
 
 def Plan_LaunchOp
@@ -121,9 +122,13 @@ foreach library = ["blas", "cublas"] in
 
 def Plan_TestOp : Plan_WorkOp<"test", (ins UnitAttr:$is_negated), "">;
 
+def Plan_RoundOp
+    : Plan_WorkOp<"round", (ins FlatSymbolRefAttr:$mesh, ArrayAttr:$cuts, DenseI64ArrayAttr:$numbers,
+                                UnitAttr:$reads_counts, OptionalAttr<StrAttr>:$name), "$numbers">;
+
 foreach library = ["host", "nccl"] in
   foreach call = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast",
-                  "exchange"] in
+                  "exchange", "dispatch", "combine"] in
     def Plan_#library#_#call#Op
         : Plan_WorkOp<library # "." # call, (ins StrArrayAttr:$axes, UnitAttr:$joins_next),
                       "`over` $axes">;

@@ -161,6 +161,7 @@ ap_status ap_check_layouts(ap_program *program, const ap_op *op, ap_progress pro
   for (int i = 0; !op->def->rule && op->num_results > 0 && i < op->num_operands; i++)
     if (!ap_layout_equal(&op->tensors[i]->layout, &ap_result_of(op)->layout))
       return ap_fail(err, AP_INVALID, "must keep the layout of its operands");
-  return op->def->rule && !ap_changes_layout(op->def) ? check_placement(program, op, progress)
-                                                      : AP_OK;
+  return op->def->rule && !ap_changes_layout(op->def) && !op->def->is_routed
+             ? check_placement(program, op, progress)
+             : AP_OK;
 }

@@ -132,6 +132,10 @@ ap_extent ap_element_extent(ap_element *element, const ap_type *type, int dim) {
                      even ? AP_NO_CUT : ap_element_cut(element, type, dim)};
 }
 
+ap_extent ap_element_ragged_extent(ap_element *element, const ap_type *type) {
+  return (ap_extent){ap_type_block_extent(type, 0), find_cut(element, AP_RAGGED_CUT, 0)};
+}
+
 static int cut_node(ap_element *element, ap_node_kind kind, int cut) {
   return ap_element_node(element, (ap_node){.kind = kind, .dtype = AP_I64, .number = cut});
 }

@@ -78,6 +78,8 @@ int ap_element_of(ap_element *element, const ap_op *op, const ap_index *at);
 /* The cut of a dim, or AP_NO_CUT if each rank holds all of it. */
 int ap_element_cut(ap_element *element, const ap_type *type, int dim);
 ap_extent ap_element_extent(ap_element *element, const ap_type *type, int dim);
+/* The extent of a ragged dim 0: the rows of the running round. */
+ap_extent ap_element_ragged_extent(ap_element *element, const ap_type *type);
 /* An i64 node: the micro-batch of the running job. */
 int ap_element_micro_batch(ap_element *element);
 /* An i1 node: whether the rank is the first on these axes. */

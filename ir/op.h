@@ -175,6 +175,12 @@ typedef struct ap_op_def {
   bool collects;       /* its operand in the running micro-batch's place, as a term of a sum */
   bool counts_updates; /* the steps, less those in its first operand */
 
+  /* Of the ops that serve experts; ir/ops/routing.h explains them. */
+  bool is_grouped; /* it names experts by ids, and runs as the ops that replace it */
+  bool is_routed;  /* one of those, whose layouts follow no rule */
+  bool exchanges;  /* rows with other ranks */
+  bool ends_round; /* its result is not ragged */
+
   bool is_declared; /* by an embedder: the row is the start of an ap_declared */
   bool is_step;     /* one step of a reshard, of the kind `step` */
   ap_step_kind step;

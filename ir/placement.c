@@ -129,8 +129,9 @@ static bool derive_layouts(search *s) {
         return false;
     }
     if (tensor >= op->num_operands)
-      *layout = ap_layout_with_pending(*layout, axes_of_factors(s, ~(own | s->rule.statistics)),
-                                       s->rule.reduction);
+      *layout = ap_layout_with_pending(
+          *layout, axes_of_factors(s, ~(own | s->rule.statistics)) & ~ap_layout_split_axes(layout),
+          s->rule.reduction);
     else if (s->rule.unread >> tensor & 1)
       keep_suggested(s, tensor, layout);
   }
@@ -141,9 +142,12 @@ static void measure(search *s) {
   ap_placement *placement = &s->placement;
   placement->is_heavy = s->rule.is_heavy;
   placement->parts = 1;
-  for (int factor = 0; factor < s->rule.num_factors; factor++)
-    placement->parts *=
-        ap_max(1, ap_min(s->rule.sizes[factor], ap_mesh_parts(s->mesh, s->chosen[factor])));
+  for (int factor = 0; factor < s->rule.num_factors; factor++) {
+    ap_axes axes = s->chosen[factor];
+    if (s->rule.routed >> factor & 1)
+      axes = ap_axes_filter(axes, ~axes_of_factors(s, ~s->rule.routed));
+    placement->parts *= ap_max(1, ap_min(s->rule.sizes[factor], ap_mesh_parts(s->mesh, axes)));
+  }
 
   ap_axis_set across = axes_of_factors(s, s->rule.statistics);
   placement->statistic_bytes = 0;
@@ -218,7 +222,7 @@ static void choose_from(search *s, int factor, ap_axis_set used) {
   for (int i = 0; i < list->count && s->tries < MAX_TRIES; i++) {
     ap_axis_set axes = ap_axes_set(list->at[i]);
     s->chosen[factor] = list->at[i];
-    if (!(axes & used))
+    if (!(axes & used) || s->rule.routed >> factor & 1)
       choose_from(s, factor + 1, used | axes);
   }
   s->chosen[factor] = 0;

@@ -40,7 +40,7 @@ void ap_describe_rule(const ap_op *op, int variant, ap_rule *out_rule) {
   out_rule->has_another = out_rule->is_heavy = false;
   out_rule->num_factors = 0;
   out_rule->unread = 0;
-  out_rule->statistics = out_rule->positional = 0;
+  out_rule->statistics = out_rule->positional = out_rule->routed = 0;
   out_rule->reduction = AP_SUM;
   (op->def->rule ? op->def->rule : ap_elementwise_rule)(op, out_rule);
 }

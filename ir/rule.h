@@ -29,6 +29,10 @@ struct ap_rule {
   /* The kernel reads global indices along these, so a part of one is not like a smaller whole. */
   ap_factors positional;
 
+  /* Rows travel to the ranks that have their part of this factor, so it may share axes with the
+   * factors before it, which are the rows'. */
+  ap_factors routed;
+
   /* Sets of operands. Where all of one set are pending alike, the result can stay pending. */
   uint64_t linear[AP_MAX_LINEAR_GROUPS];
   uint64_t unread; /* operands that only its gradient reads, which stay in any layout */

@@ -1,6 +1,7 @@
 options_lib = static_library('autopar-options', 'options.c', dependencies: base)
 options = declare_dependency(link_with: options_lib, dependencies: base)
 
+subdir('experts')
 subdir('pipeline')
 compiler_lib = static_library(
   'autopar-passes',
@@ -18,6 +19,7 @@ compiler_lib = static_library(
     'train/sides.c',
     'train/shared_weights.c', 'train/update.c', 'train/update_function.c',
   ),
+  experts_sources,
   pipeline_sources,
   dependencies: [codegen, options],
 )

@@ -224,6 +224,13 @@ static ap_status parse_clip_norm(parser *p, char *text) {
                                   : ap_fail(p->err, AP_BAD_OPTION, "expected a number above 0");
 }
 
+static ap_status parse_expert_capacity(parser *p, char *text) {
+  AP_TRY(parse_real(p, text, INFINITY, &p->values->expert_capacity));
+  return p->values->expert_capacity >= 1
+             ? AP_OK
+             : ap_fail(p->err, AP_BAD_OPTION, "expected a number of 1 or more");
+}
+
 static ap_status parse_arch(parser *p, char *text) {
   for (bool first = true; text; first = false) {
     const char *arch = next_item(&text, ",");
@@ -322,6 +329,11 @@ static const option_row rows[] = {
       "estimate)"},
      parse_overlap_pieces,
      SPREADS_WORK},
+    {{"expert-capacity", "X",
+      "a rank's experts take X times their even share of rows at once, and the rest in further "
+      "rounds (2)"},
+     parse_expert_capacity,
+     SPREADS_WORK},
     {{"recompute", "GLOB", "recompute the scopes that match in the backward pass"},
      parse_recompute,
      SPREADS_WORK | REPEATS},
@@ -377,6 +389,7 @@ ap_status ap_options_create(ap_error *err, ap_options **out_options) {
                                        .betas = {0.9, 0.999},
                                        .eps = 1e-8,
                                        .weight_decay = -1,
+                                       .expert_capacity = 2,
                                        .micro_batches = 1,
                                        .chunks = 1,
                                        .rank = -1};
@@ -400,18 +413,14 @@ const char *ap_options_get(const ap_options *options, const char *name) {
 }
 
 const char *ap_option_default(const char *name, const char *optimizer) {
-  static const ap_setting defaults[] = {{"betas", "0.9,0.999"},
-                                        {"eps", "1e-08"},
-                                        {"momentum", "0"},
-                                        {"zero", "0"},
-                                        {"micro-batches", "1"},
-                                        {"chunks", "1"},
-                                        {"schedule", AP_DEFAULT_SCHEDULE},
-                                        {"tf32", "false"},
-                                        {"deterministic", "false"},
-                                        {"grad-norm", "false"},
-                                        {"independent-micro-batches", "false"},
-                                        {"keep-gathered", "false"}};
+  static const ap_setting defaults[] = {
+      {"betas", "0.9,0.999"},    {"eps", "1e-08"},
+      {"momentum", "0"},         {"zero", "0"},
+      {"micro-batches", "1"},    {"chunks", "1"},
+      {"expert-capacity", "2"},  {"schedule", AP_DEFAULT_SCHEDULE},
+      {"tf32", "false"},         {"deterministic", "false"},
+      {"grad-norm", "false"},    {"independent-micro-batches", "false"},
+      {"keep-gathered", "false"}};
   if (strcmp(name, "weight-decay") == 0)
     return optimizer && strcmp(optimizer, "adamw") == 0 ? "0.01" : "0";
   for (int i = 0; i < AP_COUNT(defaults); i++)

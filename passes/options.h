@@ -34,6 +34,7 @@ typedef struct ap_option_values {
   double learning_rate, betas[2], eps, momentum;
   double weight_decay; /* negative for the optimizer's own default */
   double clip_norm;    /* 0 for no clipping */
+  double expert_capacity;
   int64_t zero;
   const char *zero_axis, *sequence_axis, *pipeline_axis; /* NULL if not given */
   bool keep_gathered, amp, grad_norm, independent;

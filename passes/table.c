@@ -11,7 +11,8 @@
 AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_autodiff, ap_optimize,
     ap_partition, ap_lint, ap_decompose_reshard, ap_fold_reshard, ap_lower_reshard, ap_cut_stages,
     ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
-    ap_overlap, ap_select_rank, ap_isolate_micro_batches, ap_keep_layouts, ap_simplify;
+    ap_overlap, ap_select_rank, ap_isolate_micro_batches, ap_keep_layouts, ap_simplify,
+    ap_route_experts, ap_expert_rounds;
 
 typedef enum reach {
   EACH_FUNCTION, /* of straight-line code */
@@ -88,6 +89,11 @@ static bool lacks_jobs(ap_program *program, MlirOperation function, const ap_opt
   return !ap_get(function, "ap.schedule").ptr;
 }
 
+static bool always(ap_program *program, MlirOperation function, const ap_options *options) {
+  (void)program, (void)function, (void)options;
+  return true;
+}
+
 /* What lets each pass run alone. Its rows run in this order, each after its own prerequisites. */
 static const struct {
   const char *pass, *needs;
@@ -103,12 +109,15 @@ static const struct {
     {"ap-partition", "ap-propagate", lacks_layouts},
     {"ap-lint", "ap-partition", is_unpartitioned},
     {"ap-micro-batch", "ap-partition", is_cut_unpartitioned},
+    {"ap-route-experts", "ap-partition", is_unpartitioned},
     /* Also in a partitioned function, where a later pass may have built an op that expands. */
     {"ap-schedule", "ap-partition", lacks_jobs},
+    {"ap-schedule", "ap-route-experts", lacks_jobs},
     {"ap-schedule", "ap-reshard-op", lacks_jobs},
-    {"ap-overlap", "ap-schedule", lacks_jobs},
+    {"ap-expert-rounds", "ap-schedule", lacks_jobs},
+    {"ap-overlap", "ap-expert-rounds", always},
     {"ap-select-rank", "ap-propagate", lacks_layouts},
-    {"ap-lower-to-plan", "ap-schedule", lacks_jobs},
+    {"ap-lower-to-plan", "ap-expert-rounds", always},
 };
 
 const char *ap_pass_prerequisite(const ap_pass_def *pass, int index) {
@@ -223,6 +232,8 @@ static const pass_row rows[] = {
     PASS("ap-micro-batch", ap_micro_batch, EACH_FUNCTION, "micro-batches",
          "Build the ops again for each size of micro-batch, and accumulate what is summed over the "
          "batch"),
+    PASS("ap-route-experts", ap_route_experts, EACH_FUNCTION, "expert-capacity",
+         "Sort the rows of grouped products by expert, and bring them to their experts and back"),
     PASS("ap-decompose-reshard", ap_decompose_reshard, MODULE, "",
          "Split each reshard into the cheapest single steps"),
     PASS("ap-fold-reshard", ap_fold_reshard, MODULE, "",
@@ -231,6 +242,9 @@ static const pass_row rows[] = {
          "Turn each step into a collective or a local op"),
     PASS("ap-schedule", ap_schedule_jobs, EACH_FUNCTION, "schedule",
          "Sort the ops into the jobs of a schedule, by role and chunk"),
+    PASS("ap-expert-rounds", ap_expert_rounds, EACH_FUNCTION, "target",
+         "Add rounds for the rows that the experts' buffers cannot hold at once, and on CUDA move "
+         "other work beside the exchanges"),
     PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "target overlap-pieces",
          "Bucket collectives, start them early enough to overlap compute, and on CUDA cut those of "
          "tensor parallelism into pieces"),
@@ -284,6 +298,7 @@ static const char *pipeline_pass(const ap_options *options, bool lint, int index
       {"ap-partition", true},
       {"ap-lint", lint},
       {"ap-micro-batch", values->micro_batches > 1},
+      {"ap-route-experts", true},
       {"ap-decompose-reshard", true},
       {"ap-fold-reshard", true},
       {"ap-reshard-op", true},

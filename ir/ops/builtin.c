@@ -10,5 +10,5 @@ static const ap_op_def *const groups[] = {
     ap_integer_rows,     ap_gather_rows,      ap_scan_rows,
     ap_sort_rows,        ap_window_rows,      ap_convolution_rows,
     ap_grouped_rows,     ap_ctc_rows,         ap_custom_gradient_rows,
-    ap_choice_rows};
+    ap_choice_rows,      ap_routing_rows};
 const ap_op_table ap_builtin_ops = {AP_COUNT(groups), groups};

@@ -1,8 +1,8 @@
 /* Products in which each row names its own matrix of a stack, as tokens choose experts. A row whose
- * id names none gives zeros. With the stack split, each rank serves the ids of its own matrices. */
+ * id names none gives zeros. With the stack split, each rank serves the ids of its own matrices.
+ * They run as the ops of routing.h. */
 #include <math.h>
 
-#include "ir/call.h"
 #include "ir/ops/rows.h"
 
 enum { ROWS, OTHER, IDS, RESULT };
@@ -61,7 +61,7 @@ static void grouped_rule(const ap_op *op, ap_rule *rule) {
   for (int dim = 0; dim < last; dim++)
     rule->dims[r.first][dim] = rule->dims[r.second][dim] = rule->dims[IDS][dim] =
         ap_rule_factor(rule, op->tensors[IDS]->shape[dim]);
-  rule->positional = rule->dims[r.stack][0] = ap_rule_factor(rule, stack->shape[0]);
+  rule->positional = rule->routed = rule->dims[r.stack][0] = ap_rule_factor(rule, stack->shape[0]);
   rule->dims[r.first][last] = rule->dims[r.stack][1] = ap_rule_factor(rule, stack->shape[1]);
   rule->dims[r.second][last] = rule->dims[r.stack][2] = ap_rule_factor(rule, stack->shape[2]);
   rule->linear[0] = 1 << ROWS;
@@ -87,64 +87,17 @@ static void matmul_gradient(ap_backward *g) {
                  .like = g->op->tensors[OTHER]);
 }
 
-static void matmul_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_kernel) {
-  int last = op->tensors[IDS]->rank;
-  ap_sliced_tensor *tensors =
-      ap_kernel_slices(e, op, out_kernel,
-                       "const ap_i64 id = in2();\n"
-                       "ap_sum sum = 0;\n"
-                       "for (ap_i64 k = 0; id >= first_e && id - first_e < n_e && k < n_k; k++)\n"
-                       "  sum = ap_add(sum, in0(k) * in1(id - first_e, k));\n"
-                       "out0((float)sum);");
-  out_kernel->slices.takes_workspace = !out_kernel->on_cuda;
-  ap_make_inner(e, op, tensors, ROWS, last, 'k');
-  ap_make_inner(e, op, tensors, OTHER, 0, 'e');
-  ap_make_inner(e, op, tensors, OTHER, 1 + is_transposed(op), 'k');
-  if (tensors)
-    tensors[OTHER].dims[2 - is_transposed(op)].follows = last;
-}
-
-/* The rows count as one dim, so it reads the buffers itself. */
-static void outer_kernel(ap_element *e, const ap_op *op, ap_own_kernel *out_kernel) {
-  const char *widen = op->tensors[ROWS]->dtype == AP_BF16 ? "ap_widen" : "";
-  ap_text rows = {0};
-  ap_text_puts(&rows, "1");
-  for (int dim = 0; dim < op->tensors[IDS]->rank; dim++)
-    ap_text_printf(&rows, " * ap_n2_%d", dim);
-  e->failed |= rows.failed;
-  ap_sliced_tensor *tensors = ap_kernel_slices(
-      e, op, out_kernel,
-      "ap_sum sum = 0;\n"
-      "for (ap_i64 i = 0; i < %s; i++)\n"
-      "  if (ap_b2[i] == first_e)\n"
-      "    sum = ap_add(sum, %s(ap_b0[i * ap_n3_1 + ap_at1]) * %s(ap_b1[i * ap_n3_2 + ap_at2]));\n"
-      "out0((float)sum);",
-      rows.failed ? "" : rows.data, widen, widen);
-  out_kernel->slices.takes_workspace = !out_kernel->on_cuda;
-  ap_text_release(&rows);
-  if (tensors) {
-    tensors[RESULT].dims[0].letter = 'e';
-    tensors[RESULT].dims[0].cut = ap_element_cut(e, op->tensors[RESULT], 0);
-  }
-}
-
-static void grouped_call(const ap_op *op, ap_call_request *request) {
-  if (request->on_cuda) {
-    request->refusal = "no library takes groups whose sizes only the GPU knows";
+/* A single row becomes a list of one, which can be sorted. */
+static void grouped_expand(ap_expansion *x) {
+  if (x->op->tensors[IDS]->rank > 0)
     return;
-  }
-  roles r = roles_of(op);
-  int last = op->tensors[IDS]->rank;
-  request->name = AP_GROUPED_MATMUL;
-  for (int i = ROWS; i <= RESULT; i++)
-    memcpy(request->letters[i], i == r.stack ? "emn" : "ABCDEFGHIJK",
-           i == r.stack ? 3 : (size_t)last);
-  request->letters[r.first][last] = 'm';
-  request->letters[r.second][last] = 'n';
-  const int64_t *stack = op->tensors[r.stack]->shape;
-  int64_t rows = ap_type_block_bytes(op->tensors[IDS]) / ap_dtype_bytes(AP_I64);
-  request->workspace_bytes =
-      ap_grouped_workspace_bytes(rows, stack[1] + stack[2], op->tensors[ROWS]->dtype);
+  MlirValue operands[RESULT];
+  roles r = roles_of(x->op);
+  for (int i = ROWS; i < RESULT; i++)
+    operands[i] = i == r.stack ? x->operands[i] : ap_build_unsqueeze(x->builder, x->operands[i], 0);
+  ap_build_again(x->builder, x->op, operands, r.stack == RESULT ? ap_result_of(x->op) : NULL,
+                 &x->result);
+  x->result = ap_build_reshape_like(x->builder, x->result, ap_result_of(x->op));
 }
 
 static double grouped_flops(const ap_op *op) {
@@ -165,15 +118,16 @@ static ap_operand_hint matmul_hint(const ap_op *op, int operand) {
    .form = AP_FORM_KERNEL,                                                                         \
    AP_TAKES(3),                                                                                    \
    .rule = grouped_rule,                                                                           \
-   .call = grouped_call,                                                                           \
+   .expand = grouped_expand,                                                                       \
+   .is_grouped = true,                                                                             \
    .flops = grouped_flops,                                                                         \
    .work = "a grouped product",                                                                    \
    __VA_ARGS__}
 
 const ap_op_def ap_grouped_rows[] = {
     GROUPED("ap.grouped_matmul", .attrs = {{.name = "transpose_b", .optional = true}},
-            .shape = matmul_shape, .gradient = matmul_gradient, .kernel = matmul_kernel,
-            .hint = matmul_hint, .amp = AP_AMP_OPERANDS, .picks_matrix = true),
-    GROUPED("ap.grouped_outer", .shape = outer_shape, .kernel = outer_kernel),
+            .shape = matmul_shape, .gradient = matmul_gradient, .hint = matmul_hint,
+            .amp = AP_AMP_OPERANDS, .picks_matrix = true),
+    GROUPED("ap.grouped_outer", .shape = outer_shape),
     {0},
 };

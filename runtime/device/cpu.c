@@ -10,9 +10,9 @@
 #include "base/checked.h"
 #include "runtime/device/cpu_blas.h"
 #include "runtime/device/cpu_convolution.h"
-#include "runtime/device/cpu_grouped.h"
 #include "runtime/device/cpu_kernels.h"
 #include "runtime/device/openblas.h"
+#include "runtime/device/ragged_product.h"
 #include "runtime/host/elements.h"
 #include "runtime/host/machine.h"
 #include "runtime/host/team.h"
@@ -216,19 +216,16 @@ static ap_status run_matmul(ap_device *device, ap_stream stream, void *prepared,
   return ap_run_product(device, stream, prepared, data, micro_batch, gemm, NULL, err);
 }
 
-static ap_status prepare_grouped(ap_device *base, const ap_library_call *call, ap_arena *arena,
-                                 ap_error *err, void **out_prepared) {
-  ap_grouped_product *product;
-  AP_TRY_NEW(arena, product, 1, err);
-  AP_TRY(ap_grouped_product_of(call, err, product));
-  *out_prepared = product;
-  return check_gemm(base, &product->gemm, err);
+static ap_status prepare_ragged(ap_device *base, const ap_library_call *call, ap_arena *arena,
+                                ap_error *err, void **out_prepared) {
+  ap_ragged_product product = ap_ragged_product_of(call);
+  *out_prepared = ap_arena_copy(arena, &product, 1, sizeof product);
+  return *out_prepared ? check_gemm(base, &product.gemm, err) : ap_out_of_memory(err);
 }
 
-static ap_status run_grouped(ap_device *device, ap_stream stream, void *prepared, void *const *data,
-                             int64_t micro_batch, ap_error *err) {
-  (void)micro_batch;
-  return ap_run_grouped_product(device, stream, prepared, data, gemm, err);
+static ap_status run_ragged(ap_device *device, ap_stream stream, void *prepared, void *const *data,
+                            const ap_ragged_work *work, ap_error *err) {
+  return ap_run_ragged_product(device, stream, prepared, data, work->rows, gemm, NULL, err);
 }
 
 typedef struct prepared_convolution {
@@ -286,12 +283,14 @@ static ap_status run_convolution(ap_device *device, ap_stream stream, void *prep
   return work.failed ? ap_fail(err, AP_FAILED, "oneDNN failed to run a convolution") : AP_OK;
 }
 
-static const ap_library convolution = {AP_CONVOLUTION, prepare_convolution, run_convolution,
-                                       release_convolution};
+static const ap_library convolution = {.name = AP_CONVOLUTION,
+                                       .prepare = prepare_convolution,
+                                       .run = run_convolution,
+                                       .release = release_convolution};
 static const ap_library matmul = {.name = AP_MATMUL, .prepare = prepare_matmul, .run = run_matmul};
-static const ap_library grouped = {
-    .name = AP_GROUPED_MATMUL, .prepare = prepare_grouped, .run = run_grouped};
-static const ap_library *const libraries[] = {&matmul, &grouped, &convolution, NULL};
+static const ap_library ragged = {
+    .name = AP_RAGGED_MATMUL, .prepare = prepare_ragged, .run_ragged = run_ragged};
+static const ap_library *const libraries[] = {&matmul, &ragged, &convolution, NULL};
 
 typedef struct kernel_work {
   cpu_device *device;

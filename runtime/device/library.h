@@ -7,6 +7,13 @@
 
 typedef struct ap_device ap_device;
 
+typedef struct ap_ragged_work {
+  const int64_t *rows; /* by expert of the rank */
+  /* Waits for both streams, as a GPU must before it loads a kernel. */
+  ap_status (*drain)(void *context, ap_error *err);
+  void *context;
+} ap_ragged_work;
+
 typedef struct ap_library {
   const char *name;
   /* Does all that is slow or may be refused, once for each distinct call of a plan. No written
@@ -20,6 +27,9 @@ typedef struct ap_library {
                    int64_t micro_batch, ap_error *err);
   /* Frees what `prepare` made outside the arena. May be NULL. */
   void (*release)(ap_device *device, void *prepared);
+  /* In place of `run`, for a call in a round. */
+  ap_status (*run_ragged)(ap_device *device, ap_stream stream, void *prepared, void *const *data,
+                          const ap_ragged_work *work, ap_error *err);
 } ap_library;
 
 #endif

@@ -40,8 +40,10 @@ static ap_status prepare_compute(const ap_preparation *p) {
     return AP_OK;
   ap_call call = {.kind = library && library->library ? AP_CALL_LIBRARY : AP_CALL_LAUNCH,
                   .compute.library = library};
-  if (launch->opcode == AP_OP_TEST)
-    call.kind = AP_CALL_TEST;
+  if (launch->opcode != AP_OP_LAUNCH && launch->opcode != AP_OP_CALL)
+    call.kind = launch->opcode == AP_OP_TEST    ? AP_CALL_TEST
+                : launch->opcode == AP_OP_ROUND ? AP_CALL_ROUND
+                                                : AP_CALL_EXCHANGE_ROWS;
   /* A library call with no workspace finds NULL in its place. */
   AP_TRY_NEW(p->arena, call.compute.buffers, launch->num_buffers + 1, p->err);
   AP_TRY_NEW(p->arena, call.compute.cuts, INT64_C(2) * launch->num_cuts, p->err);
@@ -54,6 +56,10 @@ static ap_status prepare_compute(const ap_preparation *p) {
     if (cut->size == AP_MICRO_BATCH_CUT) {
       call.compute.micro_batch_cuts |= 1U << i;
       call.compute.cuts[2 * i + 1] = 1;
+      continue;
+    }
+    if (cut->size == AP_RAGGED_CUT) {
+      call.compute.ragged_cuts |= 1U << i;
       continue;
     }
     ap_range range = ap_cut_range(cut->size, ap_mesh_parts(mesh, cut->axes),
@@ -69,8 +75,11 @@ ap_status ap_prepare_instruction(const ap_preparation *p) {
   case AP_OP_LAUNCH:
   case AP_OP_CALL:
   case AP_OP_TEST:
+  case AP_OP_ROUND:
     return prepare_compute(p);
   case AP_OP_COLLECTIVE:
+    if (p->instruction->is_ragged)
+      return prepare_compute(p);
     return p->instruction->collective == AP_STEP_EXCHANGE ? ap_prepare_exchange(p)
                                                           : ap_prepare_named_collective(p);
   case AP_OP_RECORD:

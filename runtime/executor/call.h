@@ -16,6 +16,8 @@ typedef enum ap_call_kind {
   AP_CALL_RECORD,
   AP_CALL_WAIT,
   AP_CALL_TEST,
+  AP_CALL_ROUND,
+  AP_CALL_EXCHANGE_ROWS,
 } ap_call_kind;
 
 /* The stream, the kernels and the event are those of the call's instruction. */
@@ -26,8 +28,9 @@ typedef struct ap_call {
       void **buffers;
       int64_t *cuts;
       uint32_t micro_batch_cuts; /* bit i: the offset of cut i is set for each job */
+      uint32_t ragged_cuts;      /* bit i: its extent is set for each round */
       const ap_prepared_call *library;
-    } compute; /* a launch, a library call or a test */
+    } compute; /* of the kinds that take their instruction's buffers as they are */
     const ap_copy *copy;
     struct {
       int64_t count;

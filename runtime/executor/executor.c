@@ -29,6 +29,7 @@ static void forget_calls(ap_executor *e) {
   ap_arena_release(&e->call_arena);
   e->calls = (ap_calls){0};
   e->addresses = (ap_slotted_addresses){0};
+  e->round = (ap_running_round){0};
 }
 
 void ap_executor_release(ap_executor *e) {
@@ -71,7 +72,8 @@ ap_status ap_executor_prepare(ap_executor *e, ap_error *err) {
         !jobs[i] || (i > 0 && p.instruction[-1].joins_next) ? AP_OK : prepare_bucket(e, &p);
     if (status != AP_OK)
       return blame(e, p.instruction, status, err);
-    e->starts[i + 1] = (ap_call_index){e->calls.count, e->addresses.count};
+    e->starts[i + 1] = (ap_call_index){e->calls.count, e->addresses.count,
+                                       e->starts[i].tally + ap_tally_room(e->plan, p.instruction)};
   }
   return AP_OK;
 }
@@ -108,6 +110,10 @@ static void count_exchange(ap_executor *e, int64_t num_messages, const ap_messag
 
 static ap_status launch(ap_executor *e, const ap_job *job, const ap_instruction *instruction,
                         const ap_call *call, ap_error *err) {
+  if (instruction->is_ragged && e->round.rows == 0)
+    return AP_OK;
+  for (uint32_t cuts = call->compute.ragged_cuts; cuts; cuts &= cuts - 1)
+    call->compute.cuts[INT64_C(2) * __builtin_ctz(cuts) + 1] = e->round.rows;
   e->counted.launches += instruction->kernels.count;
   e->counted.kernel_bytes += instruction->kernel_bytes;
   for (uint32_t cuts = call->compute.micro_batch_cuts; cuts; cuts &= cuts - 1)
@@ -130,6 +136,26 @@ static ap_status call_library(ap_executor *e, const ap_job *job, ap_stream strea
                          err);
 }
 
+static ap_status drain(void *executor, ap_error *err) {
+  ap_endpoint *endpoint = ((ap_executor *)executor)->endpoint;
+  return endpoint->table->drain(endpoint, err);
+}
+
+static ap_status call_ragged(ap_executor *e, ap_stream stream, const ap_call *call, ap_error *err) {
+  const ap_prepared_call *p = call->compute.library;
+  e->counted.matmul_flops += p->matmul_flops * e->round.rows;
+  e->counted.library_calls[p->family] += e->round.rows > 0;
+  return p->library->run_ragged(e->device, stream, p->prepared, call->compute.buffers,
+                                &(ap_ragged_work){e->round.expert_rows.items, drain, e}, err);
+}
+
+static ap_status start_round(ap_executor *e, const ap_instruction *round, const ap_call *call,
+                             ap_error *err) {
+  const ap_call_index *start = &e->starts[round - e->program->instructions];
+  return ap_start_round(e, round, call->compute.buffers[0],
+                        start[0].tally < start[1].tally ? &e->tally[start->tally] : NULL, err);
+}
+
 /* Waiting cannot deadlock: the plan was checked as if each collective blocked. */
 static ap_status test(ap_executor *e, const ap_instruction *instruction, const ap_call *call,
                       ap_error *err) {
@@ -150,7 +176,12 @@ static ap_status make_call(ap_executor *e, const ap_job *job, const ap_instructi
   case AP_CALL_LAUNCH:
     return launch(e, job, instruction, call, err);
   case AP_CALL_LIBRARY:
-    return call_library(e, job, stream, call, err);
+    return instruction->is_ragged ? call_ragged(e, stream, call, err)
+                                  : call_library(e, job, stream, call, err);
+  case AP_CALL_ROUND:
+    return start_round(e, instruction, call, err);
+  case AP_CALL_EXCHANGE_ROWS:
+    return ap_exchange_rows(e, instruction, call->compute.buffers, err);
   case AP_CALL_TEST:
     return test(e, instruction, call, err);
   case AP_CALL_COPY:
@@ -175,7 +206,8 @@ static ap_status make_call(ap_executor *e, const ap_job *job, const ap_instructi
 static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t index, bool is_in_vain,
                                  ap_error *err) {
   const ap_instruction *instruction = &e->program->instructions[index];
-  if ((is_in_vain && instruction->opcode != AP_OP_COLLECTIVE) ||
+  if ((is_in_vain && instruction->opcode != AP_OP_COLLECTIVE &&
+       instruction->opcode != AP_OP_ROUND) ||
       (e->skips && instruction->is_conditional))
     return AP_OK;
   for (int64_t i = e->starts[index].address; i < e->starts[index + 1].address; i++)
@@ -193,6 +225,8 @@ static ap_status run_jobs(ap_executor *e, ap_error *err) {
   bool stops = false;
   e->counted = (ap_figures){0};
   memset(e->is_recorded, 0, (size_t)program->num_events);
+  for (int64_t i = 0; i < e->starts[program->num_instructions].tally; i++)
+    e->tally[i] = 0;
   if (time)
     *time = ap_seconds_now();
   for (int64_t i = 0; i < program->num_jobs; i++) {
@@ -221,8 +255,8 @@ ap_status ap_executor_warm_up(ap_executor *e, ap_error *err) {
     const ap_prepared_call *p = e->libraries.distinct.items[i];
     const ap_instruction *instruction = &e->program->instructions[p->instruction];
     bool accumulates = strcmp(instruction->name, AP_MATMUL) == 0 && instruction->numbers.count > 0;
-    bool is_made =
-        p->library && e->starts[p->instruction].call < e->starts[p->instruction + 1].call;
+    bool is_made = p->library && !instruction->is_ragged &&
+                   e->starts[p->instruction].call < e->starts[p->instruction + 1].call;
     for (int64_t micro_batch = 0; is_made && micro_batch <= accumulates; micro_batch++) {
       ap_status status = call_library(e, &(ap_job){.micro_batch = micro_batch}, AP_STREAM_COMPUTE,
                                       &e->calls.items[e->starts[p->instruction].call], err);

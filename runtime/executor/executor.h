@@ -3,15 +3,14 @@
 #ifndef AP_RUNTIME_EXECUTOR_EXECUTOR_H
 #define AP_RUNTIME_EXECUTOR_EXECUTOR_H
 
+#include "runtime/executor/rounds.h"
 #include "runtime/executor/slots.h"
 #include "runtime/plan/forecast.h"
 
-/* Where an instruction's calls and slotted addresses start. */
+/* Where an instruction's calls, slotted addresses and part of the tally start. */
 typedef struct ap_call_index {
-  int64_t call, address;
+  int64_t call, address, tally;
 } ap_call_index;
-
-typedef struct ap_executor ap_executor;
 
 /* Decides whether a step goes past its commit point. */
 typedef struct ap_step_gate {
@@ -34,13 +33,15 @@ struct ap_executor {
   ap_memory memory;
   ap_step_gate *gate; /* may be NULL */
   int64_t commit_point;
+  int64_t *tally; /* of ap_tally_size(): the tokens of its experts in the last step */
 
   ap_arena arena;
   ap_module *module;
   ap_library_calls libraries;
-  ap_arena call_arena; /* of the next three, which hold addresses */
+  ap_arena call_arena; /* of the next four, which hold addresses */
   ap_calls calls;
   ap_slotted_addresses addresses;
+  ap_running_round round;
   ap_call_index *starts; /* by instruction, and one past the last */
   bool *is_recorded;     /* by event, in this step */
   ap_step_graph *graph;  /* NULL unless steps are replayed */

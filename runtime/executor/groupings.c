@@ -62,7 +62,8 @@ ap_status ap_groupings_collect(ap_groupings *groupings, const ap_plan *plan, ap_
     const ap_plan_program *program = &plan->programs[i];
     for (int64_t j = 0; j < program->num_instructions; j++) {
       const ap_instruction *instruction = &program->instructions[j];
-      if (instruction->opcode == AP_OP_COLLECTIVE && instruction->collective != AP_STEP_EXCHANGE)
+      if (instruction->opcode == AP_OP_COLLECTIVE && instruction->collective != AP_STEP_EXCHANGE &&
+          !instruction->is_ragged)
         AP_TRY(add_step(groupings, plan, key_of(program, instruction), arena, err, steps));
     }
   }

@@ -30,6 +30,9 @@ static ap_status note_call(const ap_preparation *p, const ap_call *call,
   switch (call->kind) {
   case AP_CALL_LAUNCH:
   case AP_CALL_LIBRARY:
+  case AP_CALL_TEST:
+  case AP_CALL_ROUND:
+  case AP_CALL_EXCHANGE_ROWS:
     for (int i = 0; i < p->instruction->num_buffers; i++)
       AP_TRY(note(p, (void *)&call->compute.buffers[i], found));
     return AP_OK;

@@ -9,7 +9,7 @@
 #include "autopar/runtime.h"
 #include "base/map.h"
 #include "runtime/explain/survey.h"
-#include "runtime/plan/query.h"
+#include "runtime/plan/rounds.h"
 
 /* The rank table has refused any plan whose figures overflow. */
 typedef struct load {
@@ -28,6 +28,7 @@ typedef struct family {
 /* A program's collectives of one family and one pair of types. */
 typedef struct tally {
   family *family;
+  const ap_instruction *instruction;
   const ap_type *from, *to;
   ap_step step;
   int64_t times;
@@ -125,9 +126,10 @@ static ap_status add_collective(gathering *g, const ap_plan_program *program, in
                                 int64_t times, ap_error *err) {
   survey *s = g->survey;
   const ap_instruction *instruction = &program->instructions[index];
-  tally found = {.from = ap_operand_type(s->plan, program, instruction, 0),
+  tally found = {.instruction = instruction,
+                 .from = ap_operand_type(s->plan, program, instruction, 0),
                  .to = ap_operand_type(s->plan, program, instruction, 1)};
-  ap_step_match(instruction->collective, found.from, found.to, &found.step);
+  ap_collective_step(instruction, found.from, found.to, &found.step);
   found.family = family_of(g, instruction, &found);
   const void *key[] = {found.family, found.from, found.to};
   bool is_new;
@@ -146,7 +148,7 @@ static void weigh_rank(const gathering *g, int64_t rank) {
   for (int64_t i = 0; i < g->tallies.count; i++) {
     const tally *t = g->tallies.items[i];
     family *f = t->family;
-    int64_t bytes = ap_step_received_bytes(&t->step, t->from, t->to, rank);
+    int64_t bytes = ap_received_by(g->survey->plan, t->instruction, &t->step, t->from, t->to, rank);
     f->current.times += bytes > 0 ? t->times : 0;
     f->current.bytes += bytes * t->times;
     if (f->current.bytes > f->heaviest.bytes)
@@ -163,7 +165,8 @@ static ap_status add_program(gathering *g, const ap_plan_program *program, const
   g->tallies_by_types = (ap_map){0};
   g->tallies.count = 0;
   for (int64_t i = 0; i < program->num_instructions; i++)
-    if (runs[i] > 0 && program->instructions[i].opcode == AP_OP_COLLECTIVE)
+    if (runs[i] > 0 && program->instructions[i].opcode == AP_OP_COLLECTIVE &&
+        !ap_is_overflow(&program->instructions[i]))
       AP_TRY(add_collective(g, program, i, runs[i], err));
   for (int64_t i = 0; i < ranks->count; i++)
     if (s->rank == AP_ALL_RANKS || s->rank == ranks->items[i])

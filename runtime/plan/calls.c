@@ -91,10 +91,8 @@ int ap_count_empty_results(const ap_library_call *call) {
 int64_t ap_matmul_flops(const char *name, const ap_library_call *call) {
   if (ap_call_family(name) != ap_call_family(AP_MATMUL))
     return 0;
-  int64_t matrices = 1;
-  for (int i = 0; strcmp(name, AP_GROUPED_MATMUL) == 0 && i < call->num_tensors; i++)
-    matrices = ap_max(matrices, ap_dim_named(&call->tensors[i], 'e').size);
   bool seen[NUM_LETTERS] = {0};
+  seen['r'] = seen['e'] = strcmp(name, AP_RAGGED_MATMUL) == 0;
   int64_t flops = 2;
   for (const ap_strided *tensor = call->tensors; tensor < call->tensors + call->num_tensors;
        tensor++)
@@ -104,5 +102,5 @@ int64_t ap_matmul_flops(const char *name, const ap_library_call *call) {
         flops = INT64_MAX;
       *is_counted = true;
     }
-  return flops == INT64_MAX ? flops : flops / matrices;
+  return flops;
 }

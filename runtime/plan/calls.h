@@ -17,13 +17,10 @@ enum { AP_MATMUL_A, AP_MATMUL_B, AP_MATMUL_BIAS };
 /* Its numbers. With the first, every micro-batch but number 0 adds to the result. */
 enum { AP_MATMUL_ACCUMULATES, AP_MATMUL_NUMBERS };
 
-/* It has the dense tensors of ir/ops/grouped.c, whose stack of matrices is "emn". Its workspace
- * holds a tile of each tensor of rows, whose widths add up to `width`. */
-#define AP_GROUPED_MATMUL "matmul_grouped"
-enum { AP_GROUPED_TILE_ROWS = 1024 };
-static inline int64_t ap_grouped_workspace_bytes(int64_t rows, int64_t width, ap_dtype dtype) {
-  return ap_max(ap_min(rows, AP_GROUPED_TILE_ROWS) * width * ap_dtype_bytes(dtype), 1);
-}
+/* It multiplies each expert's rows of a round, "r..m" or "r..n", by that expert's matrix of a stack
+ * "emn"; or it makes such a stack of two tensors of rows, in f32. With AP_MATMUL_ACCUMULATES it
+ * adds to that stack. */
+#define AP_RAGGED_MATMUL "matmul_ragged"
 
 /* The buffers of these two are those of ap_attention in ir/kernel.h. Their letters are b for the
  * batch, h for the heads, g for the key/value heads, q for the queries, k for the keys and d for
@@ -84,8 +81,8 @@ int64_t ap_strided_elements(const ap_strided *tensor);
  * with some, its kernels run instead. */
 int ap_count_empty_results(const ap_library_call *call);
 
-/* Twice the product of a product's extents, INT64_MAX if that overflows, and 0 for other calls. A
- * grouped product's ids are taken to name all matrices equally often. */
+/* Twice the product of a product's extents, INT64_MAX if that overflows, and 0 for other calls. For
+ * a ragged product, that is the work of one row. */
 int64_t ap_matmul_flops(const char *name, const ap_library_call *call);
 
 /* The report counts calls by family: "attention" has "attention_backward" too. */

@@ -43,4 +43,9 @@ AP_NODISCARD ap_status ap_check_collectives(const ap_plan *plan, ap_meeting_visi
 AP_NODISCARD ap_status ap_check_streams(const ap_plan *plan, const ap_plan_program *program,
                                         ap_arena *scratch, ap_error *err);
 
+/* A part of ap_check_structure(), for a program whose indices are in range. `starts_job` is by
+ * instruction. */
+AP_NODISCARD ap_status ap_check_rounds(const ap_plan *plan, const ap_plan_program *program,
+                                       const bool *starts_job, ap_error *err);
+
 #endif

@@ -31,8 +31,8 @@ static bool can_join(const ap_plan *plan, const ap_plan_program *program,
   const ap_instruction *next = member + 1;
   if (member->opcode != AP_OP_COLLECTIVE ||
       next == program->instructions + program->num_instructions ||
-      next->opcode != AP_OP_COLLECTIVE || next->collective != member->collective ||
-      next->stream != member->stream)
+      next->opcode != AP_OP_COLLECTIVE || next->is_ragged ||
+      next->collective != member->collective || next->stream != member->stream)
     return false;
   likeness a = likeness_of(plan, program, member), b = likeness_of(plan, program, next);
   return a.mesh == b.mesh && a.group == b.group && a.dtype == b.dtype && a.reduction == b.reduction;

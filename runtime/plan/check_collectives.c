@@ -13,7 +13,7 @@
 
 #include "base/map.h"
 #include "runtime/plan/check.h"
-#include "runtime/plan/query.h"
+#include "runtime/plan/rounds.h"
 
 typedef struct player {
   ap_step_cursor cursor;
@@ -80,8 +80,18 @@ static void advance(game *g, player *p) {
   p->queued = true;
 }
 
+static bool move_same_rows(const ap_instruction *a, const ap_instruction *b) {
+  if (!a->is_ragged || !b->is_ragged)
+    return a->is_ragged == b->is_ragged;
+  const ap_instruction *one = ap_round_of(a), *other = ap_round_of(b);
+  return a->returns == b->returns && one->cuts->size == other->cuts->size &&
+         one->cuts->axes == other->cuts->axes &&
+         memcmp(one->numbers.items, other->numbers.items, AP_ROUND_NUMBERS * sizeof(int64_t)) == 0;
+}
+
 static bool at_same_collective(const player *a, const player *b) {
   return a->next && a->next->collective == b->next->collective &&
+         move_same_rows(a->next, b->next) &&
          (a->next->collective == AP_STEP_EXCHANGE || a->next->joins_next == b->next->joins_next) &&
          ap_type_equal(a->sides[0], b->sides[0]) && ap_type_equal(a->sides[1], b->sides[1]);
 }

@@ -157,8 +157,8 @@ static ap_status check_kernels(const ap_plan *plan, const ap_plan_program *progr
           "its cuts are on another mesh");
   for (int i = 0; i < launch->num_cuts; i++) {
     const ap_cut *cut = &launch->cuts[i];
-    if (cut->size == AP_MICRO_BATCH_CUT) {
-      REQUIRE(!cut->axes, "its cut by micro-batch has axes");
+    if (cut->size == AP_MICRO_BATCH_CUT || cut->size == AP_RAGGED_CUT) {
+      REQUIRE(!cut->axes, "its cut by micro-batch or by round has axes");
       continue;
     }
     ap_type line = {.rank = 1,
@@ -259,7 +259,9 @@ static ap_status check_instruction(const ap_plan *plan, const ap_plan_program *p
     AP_TRY(check_kernels(plan, program, instruction, err));
     return check_call(plan, program, instruction, err);
   case AP_OP_COLLECTIVE:
-    return check_collective(plan, program, instruction, err);
+    return instruction->is_ragged ? AP_OK : check_collective(plan, program, instruction, err);
+  case AP_OP_ROUND:
+    return check_kernels(plan, program, instruction, err);
   case AP_OP_TEST:
     return check_test(plan, program, instruction, err);
   case AP_OP_RECORD:
@@ -285,25 +287,32 @@ static ap_status check_job(const ap_plan_program *program, const ap_job *job, in
   return AP_OK;
 }
 
+static ap_status check_conditions(const ap_plan_program *program, const bool *starts_job,
+                                  ap_error *err) {
+  bool is_tested = false;
+  for (int64_t i = 0; i < program->num_instructions; i++) {
+    const ap_instruction *instruction = &program->instructions[i];
+    is_tested = (is_tested && !starts_job[i]) || instruction->opcode == AP_OP_TEST;
+    REQUIRE(!instruction->is_conditional || (is_tested && (instruction->opcode == AP_OP_LAUNCH ||
+                                                           instruction->opcode == AP_OP_CALL)),
+            "only a kernel or a library call that follows a test in its job can be conditional");
+  }
+  return AP_OK;
+}
+
 /* Jobs share their instructions, so each run of them is looked at once. */
-static ap_status check_conditions(const ap_plan_program *program, ap_error *err) {
+static ap_status check_sequences(const ap_plan *plan, const ap_plan_program *program,
+                                 ap_error *err) {
   bool *starts_job = calloc((size_t)program->num_instructions + 1, sizeof *starts_job);
   if (!starts_job)
     return ap_out_of_memory(err);
   for (int64_t i = 0; i < program->num_jobs; i++)
     starts_job[program->jobs[i].first] |= program->jobs[i].count > 0;
-  bool is_tested = false, is_right = true;
-  for (int64_t i = 0; i < program->num_instructions; i++) {
-    const ap_instruction *instruction = &program->instructions[i];
-    is_tested = (is_tested && !starts_job[i]) || instruction->opcode == AP_OP_TEST;
-    is_right &=
-        !instruction->is_conditional ||
-        (is_tested && (instruction->opcode == AP_OP_LAUNCH || instruction->opcode == AP_OP_CALL));
-  }
+  ap_status status = check_conditions(program, starts_job, err);
+  if (status == AP_OK)
+    status = ap_check_rounds(plan, program, starts_job, err);
   free(starts_job);
-  REQUIRE(is_right,
-          "only a kernel or a library call that follows a test in its job can be conditional");
-  return AP_OK;
+  return status;
 }
 
 static ap_status check_program(const ap_plan *plan, const ap_plan_program *program, ap_error *err) {
@@ -328,7 +337,7 @@ static ap_status check_program(const ap_plan *plan, const ap_plan_program *progr
   EACH(program->num_instructions, "instruction",
        check_instruction(plan, program, &program->instructions[i], err))
   EACH(program->num_jobs, "job", check_job(program, &program->jobs[i], &total, err))
-  return check_conditions(program, err);
+  return check_sequences(plan, program, err);
 }
 
 ap_status ap_check_structure(const ap_plan *plan, ap_error *err) {

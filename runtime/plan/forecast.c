@@ -8,7 +8,7 @@
 #include "base/map.h"
 #include "runtime/plan/exchange.h"
 #include "runtime/plan/instructions.h"
-#include "runtime/plan/query.h"
+#include "runtime/plan/rounds.h"
 
 /* Equal library calls, equal collectives or, with no instruction, state tensors of one type. */
 typedef struct group {
@@ -35,8 +35,24 @@ typedef struct ap_digested_program {
 
 typedef struct group_key {
   const ap_type *types[AP_MAX_CALL_TENSORS];
-  uint64_t name, spec; /* hashed */
+  uint64_t name, spec;                  /* hashed */
+  int64_t routed, experts, expert_axes; /* of a ragged one's round */
 } group_key;
+
+void ap_collective_step(const ap_instruction *collective, const ap_type *from, const ap_type *to,
+                        ap_step *out_step) {
+  if (collective->is_ragged)
+    *out_step =
+        (ap_step){.kind = collective->collective, .group = ap_round_of(collective)->cuts->axes};
+  else
+    ap_step_match(collective->collective, from, to, out_step);
+}
+
+int64_t ap_received_by(const ap_plan *plan, const ap_instruction *collective, const ap_step *step,
+                       const ap_type *from, const ap_type *to, int64_t rank) {
+  return collective->is_ragged ? ap_even_received_bytes(plan, collective, from, rank)
+                               : ap_step_received_bytes(step, from, to, rank);
+}
 
 /* NULL if memory ran out. */
 static group *count_group(ap_arena *arena, digested *d, const group_key *key,
@@ -51,7 +67,7 @@ static group *count_group(ap_arena *arena, digested *d, const group_key *key,
   g->instruction = instruction;
   memcpy(g->types, key->types, sizeof g->types);
   if (instruction && instruction->opcode == AP_OP_COLLECTIVE)
-    ap_step_match(instruction->collective, g->types[0], g->types[1], &g->step);
+    ap_collective_step(instruction, g->types[0], g->types[1], &g->step);
   return AP_PUSH(arena, &d->groups, g) ? g : NULL;
 }
 
@@ -61,6 +77,12 @@ static group *count_instruction(ap_forecast *f, const ap_plan_program *program, 
   const char *name = ap_instruction_name(instruction);
   group_key key = {.name = ap_hash(name, strlen(name)),
                    .spec = is_call ? ap_hash(instruction->spec, strlen(instruction->spec)) : 0};
+  if (instruction->is_ragged) {
+    const ap_instruction *round = ap_round_of(instruction);
+    key.routed = round->numbers.items[AP_ROUND_ROUTED];
+    key.experts = round->cuts->size;
+    key.expert_axes = round->cuts->axes;
+  }
   for (int i = 0; i < (is_call ? instruction->num_buffers : 2); i++)
     if (ap_operand(program, instruction, i)->type >= 0)
       key.types[i] = ap_operand_type(f->plan, program, instruction, i);
@@ -109,6 +131,8 @@ static ap_status digest(ap_forecast *f, const ap_plan_program *program, digested
   for (int64_t i = 0; i < program->num_instructions;
        i += ap_bucket_size(&program->instructions[i])) {
     const ap_instruction *instruction = &program->instructions[i];
+    if (ap_is_overflow(instruction))
+      continue;
     if (instruction->opcode == AP_OP_COLLECTIVE)
       AP_TRY(count_bucket(f, program, d, instruction, runs[i], err));
     if (instruction->opcode == AP_OP_LAUNCH)
@@ -155,8 +179,11 @@ static ap_status add_library_calls(const ap_plan *plan, const ap_plan_program *p
     return add_launches(g->instruction, g->count, figures, err);
   if (family >= 0)
     figures->library_calls[family] += g->count;
-  return add_times(&figures->matmul_flops, ap_matmul_flops(g->instruction->name, &call), g->count,
-                   err);
+  int64_t flops = 0;
+  AP_TRY(add_times(
+      &flops, ap_matmul_flops(g->instruction->name, &call),
+      g->instruction->is_ragged ? ap_even_rows(plan, ap_round_of(g->instruction), rank) : 1, err));
+  return add_times(&figures->matmul_flops, flops, g->count, err);
 }
 
 static ap_status add_group(const ap_plan *plan, const ap_plan_program *program, group *g,
@@ -168,10 +195,11 @@ static ap_status add_group(const ap_plan *plan, const ap_plan_program *program, 
                      ap_box_elements(&block) * ap_dtype_bytes(g->types[0]->dtype), g->count, err);
   }
   if (g->instruction->opcode == AP_OP_COLLECTIVE) {
-    g->calls_transport = ap_step_calls_transport(&g->step, g->types[0], g->types[1], rank);
+    g->calls_transport = g->instruction->is_ragged ||
+                         ap_step_calls_transport(&g->step, g->types[0], g->types[1], rank);
     return add_times(&figures->received_bytes,
-                     ap_step_received_bytes(&g->step, g->types[0], g->types[1], rank), g->count,
-                     err);
+                     ap_received_by(plan, g->instruction, &g->step, g->types[0], g->types[1], rank),
+                     g->count, err);
   }
   return add_library_calls(plan, program, g, rank, figures, err);
 }

@@ -24,6 +24,13 @@ typedef struct ap_forecast {
 AP_NODISCARD ap_status ap_forecast_rank(ap_forecast *forecast, int64_t rank, ap_error *err,
                                         ap_figures *out_figures);
 
+/* The step of a collective between these types, and the bytes that `rank` receives by it. Routing
+ * is taken to be even. */
+void ap_collective_step(const ap_instruction *collective, const ap_type *from, const ap_type *to,
+                        ap_step *out_step);
+int64_t ap_received_by(const ap_plan *plan, const ap_instruction *collective, const ap_step *step,
+                       const ap_type *from, const ap_type *to, int64_t rank);
+
 /* Whether `rank` calls the transport for this step; it does not where it would move nothing. */
 bool ap_step_calls_transport(const ap_step *step, const ap_type *from, const ap_type *to,
                              int64_t rank);

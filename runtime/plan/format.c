@@ -13,7 +13,7 @@
 #include "runtime/plan/fields.h"
 
 enum {
-  VERSION = 3,
+  VERSION = 4,
   VERSION_AT = AP_WORD_BYTES,
   SIZE_AT = 2 * AP_WORD_BYTES,
   HEADER_BYTES = 3 * AP_WORD_BYTES,

@@ -8,7 +8,7 @@
   {#field, AP_FIELD_##kind, offsetof(ap_instruction, field), true, version}
 #define KERNEL_ARGUMENTS                                                                           \
   FIELD(mesh, MESH), OPTIONAL(cuts, CUTS), OPTIONAL(kernel_bytes, NUMBER),                         \
-      ADDED(3, is_conditional, FLAG)
+      ADDED(3, is_conditional, FLAG), ADDED(4, is_ragged, FLAG)
 
 static const ap_field launch[] = {
     {"kernel", AP_FIELD_KERNEL, offsetof(ap_instruction, kernels), false, 2},
@@ -23,10 +23,19 @@ static const ap_field call[] = {FIELD(name, TEXT),          FIELD(spec, TEXT),
                                 KERNEL_ARGUMENTS,           {0}};
 static const ap_field collective[] = {OPTIONAL(joins_next, FLAG), OPTIONAL(cause, CAUSE), {0}};
 static const ap_field test[] = {ADDED(3, is_negated, FLAG), {0}};
+static const ap_field in_round[] = {FIELD(mesh, MESH),       FIELD(cuts, CUTS),
+                                    FIELD(numbers, NUMBERS), OPTIONAL(reads_counts, FLAG),
+                                    OPTIONAL(name, TEXT),    {0}};
 static const ap_field event[] = {FIELD(event, NUMBER), OPTIONAL(slots, NUMBER), {0}};
 
-#define COLLECTIVE(name, kind)                                                                     \
-  {name, {"plan.host." name, "plan.nccl." name}, AP_OP_COLLECTIVE, kind, collective}
+#define COLLECTIVE(name, kind, ...)                                                                \
+  {                                                                                                \
+      name,                                                                                        \
+      {"plan.host." name, "plan.nccl." name},                                                      \
+      AP_OP_COLLECTIVE,                                                                            \
+      kind,                                                                                        \
+      .fields = collective,                                                                        \
+      __VA_ARGS__}
 
 /* The first row that fits an instruction is its row. */
 const ap_instruction_def ap_instruction_defs[AP_NUM_INSTRUCTION_DEFS] = {
@@ -42,13 +51,17 @@ const ap_instruction_def ap_instruction_defs[AP_NUM_INSTRUCTION_DEFS] = {
     COLLECTIVE("broadcast", AP_STEP_BROADCAST),
     COLLECTIVE("exchange", AP_STEP_EXCHANGE),
     {"test", {"plan.test", "plan.test"}, AP_OP_TEST, .fields = test},
+    {"round", {"plan.round", "plan.round"}, AP_OP_ROUND, .fields = in_round},
+    COLLECTIVE("dispatch", AP_STEP_ALL_TO_ALL, .is_ragged = true),
+    COLLECTIVE("combine", AP_STEP_ALL_TO_ALL, .is_ragged = true, .returns = true),
 };
 
 static bool fits(const ap_instruction_def *def, const ap_instruction *instruction) {
   if (def->opcode != instruction->opcode)
     return false;
   if (def->opcode == AP_OP_COLLECTIVE)
-    return def->collective == instruction->collective;
+    return def->collective == instruction->collective && def->is_ragged == instruction->is_ragged &&
+           def->returns == instruction->returns;
   return def->opcode != AP_OP_CALL || !def->name || strcmp(def->name, instruction->name) == 0;
 }
 
@@ -62,7 +75,9 @@ const ap_instruction_def *ap_instruction_def_of(const ap_instruction *instructio
 ap_instruction ap_blank_instruction(const ap_instruction_def *def) {
   return (ap_instruction){.opcode = def->opcode,
                           .collective = def->collective,
-                          .name = def->name ? def->name : "",
+                          .is_ragged = def->is_ragged,
+                          .returns = def->returns,
+                          .name = def->name && def->opcode != AP_OP_ROUND ? def->name : "",
                           .refusal = "",
                           .checks = "",
                           .spec = "",

@@ -30,11 +30,12 @@ typedef struct ap_instruction_def {
   const char *ops[AP_NUM_TARGETS]; /* in the dialect */
   ap_opcode opcode;
   ap_step_kind collective;
-  const ap_field *fields; /* besides the stream, the buffers and the location; ends with no name */
+  const ap_field *fields;  /* besides the stream, the buffers and the location; ends with no name */
+  bool is_ragged, returns; /* of a collective */
 } ap_instruction_def;
 
 /* Plans store the numbers of the rows. */
-enum { AP_NUM_INSTRUCTION_DEFS = 12 };
+enum { AP_NUM_INSTRUCTION_DEFS = 15 };
 extern const ap_instruction_def ap_instruction_defs[AP_NUM_INSTRUCTION_DEFS];
 
 const ap_instruction_def *ap_instruction_def_of(const ap_instruction *instruction);

@@ -68,8 +68,9 @@ typedef struct ap_image {
 } ap_image;
 
 /* A rank's block of a dim of `size` that is split over `axes`. One of size AP_MICRO_BATCH_CUT has
- * no axes; its offset is the job's micro-batch, and its extent 1. */
-enum { AP_MICRO_BATCH_CUT = -1 };
+ * no axes; its offset is the job's micro-batch, and its extent 1. Nor has one of size
+ * AP_RAGGED_CUT, whose extent is the rows of the running round. */
+enum { AP_MICRO_BATCH_CUT = -1, AP_RAGGED_CUT = -2 };
 typedef struct ap_cut {
   int64_t size;
   ap_axes axes;
@@ -109,9 +110,14 @@ typedef enum ap_opcode {
   AP_OP_COLLECTIVE, /* buffers: source, target and, if it needs any, scratch */
   AP_OP_RECORD,     /* the event follows all that its stream has been given */
   AP_OP_WAIT,       /* the stream waits for the event's latest record in this step, if it has one */
-  AP_OP_TEST, /* buffers: an i1 scalar. It decides on the job's conditional instructions, until the
-                 next test */
+  AP_OP_TEST,  /* buffers: an i1 scalar. It decides on the job's conditional instructions, until the
+                  next test */
+  AP_OP_ROUND, /* buffers: counts. It gives the job's ragged instructions their rows; see rounds.h
+                */
 } ap_opcode;
+
+/* In place of a round's index: the rows that the rank itself sends. */
+enum { AP_SENT_ROWS = -1 };
 
 typedef struct ap_numbers {
   int64_t count;
@@ -139,8 +145,11 @@ typedef struct ap_instruction {
   const char *checks;
   bool is_conditional; /* launch, call */
   bool is_negated;     /* test */
+  bool is_ragged;      /* launch, call, all-to-all: it has the rows of the last round */
+  bool returns;        /* a ragged all-to-all: it combines, and does not dispatch */
+  bool reads_counts;   /* round: they are new, so the host waits for them */
 
-  /* call; calls.h says what they mean */
+  /* call; calls.h says what they mean. A round has numbers, and perhaps the name of its layer. */
   const char *name, *spec;
   ap_numbers numbers;
 

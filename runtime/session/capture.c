@@ -16,9 +16,10 @@ static bool is_wanted(const ap_session *session) {
   for (int64_t i = 0; i < session->plan->num_programs; i++) {
     const ap_plan_program *program = &session->plan->programs[i];
     wanted &= ap_step_length(program) <= LONGEST_CAPTURED_STEP;
-    /* A test makes the host wait, which a graph cannot. */
+    /* A test or a round makes the host wait, which a graph cannot. */
     for (int64_t j = 0; j < program->num_instructions; j++)
-      wanted &= program->instructions[j].opcode != AP_OP_TEST;
+      wanted &= program->instructions[j].opcode != AP_OP_TEST &&
+                program->instructions[j].opcode != AP_OP_ROUND;
   }
   return wanted;
 }

@@ -56,15 +56,19 @@ ap_status ap_plans_add(ap_session *session, const ap_plan *plan, ap_error *err) 
                                            [AP_SKIPPED] = first_binding(plan, AP_BINDING_SKIPPED)}};
   session->plans = hosted;
   AP_TRY_NEW(&hosted->arena, hosted->outcomes, plan->world_size, err);
+  hosted->tally_size = ap_tally_size(plan);
+  AP_TRY_NEW(&hosted->arena, hosted->tallies, plan->world_size * hosted->tally_size, err);
   AP_TRY_NEW(&hosted->arena, hosted->ranks, session->num_ranks, err);
   for (int64_t i = 0; i < session->num_ranks; i++)
-    hosted->ranks[i] = (ap_executor){.plan = plan,
-                                     .program = program_of(plan, session->first_rank + i),
-                                     .groupings = &session->groupings,
-                                     .grouped_steps = &hosted->grouped_steps,
-                                     .rank = session->first_rank + i,
-                                     .device = session->members[i].device,
-                                     .endpoint = session->members[i].endpoint};
+    hosted->ranks[i] =
+        (ap_executor){.plan = plan,
+                      .tally = &hosted->tallies[(session->first_rank + i) * hosted->tally_size],
+                      .program = program_of(plan, session->first_rank + i),
+                      .groupings = &session->groupings,
+                      .grouped_steps = &hosted->grouped_steps,
+                      .rank = session->first_rank + i,
+                      .device = session->members[i].device,
+                      .endpoint = session->members[i].endpoint};
   AP_TRY(
       ap_groupings_collect(&session->groupings, plan, &hosted->arena, err, &hosted->grouped_steps));
   AP_TRY(ap_held_bind(session, hosted, err));

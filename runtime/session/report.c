@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "runtime/plan/query.h"
-#include "runtime/session/session.h"
+#include "runtime/session/expert_tokens.h"
 
 /* jansson's setters fail on a NULL container or value, so one flag catches every failure. */
 typedef struct report {
@@ -131,6 +131,8 @@ static ap_status compose(report *r, int64_t rank, double compile_seconds, ap_err
     r->failed |= json_object_set_new(head, "steps_before", json_integer(r->session->steps_before));
   if (r->session)
     r->failed |= json_object_set_new(head, "steps", describe_steps(r));
+  if (r->session && r->session->hosted->tally_size > 0)
+    r->failed |= json_object_set_new(head, "expert_tokens", ap_describe_expert_tokens(r->session));
   ap_text_puts(&r->text, "{");
   append_members(r, &r->text, head);
   ap_text_puts(&r->text, ", \"ranks\": [");

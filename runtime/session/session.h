@@ -33,10 +33,11 @@ struct ap_hosted_plan {
   ap_arena arena;
   ap_binary *binary;
   ap_map grouped_steps;
-  ap_executor *ranks;          /* the hosted ones */
-  ap_held_tensor **held;       /* by tensor; NULL for one that lies in the arena */
-  struct ap_lent_tensor *lent; /* by tensor: the caller's buffer, if bound; NULL until one is */
-  ap_rank_outcome *outcomes;   /* by rank of the world */
+  ap_executor *ranks;           /* the hosted ones */
+  ap_held_tensor **held;        /* by tensor; NULL for one that lies in the arena */
+  struct ap_lent_tensor *lent;  /* by tensor: the caller's buffer, if bound; NULL until one is */
+  ap_rank_outcome *outcomes;    /* by rank of the world */
+  int64_t tally_size, *tallies; /* by rank of the world, that many counts of its experts' tokens */
   int64_t scalar_bindings[AP_NUM_SCALARS]; /* -1 for one that the plan lacks */
   bool is_prepared;                        /* for the arena where it now is */
   bool has_run, has_tried_capture;

@@ -15,8 +15,12 @@ static const ap_type *scalar_type(const ap_session *session, int scalar) {
 
 static ap_status share_outcomes(ap_session *session, ap_executor *executor, ap_error *err) {
   ap_rank_outcome *all = session->hosted->outcomes;
+  int64_t tally_bytes = session->hosted->tally_size * (int64_t)sizeof *executor->tally;
   ap_status status =
       ap_processes_gather(session, executor, &all[executor->rank], sizeof *all, all, err);
+  if (status == AP_OK && tally_bytes > 0)
+    status = ap_processes_gather(session, executor, executor->tally, tally_bytes,
+                                 session->hosted->tallies, err);
   if (status != AP_OK)
     ap_error_prefix(err, "after step %" PRId64, all[executor->rank].control.step);
   return status;

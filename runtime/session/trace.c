@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "runtime/io/file.h"
+#include "runtime/plan/instructions.h"
 #include "runtime/plan/query.h"
 #include "runtime/session/session.h"
 
@@ -70,8 +71,9 @@ static void write_instruction(trace *t, const ap_instruction *instruction, const
   } else if (instruction->opcode == AP_OP_CALL) {
     add_detail(details, "spec", instruction->spec);
     write_slice(t, instruction->name, json_string(instruction->name), times, 1, details);
-  } else if (instruction->opcode == AP_OP_TEST) {
-    write_slice(t, "test", json_string("test"), times, 1, details);
+  } else if (instruction->opcode == AP_OP_TEST || instruction->opcode == AP_OP_ROUND) {
+    const char *name = ap_instruction_name(instruction);
+    write_slice(t, name, json_string(name), times, 1, details);
   } else {
     add_detail(details, "cause", instruction->cause);
     json_object_set_new(details, "tensors", json_integer(size));

@@ -30,6 +30,7 @@ REAL_CUDNN = os.environ.get("AUTOPAR_REAL_CUDNN")
 # The system's compiler takes most of a small run's time.
 QUICK_COMPILER = "tcc" if shutil.which("tcc") else "cc"
 PATIENCE_SECONDS = 300
+WORK = ("launches", "kernel_bytes", "matmul_flops", "library_calls")
 DTYPES = {"F32": "<f4", "I64": "<i8", "BOOL": "?", "BF16": "<u2"}
 
 
@@ -171,9 +172,12 @@ class Autopar:
         counted = json.loads(out)
         # `explain` counts the work of both sides of a choice.
         may_skip = b"ap.cond" in (self.folder / program).read_bytes()
+        unknown = WORK if may_skip else ()
+        # It takes all experts to be chosen equally often.
+        unknown = (
+            (*WORK, "received_bytes", "collectives") if "expert_tokens" in counted else unknown
+        )
         for field in predicted["ranks"][0]:
             said, seen = each_rank(predicted, field), each_rank(counted, field)
-            if may_skip and field in ("launches", "kernel_bytes", "matmul_flops", "library_calls"):
-                continue
-            assert said == seen, f"{field}: explain says {said}, and run {seen}"
+            assert said == seen or field in unknown, f"{field}: explain says {said}, and run {seen}"
         return Run(load(output), counted, err)

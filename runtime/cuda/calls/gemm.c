@@ -1,10 +1,12 @@
-/* The row for "matmul". A product is prepared by going through its gemms without running them, and
- * finding a way to do each shape and alignment that occurs. */
+/* The rows for "matmul" and "matmul_ragged". A product is prepared by going through its gemms
+ * without running them, and finding a way to do each shape and alignment that occurs. */
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/map.h"
 #include "runtime/cuda/calls/cublas.h"
 #include "runtime/cuda/device.h"
+#include "runtime/device/ragged_product.h"
 
 /* Kernels may give a dim of their grid to a dim of the gemm, so longer ones may find no algorithm.
  */
@@ -221,3 +223,60 @@ static ap_status prepare(ap_device *device, const ap_library_call *call, ap_aren
 
 const ap_library ap_cuda_matmul = {
     .name = AP_MATMUL, .prepare = prepare, .run = run, .release = release};
+
+typedef struct prepared_ragged {
+  ap_ragged_product product;
+  bool allow_tf32;
+  ap_arena *arena;
+  ap_map kernels; /* those that it has run */
+  const ap_ragged_work *work;
+} prepared_ragged;
+
+/* cuBLASLt loads a kernel at its first use, which would hang behind a collective in flight. */
+static ap_status drain_if_new(prepared_ragged *ragged, const way *chosen, ap_error *err) {
+  struct {
+    cublasLtMatmulAlgo_t algorithm;
+    uint32_t alignments[4];
+  } key = {.algorithm = chosen->algorithm.choice.algo};
+  memcpy(key.alignments, chosen->variant.alignments, sizeof key.alignments);
+  bool is_new;
+  if (!ap_map_insert(&ragged->kernels, ragged->arena, &key, sizeof key, 0, &is_new))
+    return ap_out_of_memory(err);
+  return is_new ? ragged->work->drain(ragged->work->context, err) : AP_OK;
+}
+
+/* An algorithm holds for one shape, which only the counts tell. cuBLASLt caches its choices. */
+static ap_status choose_and_multiply(ap_device *device, ap_stream stream, void *context,
+                                     const ap_gemm *gemm, ap_error *err) {
+  ap_arena arena = {0};
+  prepared_product p = {.allow_tf32 = ((prepared_ragged *)context)->allow_tf32, .arena = &arena};
+  ap_status status = multiply(device, stream, &p, gemm, err);
+  for (int64_t i = 0; status == AP_OK && i < p.ways.count; i++)
+    status = drain_if_new(context, &p.ways.items[i], err);
+  p.arena = NULL;
+  if (status == AP_OK)
+    status = multiply(device, stream, &p, gemm, err);
+  release(device, &p);
+  ap_arena_release(&arena);
+  return status;
+}
+
+static ap_status run_ragged(ap_device *device, ap_stream stream, void *prepared, void *const *data,
+                            const ap_ragged_work *work, ap_error *err) {
+  prepared_ragged *p = prepared;
+  p->work = work;
+  AP_TRY(ap_cuda_activate((ap_cuda_device *)device, err));
+  return ap_run_ragged_product(device, stream, &p->product, data, work->rows, choose_and_multiply,
+                               p, err);
+}
+
+static ap_status prepare_ragged(ap_device *device, const ap_library_call *call, ap_arena *arena,
+                                ap_error *err, void **out_prepared) {
+  prepared_ragged p = {
+      .product = ap_ragged_product_of(call), .allow_tf32 = call->allow_tf32, .arena = arena};
+  *out_prepared = ap_arena_copy(arena, &p, 1, sizeof p);
+  return *out_prepared ? open_blas((ap_cuda_device *)device, err) : ap_out_of_memory(err);
+}
+
+const ap_library ap_cuda_ragged_matmul = {
+    .name = AP_RAGGED_MATMUL, .prepare = prepare_ragged, .run_ragged = run_ragged};

@@ -11,8 +11,8 @@ typedef struct ap_cuda_handles {
 } ap_cuda_handles;
 
 extern const ap_library *const ap_cuda_libraries[];
-extern const ap_library ap_cuda_matmul, ap_cuda_attention, ap_cuda_attention_backward,
-    ap_cuda_convolution;
+extern const ap_library ap_cuda_matmul, ap_cuda_ragged_matmul, ap_cuda_attention,
+    ap_cuda_attention_backward, ap_cuda_convolution;
 
 /* With the device's context current and its streams drained. */
 void ap_cuda_close_handles(ap_device *device);

@@ -1,0 +1,1 @@
+experts_sources = files('gathers.c', 'overlap.c', 'rounds.c', 'route.c', 'sorting.c')
