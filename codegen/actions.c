@@ -69,7 +69,7 @@ static ap_status add_launches(ap_schedule *s, ap_action action, const spelled *l
   for (int i = 0; i < launches->count; i++) {
     AP_TRY(name_kernels(s, &action, &launches->kernels[i], 1));
     AP_TRY_PUSH(s->arena, &s->actions, s->err, action);
-    action.instruction.kernel_bytes = 0;
+    action.instruction.kernel_bytes = action.instruction.tiles.count = 0;
     action.instruction.refusal = action.instruction.checks = NULL;
   }
   return AP_OK;
@@ -137,6 +137,7 @@ static ap_status spell_own_kernel(ap_schedule *s, const ap_op *op, const tensor_
     return ap_out_of_memory(s->err);
   action->instruction.num_cuts = kernel.slices.num_cuts = (int)element.cuts.count;
   action->instruction.cuts = element.cuts.items;
+  action->instruction.tiles = kernel.tiles;
   for (int i = 0; i < tensors->count; i++) {
     if (!ap_checked_add(action->instruction.kernel_bytes, action->uses[i].bytes.extent,
                         &action->instruction.kernel_bytes))

@@ -100,7 +100,7 @@ class Plan_KernelsOp<string mnemonic, dag own, string format>
     : Plan_WorkOp<mnemonic,
                   !con(own, (ins FlatSymbolRefAttr:$mesh, OptionalAttr<ArrayAttr>:$cuts,
                                  OptionalAttr<I64Attr>:$kernel_bytes, UnitAttr:$is_conditional,
-                                 UnitAttr:$is_ragged)),
+                                 UnitAttr:$is_ragged, OptionalAttr<DenseI64ArrayAttr>:$tiles)),
                   format, " (`moves` $kernel_bytes^)?">;
 
 def Plan_LaunchOp

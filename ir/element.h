@@ -46,6 +46,7 @@ struct ap_own_kernel {
   bool on_cuda; /* given */
   enum { AP_OWN_ATTENTION, AP_OWN_SCATTER, AP_OWN_SLICES } kind;
   ap_attention attention;
+  ap_numbers tiles; /* of an attention, in the element's arena; see runtime/plan/attention.h */
   ap_scatter scatter;
   ap_slices slices;
 };

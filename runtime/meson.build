@@ -49,6 +49,7 @@ runtime_sources = files(
   'io/file_kind.c',
   'io/reader.c',
   'io/safetensors.c',
+  'plan/attention.c',
   'plan/calls.c',
   'plan/check.c',
   'plan/check_buckets.c',

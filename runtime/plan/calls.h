@@ -6,7 +6,7 @@
 #define AP_RUNTIME_PLAN_CALLS_H
 
 #include "base/checked.h"
-#include "runtime/plan/plan.h"
+#include "runtime/plan/attention.h"
 
 enum { AP_MAX_CALL_TENSORS = 12, AP_MAX_CALL_NUMBERS = 10 };
 
@@ -23,11 +23,11 @@ enum { AP_MATMUL_ACCUMULATES, AP_MATMUL_NUMBERS };
 #define AP_RAGGED_MATMUL "matmul_ragged"
 
 /* The buffers of these two are those of ap_attention in ir/kernel.h. Their letters are b for the
- * batch, h for the heads, g for the key/value heads, q for the queries, k for the keys and d for
- * the depth. A dim along which the mask broadcasts has a capital letter. */
+ * batch, h for the heads, g for the key/value heads, q for the queries, k for the keys, d for
+ * the depth and e for that of the values, if it differs. A dim along which the mask broadcasts has
+ * a capital letter, and m is the keys of its whole sequence. attention.h has their numbers. */
 #define AP_ATTENTION "attention"
 #define AP_ATTENTION_BACKWARD "attention_backward"
-enum { AP_ATTENTION_CAUSAL, AP_ATTENTION_NUMBERS };
 
 /* It has the dense tensors of ir/ops/convolution.c. Its first number says whether it writes y from
  * x and w, x from y and w, or w from x and y. Then each dim of space has a stride, the padding

@@ -150,6 +150,7 @@ static ap_status check_kernels(const ap_plan *plan, const ap_plan_program *progr
             i);
   }
   REQUIRE(below(launch->num_cuts, AP_MAX_KERNEL_CUTS + 1), "it has too many cuts");
+  AP_TRY(ap_check_tiles(launch, err));
   if (launch->num_cuts == 0)
     return AP_OK;
   REQUIRE(below(launch->mesh, plan->num_meshes) &&

@@ -10,7 +10,8 @@
 #include "runtime/plan/instructions.h"
 #include "runtime/plan/rounds.h"
 
-/* Equal library calls, equal collectives or, with no instruction, state tensors of one type. */
+/* Equal library calls, collectives or attentions or, with no instruction, state tensors of one
+ * type. */
 typedef struct group {
   const ap_instruction *instruction;
   const ap_type *types[2];
@@ -28,8 +29,8 @@ typedef struct bucket {
 typedef struct ap_digested_program {
   bool ready;
   ap_figures alike; /* the figures that do not depend on the rank */
-  ap_map group_index, bucket_index;
-  AP_VEC(group *) groups;
+  ap_map group_index, bucket_index, attention_index;
+  AP_VEC(group *) groups, attentions;
   AP_VEC(bucket *) buckets;
 } digested;
 
@@ -108,6 +109,21 @@ static ap_status count_bucket(ap_forecast *f, const ap_plan_program *program, di
   return AP_OK;
 }
 
+static ap_status count_attention(ap_forecast *f, digested *d, const ap_instruction *instruction,
+                                 int64_t count, ap_error *err) {
+  int64_t key[AP_TILES_NUMBERS + 1 + AP_MAX_KERNEL_CUTS] = {[AP_TILES_NUMBERS] = instruction->mesh};
+  memcpy(key, instruction->tiles.items, AP_TILES_NUMBERS * sizeof *key);
+  for (int i = 0; i < instruction->num_cuts; i++)
+    key[AP_TILES_NUMBERS + 1 + i] = instruction->cuts[i].axes;
+  bool added;
+  group *g = ap_map_insert(&d->attention_index, &f->arena, key, sizeof key, sizeof *g, &added);
+  if (!g || (added && !AP_PUSH(&f->arena, &d->attentions, g)))
+    return ap_out_of_memory(err);
+  g->instruction = instruction;
+  g->count += count;
+  return AP_OK;
+}
+
 static ap_status add_times(int64_t *total, int64_t amount, int64_t times, ap_error *err) {
   if (amount == INT64_MAX || !ap_checked_mul(amount, times, &amount) ||
       !ap_checked_add(*total, amount, total))
@@ -137,6 +153,8 @@ static ap_status digest(ap_forecast *f, const ap_plan_program *program, digested
       AP_TRY(count_bucket(f, program, d, instruction, runs[i], err));
     if (instruction->opcode == AP_OP_LAUNCH)
       AP_TRY(add_launches(instruction, runs[i], &d->alike, err));
+    if (instruction->tiles.count > 0)
+      AP_TRY(count_attention(f, d, instruction, runs[i], err));
     if (instruction->opcode == AP_OP_CALL &&
         !count_instruction(f, program, d, instruction, runs[i]))
       return ap_out_of_memory(err);
@@ -231,6 +249,10 @@ ap_status ap_forecast_rank(ap_forecast *forecast, int64_t rank, ap_error *err,
   *out_figures = d->alike;
   for (int64_t i = 0; i < d->groups.count; i++)
     AP_TRY(add_group(plan, program, d->groups.items[i], rank, out_figures, err));
+  for (int64_t i = 0; i < d->attentions.count; i++)
+    AP_TRY(add_times(&out_figures->attention_flops,
+                     ap_attention_flops(plan, d->attentions.items[i]->instruction, rank),
+                     d->attentions.items[i]->count, err));
   for (int64_t i = 0; i < d->buckets.count; i++)
     add_calls(d->buckets.items[i], out_figures);
   return AP_OK;

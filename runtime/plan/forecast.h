@@ -9,7 +9,7 @@ typedef struct ap_figures {
   int64_t received_bytes;
   int64_t collectives[AP_NUM_COLLECTIVES];
   int64_t library_calls[AP_NUM_CALL_FAMILIES], launches, kernel_bytes;
-  int64_t matmul_flops, state_bytes, peak_bytes;
+  int64_t matmul_flops, attention_flops, state_bytes, peak_bytes;
 } ap_figures;
 
 /* Starts as {.plan = plan}, and ends with ap_arena_release(&forecast.arena). It keeps each

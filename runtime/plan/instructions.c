@@ -8,7 +8,7 @@
   {#field, AP_FIELD_##kind, offsetof(ap_instruction, field), true, version}
 #define KERNEL_ARGUMENTS                                                                           \
   FIELD(mesh, MESH), OPTIONAL(cuts, CUTS), OPTIONAL(kernel_bytes, NUMBER),                         \
-      ADDED(3, is_conditional, FLAG), ADDED(4, is_ragged, FLAG)
+      ADDED(3, is_conditional, FLAG), ADDED(4, is_ragged, FLAG), ADDED(4, tiles, NUMBERS)
 
 static const ap_field launch[] = {
     {"kernel", AP_FIELD_KERNEL, offsetof(ap_instruction, kernels), false, 2},

@@ -140,6 +140,7 @@ typedef struct ap_instruction {
   int num_cuts;
   const ap_cut *cuts;
   int64_t kernel_bytes; /* what they read and write, on the rank with the largest blocks */
+  ap_numbers tiles;     /* of an attention, for its FLOP; see attention.h */
   const char *refusal;  /* launch: why no library does this, for people; may be empty */
   /* launch: its ops that may fail the run, a line each: the `fault_bound`, a space and the op */
   const char *checks;

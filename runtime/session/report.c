@@ -86,11 +86,12 @@ static ap_status add_rank(report *r, int64_t rank, ap_error *err) {
     r->failed |= json_object_set_new(libraries, ap_call_families[family],
                                      json_integer(calls.library_calls[family]));
   json_t *entry = json_pack(
-      "{sIsIsosIsosIsIsIsI}", "rank", (json_int_t)rank, "received_bytes",
+      "{sIsIsosIsIsosIsIsIsI}", "rank", (json_int_t)rank, "received_bytes",
       (json_int_t)calls.received_bytes, "collectives", collectives, "matmul_flops",
-      (json_int_t)calls.matmul_flops, "library_calls", libraries, "launches",
-      (json_int_t)calls.launches, "kernel_bytes", (json_int_t)calls.kernel_bytes, "state_bytes",
-      (json_int_t)figures.state_bytes, "peak_bytes", (json_int_t)figures.peak_bytes);
+      (json_int_t)calls.matmul_flops, "attention_flops", (json_int_t)figures.attention_flops,
+      "library_calls", libraries, "launches", (json_int_t)calls.launches, "kernel_bytes",
+      (json_int_t)calls.kernel_bytes, "state_bytes", (json_int_t)figures.state_bytes, "peak_bytes",
+      (json_int_t)figures.peak_bytes);
   const ap_text *lists = lists_of(r, rank);
   ap_text_puts(&r->text, "{");
   append_members(r, &r->text, entry);
