@@ -56,7 +56,8 @@ static ap_range block_of(const ap_plan *plan, const ap_instruction *instruction,
 int64_t ap_attention_flops(const ap_plan *plan, const ap_instruction *instruction, int64_t rank) {
   const int64_t *n = instruction->tiles.items;
   ap_range own = block_of(plan, instruction, rank, AP_TILES_QUERIES);
-  ap_tokens queries = {own.extent, own.offset}, keys = {n[AP_TILES_KEYS]};
+  ap_tokens queries = {.count = own.extent, .first = own.offset},
+            keys = {.count = n[AP_TILES_KEYS]};
   int64_t blocks = n[AP_ATTENTION_ZIGZAG], step = n[AP_ATTENTION_RING_STEP];
   if (blocks > 0 && own.extent > 0) {
     int64_t block = own.offset / ap_ceil_div(n[AP_TILES_QUERIES], blocks);
