@@ -18,7 +18,8 @@ func.func @main(
     %up: tensor<6x16x24xf32> {ap.name = "up", ap.param},
     %down: tensor<6x24x16xf32> {ap.name = "down", ap.param})
     -> (tensor<f32> {ap.name = "loss"}) {
-  %scores = ap.matmul %x, %router : (!tokens, tensor<16x6xf32>) -> !scores
+  // Under --amp the router stays in f32, so that rounding changes no choice.
+  %scores = ap.matmul %x, %router {ap.keep_f32} : (!tokens, tensor<16x6xf32>) -> !scores
   %ids = ap.argsort %scores {dim = 1, descending} : (!scores) -> !ids
   %best = ap.gather %scores, %ids {dim = 1} : (!scores, !ids) -> !chosen
   %shares = ap.softmax %best {dim = 1} : (!chosen) -> !chosen

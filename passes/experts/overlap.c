@@ -35,7 +35,7 @@ static ap_status start_early(ap_program *program, MlirOperation exchange, int *p
        distance++, op = ap_bridge_previous_op(op)) {
     const ap_op_def *def = ap_row_of(program, op);
     bool is_needed = feeds(&needed, op);
-    if (def->is_step || def->exchanges ||
+    if ((is_needed && def->is_step) ||
         ((is_needed || def->is_routed) && ap_is_heavy_op(program, op)))
       break;
     if (is_needed) {

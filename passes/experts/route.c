@@ -5,6 +5,7 @@
  * It runs after the gradients and the micro-batches are made, which see only ordinary ops. */
 #include <stddef.h>
 
+#include "ir/checks.h"
 #include "ir/placement.h"
 #include "passes/experts/experts.h"
 
@@ -89,6 +90,10 @@ static void describe_ragged(const ap_routing *r, const ap_op *op, ragged_op *the
   ap_placement nearest;
   bool is_local = ap_changes_layout(op->def) ? ap_type_equal(&there->types[0], &there->types[1])
                                              : ap_match_placement(&there->op, layouts, &nearest);
+  /* Dim 0 may have had size 1, and been summed over or moved. */
+  ap_error ignored;
+  is_local &= keeps_rows || (ap_check_shapes(&there->op, &ignored) == AP_OK &&
+                             operands_by_row(&there->op, 1) == ragged);
   there->operands = is_local ? ragged : 0;
 }
 
@@ -124,7 +129,8 @@ static ap_status find_way(ap_program *program, layer *l, MlirValue value, int de
     there.bytes += theirs->ragged.ptr ? 0 : theirs->bytes;
     there.from_experts |= theirs->from_experts;
   }
-  if (operands && (there.from_experts || there.bytes < own->bytes))
+  /* What follows from a product would have to come home first. */
+  if (operands && there.bytes < own->bytes * (1 + there.from_experts))
     *own = there;
   return AP_OK;
 }
@@ -210,7 +216,7 @@ static ap_status find_layer(router *r, ap_builder *b, const ap_op *op, layer **o
     return ap_out_of_memory(&r->program->error);
   if (is_new)
     l->routing = ap_build_routing(b, op, stack, r->capacity,
-                                  !*latest && ap_role_of(op->handle) <= AP_ROLE_FORWARD);
+                                  !*latest && ap_role_of(op->handle) != AP_ROLE_BACKWARD);
   *latest = l;
   return b->status;
 }

@@ -6,7 +6,14 @@
 /* A gather leaves a rank with room for all the rows of its group, so it suits only small ones. */
 enum { MOST_GATHERING_RANKS = 8 };
 
+static bool has_dims_of_ids(const ap_routing *r, const ap_type *type) {
+  return type->rank >= r->ids.rank &&
+         memcmp(type->shape, r->ids.shape, (size_t)r->ids.rank * sizeof *type->shape) == 0;
+}
+
 int ap_row_dims(const ap_routing *routing, const ap_type *type) {
+  if (ap_type_elements(&routing->ids) == 0)
+    return has_dims_of_ids(routing, type) ? routing->ids.rank : 0;
   int64_t rows = 1;
   for (int dim = 0; dim < type->rank; dim++) {
     rows *= type->shape[dim];
@@ -119,14 +126,11 @@ ap_routing ap_build_routing(ap_builder *b, const ap_op *product, const ap_type *
 
 /* With the dims and the splits of the ids, and then those of one row. */
 static ap_type sortable_type(const ap_routing *r, const ap_type *type) {
-  bool has_dims_of_ids =
-      type->rank >= r->ids.rank &&
-      memcmp(type->shape, r->ids.shape, (size_t)r->ids.rank * sizeof *type->shape) == 0;
   ap_layout row = ap_layout_without(type->layout, ap_axes_set(r->blocks));
   ap_type sortable = r->ids;
   sortable.dtype = type->dtype;
   sortable.layout = ap_layout_with_pending(sortable.layout, row.pending, row.reduction);
-  for (int dim = has_dims_of_ids ? r->ids.rank : ap_row_dims(r, type);
+  for (int dim = has_dims_of_ids(r, type) ? r->ids.rank : ap_row_dims(r, type);
        dim < type->rank && sortable.rank < AP_MAX_DIMS; dim++) {
     sortable.shape[sortable.rank] = type->shape[dim];
     sortable.layout.dims[sortable.rank++] = row.dims[dim];

@@ -7,6 +7,7 @@ from conditioning import Fragile
 from indexed_ops import resized, taps
 
 LONGEST_SCAN = 24  # the reference's gradient is quadratic
+BETWEEN_PRODUCTS = ("unary", "arithmetic", "arithmetic", "slice", "concat", "norm", "reshard")
 
 
 class IndexedGrowth:
@@ -20,12 +21,27 @@ class IndexedGrowth:
         index = self.index_for(resized(x.shape, dim, self.size()), dim, x.shape[dim])
         self.op("gather", x, index, dim=dim)
 
+    def project(self, x, ids, count):
+        flips = self.chance(0.5)
+        stack = self.partner(
+            (count, *(x.shape[-1], self.size())[:: -1 if flips else 1]), x.dtype, 0.5
+        )
+        return self.op("grouped_matmul", x, stack, ids, transpose_b=flips)
+
     def grow_grouped_matmul(self):
-        x, count, flips = self.pick(least_rank=1), self.random.randint(1, 5), self.chance(0.5)
-        sides = (x.shape[-1], self.size())[:: -1 if flips else 1]
-        stack = self.partner((count, *sides), x.dtype, 0.5)
-        ids = self.indices(x.shape[:-1], count + self.chance(0.3))
-        self.op("grouped_matmul", x, stack, ids, transpose_b=flips)
+        """Often two with the same ids, and between them ops that may run on the experts' side."""
+        x, count = self.pick(least_rank=1), self.random.randint(1, 5)
+        has_strays = self.chance(0.3)
+        ids = self.indices(x.shape[:-1], count + has_strays)
+        x = self.project(x, ids, count)
+        if not has_strays and self.chance(0.3):
+            table = self.partner((count, x.shape[-1]), x.dtype)
+            x = self.op("add", x, self.op("embedding", table, ids))
+        for growth in self.random.choices(BETWEEN_PRODUCTS, k=self.random.randint(0, 3)):
+            self.attempt(growth)
+        later = [v for v in self.usable() if v.is_float and v.shape and v.shape[:-1] == ids.shape]
+        if later and self.chance(0.7):
+            self.project(later[-1], ids, count)
 
     def grow_scatter(self):
         x = self.pick(("f32", "bf16", "i64"), least_rank=1)

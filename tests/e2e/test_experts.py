@@ -219,3 +219,9 @@ def test_an_idle_expert_and_ids_of_no_expert(autopar, shards):
     run = autopar.run(autopar.write(str(graph)), *flags, inputs=graph.inputs)
     assert_close(run.tensors, evaluate(graph, TRAINING, steps=1))
     assert not run.tensors["a1.grad"][1].any()
+
+
+def test_an_f32_router_chooses_alike_under_amp(autopar):
+    exact, rounded = (autopar.run(EXAMPLE, "--mesh=ep=4", *x) for x in ([], ["--amp=bf16"]))
+    assert rounded.report["expert_tokens"] == exact.report["expert_tokens"]
+    assert 0 < abs(rounded.tensors["loss"] - exact.tensors["loss"]) < 0.02

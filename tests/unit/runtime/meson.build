@@ -12,7 +12,7 @@ foreach name : ['buckets', 'calls', 'collectives', 'job_loops', 'matmul', 'rings
 endforeach
 
 foreach name : [
-  'checkpoint', 'command', 'explain', 'files', 'plan_check', 'plan_file', 'session', 'stages',
+  'checkpoint', 'command', 'explain', 'files', 'plan_check', 'plan_file', 'plan_rounds', 'session', 'stages',
 ]
   runtime_tests += {
     name: executable(
