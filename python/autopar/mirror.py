@@ -3,12 +3,11 @@
 Between steps each tensor is watched. A use fetches its trained values and makes it loose. The next
 step feeds the loose tensors that were edited, and watches them again. A tensor that shares its
 memory with another could be read or written through that one, so it stays loose, and is fetched
-after every step. A few of PyTorch's constructors read a tensor unnoticed, so outdated values are
-overwritten with NaN.
+after every step.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -93,7 +92,6 @@ class _Ranks:
     version: int = 0  # counts steps and loads
     loaded: int = 0  # the version that the last load made
     loose: set[str] = field(default_factory=set)
-    filled: set[str] = field(default_factory=set)  # that have had values since they were spoiled
 
 
 @dataclass
@@ -126,21 +124,17 @@ class _Watcher:
 
     def take(self, tensor: Tensor, values: Tensor) -> None:
         _write(tensor, values)
-        self.ranks.filled.add(self.key)
         self.is_empty = False
         self.version, self.checksum = self.ranks.version, self.checksum_of(tensor)
 
     def on_use(self, tensor: Tensor, new_values: Callable[[], object] | None) -> None:
-        with watching.plain():
-            if self.is_behind and new_values:
-                if watching.is_placeholder(tensor):
-                    tensor.data = torch.empty(
-                        tensor.shape, dtype=tensor.dtype, device=tensor.device
-                    )
-                new_values()
-                self.version, self.checksum, self.is_empty = self.ranks.version, None, False
-            elif self.is_behind:
-                self.take(tensor, self._fetch_alone(tensor.device))
+        if self.is_behind and new_values:
+            if watching.is_placeholder(tensor):
+                tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            new_values()
+            self.version, self.checksum, self.is_empty = self.ranks.version, None, False
+        elif self.is_behind:
+            self.take(tensor, self._fetch_alone(tensor.device))
         self.ranks.loose.add(self.key)
 
     def _fetch_alone(self, device: torch.device) -> Tensor:
@@ -158,13 +152,6 @@ class _Watcher:
             ) from None
 
 
-def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """Takes no memory until its values are fetched."""
-    with watching.plain():
-        unknown = torch.nan if dtype.is_floating_point else 0
-        return torch.full((), unknown, dtype=dtype, device=device).expand(tuple(shape)).data
-
-
 def _write(tensor: Tensor, values: Tensor) -> None:
     if watching.is_placeholder(tensor):
         tensor.data = values.to(tensor.device, tensor.dtype)
@@ -174,19 +161,12 @@ def _write(tensor: Tensor, values: Tensor) -> None:
     torch.autograd.graph.increment_version(tensor)
 
 
-def _spoil(tensor: Tensor) -> None:
-    with watching.plain():
-        if tensor.is_floating_point():
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data.fill_(torch.nan)
-
-
 def _is_same(bound: Bound | None, tensor: Tensor, slot: Slot) -> bool:
     return bound is not None and bound.tensor is tensor and bound.slot == slot
 
 
 def _storage_of(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(watching.inner(tensor).untyped_storage()._cdata)
 
 
 class Mirror:
@@ -215,7 +195,7 @@ class Mirror:
         with watching.plain():
             if self._is_fetched(watcher):
                 return watcher.slot.fetch(self._ranks.session, "cpu").to(tensor.dtype)
-            return tensor.detach()
+            return watching.inner(tensor).detach()
 
     def read_slices(self, key: str) -> Iterator[Tensor]:
         """As `read`, for rank 0 to write."""
@@ -253,8 +233,9 @@ class Mirror:
                 if slot.role is None and (not slot.is_models or ranks.session.processes == 1):
                     self._entries[key][1].checksum = native.checksum(tensor)
         with watching.unwatched():
-            known = {id(x): x for own, _ in tensors.values() for x in (own, own._base)}
-            self._sharers = Counter(_storage_of(x) for x in known.values() if x is not None)
+            inners = [watching.inner(x.tensor) for x in tensors.values()]
+            known = {x._cdata: x for own in inners for x in (own, own._base) if x is not None}
+            self._sharers = Counter(map(_storage_of, known.values()))
 
     def add(self, key: str, tensor: Tensor, slot: Slot, is_behind: bool) -> None:
         watcher = _Watcher(self._ranks, key, slot, self._ranks.version, is_empty=is_behind)
@@ -270,6 +251,7 @@ class Mirror:
 
     def release(self, fetches: bool = True) -> None:
         """Leaves plain tensors, apart from those whose values cannot be had."""
+        watching.drop_proxies()
         for key, (_, watcher) in self._entries.items():
             with suppress(Error):
                 if fetches or not watcher.is_behind:
@@ -296,6 +278,7 @@ class Mirror:
         return bool(tensor.is_cpu and tensor.is_shared())
 
     def aliased(self) -> set[str]:
+        watching.drop_proxies()
         return {key for key in self._ranks.loose if self._has_alias(self._entries[key][0])}
 
     def anywhere(self, keys: set[str]) -> list[str]:
@@ -314,7 +297,8 @@ class Mirror:
                 if is_shared or watcher.is_behind:
                     values = watcher.slot.fetch(session, tensor.device, alone=not is_shared)
                     if watcher.is_behind:
-                        watcher.take(tensor, values)
+                        with watching.opened(tensor):
+                            watcher.take(tensor, values)
 
     def _ungathered(self, only_model: bool) -> list[str]:
         kinds = [x for x in (True, False) if self._gathered[x] != self._ranks.version]
@@ -363,7 +347,6 @@ class Mirror:
         for key in ranks.loose - set(aliased):
             watching.watch(*self._entries[key])
             ranks.loose.remove(key)
-            ranks.filled.add(key)
 
     @contextmanager
     def changing(self, aliased: list[str], is_load: bool = False) -> Iterator[None]:
@@ -384,11 +367,3 @@ class Mirror:
         finally:
             if ranks.version > before[0]:
                 self._fetch(aliased)
-                self._spoil_outdated()
-
-    def _spoil_outdated(self) -> None:
-        filled = self._ranks.filled
-        while filled:
-            tensor, watcher = self._entries.get(filled.pop(), (None, None))
-            if tensor is not None and watcher and watcher.is_behind:
-                _spoil(tensor)

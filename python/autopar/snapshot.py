@@ -149,7 +149,7 @@ class _Walk:
     def _tensor(self, path: str, x: Tensor) -> Any:
         if name := self._registered.get(id(x)):
             return name, x.shape, x.dtype, x.requires_grad, is_hooked(x)
-        if x.grad_fn:  # as the weight that a hook computes before each call
+        if watching.inner(x).grad_fn:  # as the weight that a hook computes before each call
             return Tensor
         self._seen.setdefault(id(x), (path, x))
         return id(x)

@@ -2,26 +2,32 @@
 
 A watched tensor has a subclass of its own class, which PyTorch asks before every op. The first op
 that needs its values calls the watcher, and gives the tensor its class back.
+
+Constructors such as `torch.tensor` ask no subclass. So the C++ tensor is set aside too, for a proxy
+that takes no memory, and whose ops the dispatcher sends to Python.
 """
 
 import copy
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-WATCHER = "_autopar_watcher"
+WATCHER, INNER = "_autopar_watcher", "_autopar_inner"
 # These say nothing of the values, so zero_grad() or a count of parameters fetches nothing.
 WITHOUT_VALUES = frozenset(
     "shape dtype device layout ndim itemsize nbytes size dim numel nelement element_size __len__ "
     "is_cpu is_cuda is_meta is_sparse is_floating_point is_complex is_leaf grad grad_fn "
     "requires_grad requires_grad_".split()
 )
+_borrowed = threading.local()
 
 
 class Watcher(Protocol):
@@ -29,11 +35,12 @@ class Watcher(Protocol):
         """Held until the tensor has its class back."""
 
     def on_use(self, tensor: Tensor, new_values: Callable[[], object] | None) -> None:
-        """`new_values` overwrites the whole tensor, so that the old ones are not needed."""
+        """The tensor is `opened`. `new_values` overwrites all of it, so that the old values are
+        not needed."""
 
 
 def unwatched() -> AbstractContextManager[None]:
-    """Inside, ops on watched tensors call no watcher."""
+    """Inside, the shapes and flags of watched tensors are quicker to read."""
     context: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
     return context
 
@@ -46,8 +53,43 @@ def plain() -> Iterator[None]:
             yield
 
 
+def inner(tensor: Tensor) -> Tensor:
+    """With the memory and the gradient of a watched tensor. Its values may be out of date."""
+    return vars(tensor).get(INNER, tensor)
+
+
+def _set_aside(tensor: Tensor) -> None:
+    _watch_assignments()
+    with plain(), torch.enable_grad():
+        proxy = _AsProxy.apply(tensor)
+    torch.clear_autocast_cache()  # a tensor with weak references cannot be swapped
+    torch._C._swap_tensor_impl(tensor, proxy)
+    proxy.__class__ = Tensor
+    vars(tensor)[INNER] = proxy
+
+
+def _put_back(tensor: Tensor) -> None:
+    if (other := vars(tensor).pop(INNER, None)) is not None:
+        torch._C._swap_tensor_impl(tensor, other)
+        other.__class__, vars(other)[INNER] = _Proxy, tensor  # C++ may go on with it
+
+
+@contextmanager
+def opened(tensor: Tensor) -> Iterator[None]:
+    """As `plain`, and the tensor can be changed without a call of its watcher."""
+    had_proxy = INNER in vars(tensor)
+    _put_back(tensor)
+    try:
+        with plain():
+            yield
+    finally:
+        if had_proxy and WATCHER in vars(tensor):
+            _set_aside(tensor)
+
+
 def watch(tensor: Tensor, watcher: Watcher) -> None:
     release(tensor)
+    _set_aside(tensor)
     vars(tensor)[WATCHER] = watcher
     kind: type = type(tensor)
     tensor.__class__ = _watched_class(kind)
@@ -59,14 +101,23 @@ def release(tensor: Tensor, new_values: Callable[[], object] | None = None) -> N
         return
     with watcher.turn():
         if WATCHER in vars(tensor):
-            vars(tensor)[WATCHER].on_use(tensor, new_values)
-            forget(tensor)
+            with opened(tensor):
+                vars(tensor)[WATCHER].on_use(tensor, new_values)
+                forget(tensor)
 
 
 def forget(tensor: Tensor) -> None:
-    """Gives it its class back, whatever values it has."""
+    """Makes it plain again, whatever values it has."""
     if vars(tensor).pop(WATCHER, None) is not None:
+        _put_back(tensor)
         tensor.__class__ = type(tensor).__base__
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Takes no memory until its values are fetched."""
+    with plain():
+        unknown = torch.nan if dtype.is_floating_point else 0
+        return torch.full((), unknown, dtype=dtype, device=device).expand(tuple(shape)).data
 
 
 def is_placeholder(tensor: Tensor) -> bool:
@@ -78,18 +129,17 @@ def is_placeholder(tensor: Tensor) -> bool:
 def paused(tensors: Iterable[Tensor]) -> Iterator[None]:
     """For work that needs no values. Inside they are plain, dense, and may be out of date."""
 
-    def resume(tensor: Tensor, watcher: Watcher, kind: type, data: Tensor | None) -> None:
+    def resume(tensor: Tensor, watcher: Watcher, data: Tensor | None) -> None:
         if data is not None:
             tensor.data = data
-        vars(tensor)[WATCHER], tensor.__class__ = watcher, kind
+        watch(tensor, watcher)
 
     with ExitStack() as stack:
         for tensor in tensors:
             if (watcher := vars(tensor).get(WATCHER)) is not None:
-                kind = type(tensor)
                 forget(tensor)
                 data = tensor.data if is_placeholder(tensor) else None
-                stack.callback(resume, tensor, watcher, kind, data)
+                stack.callback(resume, tensor, watcher, data)
                 if data is not None:  # pages that are never touched take no memory
                     tensor.data = torch.empty(data.shape, dtype=data.dtype, device=data.device)
         yield
@@ -115,17 +165,76 @@ def _torch_function(
     kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+    is_write = name in ("__set__", "requires_grad_")
     if name in ("__get__", "__set__"):
         name = getattr(getattr(function, "__self__", None), "__name__", "")
-    if name in WITHOUT_VALUES:
+    if name in WITHOUT_VALUES and args:
+        release_all(args[1:])
+        if is_write and name != "grad":
+            with opened(args[0]):
+                return function(*args, **kwargs)
         with unwatched():
-            return function(*args, **kwargs)
+            return function(inner(args[0]), *args[1:], **kwargs)
     if name == "copy_" and len(args) == 2 and not torch.is_grad_enabled():
         # As in load_state_dict(), which must work also where the trained values cannot be had.
         release_all(args[1:])
         release(args[0], lambda: args[0].data.copy_(args[1]))
     release_all((args, kwargs))
     return function(*args, **kwargs)
+
+
+def _release_under_cpp(arguments: Iterable[Any]) -> list[tuple[Tensor, Tensor]]:
+    """Gives the watched ones, each with its proxy. The caller has only borrowed that."""
+    pairs = [(x, inner(x)) for x in arguments if isinstance(x, Tensor) and WATCHER in vars(x)]
+    vars(_borrowed).setdefault("proxies", []).extend(proxy for _, proxy in pairs)
+    release_all(x for x, _ in pairs)
+    return pairs
+
+
+def drop_proxies() -> None:
+    """Of this thread's finished ops. Until then they count as users of their tensors."""
+    vars(_borrowed).clear()
+
+
+def _torch_dispatch(
+    kind: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+) -> Any:
+    _release_under_cpp(pytree.tree_leaves((args, kwargs)))
+    return op(*pytree.tree_map_only(_Proxy, inner, args), **(kwargs or {}))
+
+
+class _Proxy(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_dispatch__ = classmethod(_torch_dispatch)
+
+
+class _AsProxy(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        proxy = Tensor._make_subclass(_Proxy, placeholder(x.shape, x.dtype, x.device))
+        torch._C._set_throw_on_mutable_data_ptr(proxy)
+        return proxy
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+@functools.cache
+def _watch_assignments() -> torch.library.Library:
+    """`x.data = tensor` calls only this op, which ends before the dispatcher would ask a proxy.
+    The kernel is for a key that no plain tensor has."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(*tensors: Tensor) -> Any:
+        for tensor, proxy in _release_under_cpp(tensors):
+            with plain():
+                proxy.data = tensor.data
+        return op.decompose(*tensors)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
 
 
 def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Any:
@@ -161,6 +270,7 @@ def _watched_class(kind: type) -> Any:
     members = {
         # torch.compile would trace into the watcher.
         "__torch_function__": classmethod(torch.compiler.disable(_torch_function)),
+        "__torch_dispatch__": classmethod(torch.compiler.disable(_torch_dispatch)),
         "__deepcopy__": _deep_copy,
         "__copy__": _shallow_copy,
         "__reduce_ex__": _reduce,

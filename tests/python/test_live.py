@@ -317,16 +317,47 @@ def test_a_forked_child_gets_errors_or_the_gathered_values():
     twins.step().assert_alike()
 
 
-def test_no_constructor_reads_an_outdated_weight():
+def assigned(weight):
+    x = torch.zeros(())
+    x.data = weight
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_every_constructor_reads_the_trained_weight():
     twins = Twins()
-    weight, right = twins.model.net[0].weight, twins.twin.net[0].weight
-    for read in (nn.Parameter, lambda x: x.as_subclass(torch.Tensor)):
+    reads = (
+        nn.Parameter,
+        lambda x: x.as_subclass(torch.Tensor),
+        torch.tensor,
+        torch.Tensor,
+        torch.zeros(()).new_tensor,
+        lambda x: torch.asarray(x, copy=True),
+        lambda x: torch.as_tensor(x, dtype=torch.float64),
+        assigned,
+    )
+    pairs = (twins.model, twins.optimizer), (twins.twin, twins.twin_optimizer)
+    for read in reads:
         twins.step()
-        torch.testing.assert_close(read(weight), right)
-    twins.step().trainer.gather()
+        got, right = ([m.net[0].weight, o.state[m.net[0].bias]["exp_avg"]] for m, o in pairs)
+        torch.testing.assert_close([*map(read, got)], [*map(read, right)])
     twins.step()
-    assert torch.as_tensor(weight, dtype=torch.float64).isnan().all()
-    twins.assert_alike()
+    weight = twins.model.net[0].weight
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(weight)
+    assert weight.is_leaf and weight.grad_fn is None
+    torch.as_tensor(weight, dtype=torch.float64).sum().backward()
+    assert weight.grad.equal(torch.ones_like(weight))
+    twins.step().assert_alike()
+
+
+def test_a_step_may_follow_a_call_of_the_model_under_one_autocast():
+    twins, (batch,) = Twins(amp="bf16"), regression_batches(1)
+    with torch.autocast("cpu"):
+        for _ in range(2):
+            with torch.no_grad():
+                wanted = twins.model(**batch).item()
+            assert twins.trainer.step(**batch) == pytest.approx(wanted, rel=0.02)
 
 
 def test_an_argument_or_a_rate_that_the_model_reads_is_followed():

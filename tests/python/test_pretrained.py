@@ -35,8 +35,8 @@ def test_from_a_folder_and_back(make, tmp_path, monkeypatch):
     monkeypatch.setattr(autopar.pretrained.saving, "SHARD_BYTES", 20000)
     monkeypatch.setattr(autopar.mirror, "SLICE_BYTES", 700)
     trainer.save_pretrained(tmp_path)
-    with autopar.watching.unwatched():
-        assert all(x.untyped_storage().nbytes() == 4 for x in model.parameters())
+    inners = map(autopar.watching.inner, model.parameters())
+    assert all(x.untyped_storage().nbytes() == 4 for x in inners)
     assert_same_state(type(twin).from_pretrained(tmp_path).state_dict(), twin.state_dict())
     assert_same_state(model.state_dict(), twin.state_dict())
 

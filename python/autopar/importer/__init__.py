@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ..errors import Error, UnsupportedOpsError
+from ..watching import inner
 from . import carried_state, views
 from .capture import PREFIX, Capture, Dims, capture, tensors_of
 from .eager_check import hold_to_eager
@@ -32,6 +33,7 @@ def identity_of(tensor: Tensor) -> Hashable:
     """Equal for tied weights, also where loading has made two objects of them."""
     if tensor.is_meta or not tensor.numel():
         return id(tensor)
+    tensor = inner(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
+from ..watching import inner
 from .graph import Value, cast, filled, reduce_all, select
 from .program import Program, Source
 from .watcher import backward_functions, has_hooks
@@ -17,7 +18,7 @@ def is_hooked(x: Tensor) -> bool:
     if not x.requires_grad or x.is_inference():
         return False
     with torch.inference_mode(False):
-        return has_hooks(torch.autograd.graph.get_gradient_edge(x).node)
+        return has_hooks(torch.autograd.graph.get_gradient_edge(inner(x)).node)
 
 
 def differentiated(loss: Value) -> set[Value]:

@@ -14,8 +14,9 @@ from .. import native, watching
 from ..errors import Error
 from ..importer import identity_of
 from ..importer.graph import HELD_AS
-from ..mirror import Bound, Slot, placeholder
+from ..mirror import Bound, Slot
 from ..snapshot import Identities
+from ..watching import placeholder
 from .functions import Rows
 from .rehearsal import Rehearsal, is_pytorchs
 from .tape import State, States, Update

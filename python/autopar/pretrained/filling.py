@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from .. import native
 from ..compiling import Held
 from ..errors import Error
-from ..mirror import Mirror, placeholder
+from ..mirror import Mirror
 from ..peers import together
+from ..watching import placeholder
 from .files import Stored, check_fit, list_tensors, match, transformers_model
 from .initialising import initialise, is_adapter
 

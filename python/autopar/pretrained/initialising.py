@@ -71,9 +71,8 @@ class _Scratch:
         return nullcontext()
 
     def on_use(self, tensor: Tensor, new_values: object) -> None:
-        with watching.plain():
-            self.used.append((self, tensor, tensor.data))
-            tensor.data = self.values(self.name, tensor)
+        self.used.append((self, tensor, tensor.data))
+        tensor.data = self.values(self.name, tensor)
 
 
 def initialise(
