@@ -85,6 +85,10 @@ class Trace:
             self._traced, program = trace_model(
                 model, inputs, kept & buffers.keys(), wanted, symbolic, is_checked
             )
+            self._traced.check_observers(
+                model, program, recipe.observers if wanted.whole else set()
+            )
+        recipe.observers |= self._traced.observers
         self._first: Program | None = program
         self._arguments = {name for x in program.of_kind(Kind.BUFFER) for name in x.names}
         written = {name for x in program.sources if x.next is not None for name in x.names}

@@ -12,7 +12,6 @@ from .batches import Batch
 from .compiling import Request, Step, Trace
 from .errors import Error
 from .importer import tensors_of
-from .importer.eager_check import may_be_affordable
 from .importer.gradients import is_hooked
 from .launchers import open_session, say_farewell_at_exit
 from .library import Library
@@ -195,9 +194,7 @@ class Ranks:
             ballot.flags = place is None and trace is None
         if place is not None and ballot.is_unanimous:
             return library.steps[place]
-        is_checked = (
-            request.wanted.has_gradients and not self._recipe.is_lazy and may_be_affordable(model)
-        )
+        is_checked = request.wanted.has_gradients and not self._recipe.is_lazy
         kept, wished = (
             (self.step.buffers, set()) if request.wanted.whole else (self.kept, self._wished)
         )

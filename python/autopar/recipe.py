@@ -13,6 +13,7 @@ from . import native
 from .batches import check_padding
 from .importer.graph import in_order
 from .importer.inputs import Inputs
+from .importer.observers import Observer
 from .importer.program import Program
 from .layouts import Layout, example_row_axes, row_axes, shard_rules
 from .optimizers import Optimizers
@@ -70,6 +71,7 @@ class Recipe:
         self.outputs, self.pad = tuple(outputs), check_padding(pad)
         self.local_batches = local_batches
         self.is_lazy = False  # the model came from the meta device, and its weights are the ranks'
+        self.observers: set[Observer] = set()  # that have had a part in a trace
         self._shard = dict(shard) if isinstance(shard, Mapping) else shard or {}
         self._settings, self._tp_axis = list(_settings_of(strategy)), tp_axis
         if not isinstance(mesh, Mapping | None):

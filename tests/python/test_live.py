@@ -385,18 +385,40 @@ def test_gradients_that_a_step_would_not_deliver_are_refused():
     twins.step().assert_alike()
 
 
-def test_logging_that_a_step_leaves_out_is_named_once(recwarn):
+def test_an_assignment_that_a_step_leaves_out_is_named_once(recwarn):
     def loss(m, x, y):
         m.last = F.mse_loss(m.net(x), y)
         return m.last
 
     twins = Twins(Loss(loss, net=nn.Linear(6, 3)))
     twins.change(lambda m, o: m.net.register_forward_hook(lambda _, x, y: y * 2)).step(2)
-    twins.model.register_forward_pre_hook(lambda *_: None)
-    twins.step(2).assert_alike()
-    first, second = (str(x.message) for x in recwarn if x.category is RuntimeWarning)
-    assert "leaves out the assignment to 'model.last'. " in first
-    assert "leaves out the logging of a forward hook on the model. " in second
+    (note,) = (str(x.message) for x in recwarn if x.category is RuntimeWarning)
+    assert "leaves out the assignment to 'model.last'. " in note
+
+
+@pytest.mark.filterwarnings("ignore:a step runs no Python")
+def test_a_hook_that_only_logs_is_refused_and_others_have_their_effect():
+    def loss(m, x, y):
+        return F.mse_loss(m.net(x), y) + (m.net.seen.square().mean() if m.training else 0)
+
+    def keep(module, given, result):
+        module.seen = result
+
+    def measure(module, given, result):
+        module.size.copy_(result.detach().norm())
+
+    model, stats = Loss(loss, net=nn.Linear(6, 3)), {}
+    model.net.register_buffer("size", torch.zeros(()))
+    for hook in keep, measure:
+        model.net.register_forward_hook(hook)
+    twins, (batch,) = Twins(model).step(), regression_batches(1)
+    twins.trainer.evaluate(**batch)
+    for hook in print, lambda _, x, y: stats.update(last=y):
+        with model.net.register_forward_hook(hook):
+            for call in (twins.trainer.step, twins.trainer.evaluate)[: 1 + (hook is print)]:
+                with pytest.raises(autopar.Error, match="hook on 'net' changes nothing"):
+                    call(**batch)
+    twins.step().assert_alike()
 
 
 def test_pytorchs_attention_still_runs_on_threads_after_a_step():

@@ -277,6 +277,27 @@ def test_a_refusal_leaves_everything_as_it_was(function, message):
     assert generators() == drawn and model.rng.random() == np.random.default_rng(0).random()
 
 
+@pytest.mark.parametrize("symbolic", [(), {("ids", 0), ("ids", 1)}])
+def test_a_step_too_large_for_eager_is_checked_on_a_short_example(symbolic, monkeypatch):
+    def loss(m, ids):
+        h = m.a(m.table(ids))
+        return (saves_signs(m, h) if m.is_wrong else h).square().mean()
+
+    monkeypatch.setattr(autopar.importer.eager_check, "MAX_MULTIPLICATIONS", 0)
+    model = Loss(loss, table=nn.Embedding(9, 2100), a=nn.Linear(2100, 4), is_wrong=False)
+    inputs, eager = Inputs({"ids": torch.randint(9, (9, 20))}), []
+    monkeypatch.setattr(
+        autopar.importer.eager_check,
+        "example_for",
+        lambda _, x: eager.append(x.shapes) or tuple(x.tensors.values()),
+    )
+    trace_model(model, inputs, symbolic=symbolic)
+    assert set(eager) == {((2, 8),)}
+    model.is_wrong = True
+    with pytest.raises(autopar.Error, match="differs from PyTorch on the example: the gradient"):
+        trace_model(model, inputs, symbolic=symbolic)
+
+
 def test_a_hook_on_a_parameters_accumulator():
     model = net(lambda m, h: h)
     model.node = torch.autograd.graph.get_gradient_edge(model.a.bias).node

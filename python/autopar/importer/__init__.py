@@ -1,6 +1,8 @@
 """From a PyTorch model to an autopar program."""
 
-from collections.abc import Collection, Hashable
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Set
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,12 +16,13 @@ from ..errors import Error, UnsupportedOpsError
 from ..watching import inner
 from . import carried_state, views
 from .capture import PREFIX, Capture, Dims, capture, tensors_of
-from .eager_check import hold_to_eager
+from .eager_check import can_run, hold_to_eager, is_affordable, short_examples
 from .formulas import Formula, Formulas
 from .gradients import check_outside_tensors, is_hooked, with_zero_gradients
 from .graph import HELD_AS, Value, binary, broadcast, cast, constant, plain_torch, stamp
 from .inputs import Inputs
 from .lowering import lower_graph
+from .observers import Observer, muting
 from .outputs import LOSS, Output, Wanted
 from .program import Kind, Program, Source
 from .side_effects import SideEffects, find_side_effects
@@ -177,6 +180,10 @@ def _lowered(
     return program
 
 
+def _effects_of(program: Program) -> Hashable:
+    return len(program.side_effects.assertions), *program.side_effects.writes
+
+
 class Traced:
     """A graph of the model, for all the sizes at which it is the same."""
 
@@ -185,6 +192,7 @@ class Traced:
         self.unrun: list[str] = []
         self._captured, self._kept = captured, kept
         self._conditions = Conditions(captured.program)
+        self.observers = set(captured.observers)
 
     def serves(self, inputs: Inputs) -> bool:
         if inputs.batched != self.inputs.batched:
@@ -198,6 +206,50 @@ class Traced:
         program = _lowered(model, inputs, self._captured, self._kept, sizes)
         program.unrun = self.unrun
         return program
+
+    def _shortened(self, model: nn.Module, inputs: Inputs) -> Iterator[tuple[Capture, Program]]:
+        for short in filter(self.serves, short_examples(inputs)):
+            with suppress(Error):
+                yield self._captured, self.program(model, short)
+
+    def _retraced(self, model: nn.Module, inputs: Inputs) -> Iterator[tuple[Capture, Program]]:
+        for short in (x for x in short_examples(inputs) if not self.serves(x)):
+            with suppress(Error):
+                captured = capture(model, short, self._captured.wanted, ())
+                yield captured, Traced(captured, short, self._kept).program(model, short)
+
+    def check_against_eager(self, model: nn.Module, program: Program) -> None:
+        """On a short example, if this very graph serves one. Otherwise on its own, and if that
+        is too large, another trace on a short example stands for it."""
+        tries = itertools.chain(
+            self._shortened(model, program.inputs),
+            [(self._captured, program)]
+            if is_affordable(program)
+            else self._retraced(model, program.inputs),
+        )
+        for captured, each in tries:
+            if is_affordable(each) and hold_to_eager(model, captured, each):
+                return
+
+    def check_observers(self, model: nn.Module, program: Program, known: Set[Observer]) -> None:
+        """A hook that the step is the same without is there for something that a step cannot do.
+        The `known` ones have a part in another trace."""
+        captured, inputs = self._captured, program.inputs
+        for code, owner in dict(x for x in reversed(captured.observers) if x not in known).items():
+            try:
+                with muting(model, code):
+                    muted = capture(model, inputs, captured.wanted, captured.symbolic)
+                other = Traced(muted, inputs, self._kept).program(model, inputs)
+            except Error:
+                continue
+            if _effects_of(other) == _effects_of(program) and carried_state.are_same(
+                program, other
+            ):
+                raise Error(
+                    f"a forward hook on {owner} changes nothing that the model computes, and a "
+                    "compiled step cannot call it. Remove it; to log a value, copy it into a "
+                    "buffer or name it in outputs="
+                )
 
 
 def trace_model(
@@ -216,7 +268,6 @@ def trace_model(
     traced = Traced(captured, inputs, kept)
     program = traced.program(model, inputs)
     check_outside_tensors(captured.outside, program)
-    traced.unrun += captured.observers
     if captured.changes:
         written = [name for x in program.sources if x.next is not None for name in x.names]
         second = capture(model, inputs, wanted, symbolic, written)
@@ -226,7 +277,7 @@ def trace_model(
             later = Traced(second, inputs, kept).program(model, inputs)
             carried_state.check_same(captured, program, later)
         traced.unrun += carried_state.stored_notes(model, second)
-    if wanted.has_gradients and is_checked:
-        hold_to_eager(model, captured, program)
+    if wanted.has_gradients and is_checked and can_run(model, inputs):
+        traced.check_against_eager(model, program)
     captured.undecomposed, captured.changes = None, []
     return traced, program

@@ -21,7 +21,7 @@ from .draws import ADVICE, watched_draws
 from .experts import tracing_experts
 from .inputs import Inputs
 from .known_values import remembered_sizes
-from .observers import finding_observers
+from .observers import Observer, finding_observers
 from .outputs import LOSS, Output, Wanted, results_of
 from .outputs import loss_of as loss_of
 from .places import model_line
@@ -44,8 +44,9 @@ class Capture:
     changes: list[Change]  # that the call makes to Python's objects
     remembered: list[Change]  # those with real values, which a step must make too
     replaced: list[str]  # by a second call, which has not read them
-    observers: list[str]  # the user's hooks that give nothing back
+    observers: list[Observer]
     wanted: Wanted
+    symbolic: Dims
     results: list[str]  # the names of the graph's last outputs; a loss is the very last
     output: Output  # with no shapes yet
 
@@ -272,6 +273,7 @@ def capture(
         tracer.replaced,
         list(observers),
         wanted,
+        symbolic,
         tracer.names,
         tracer.output,
     )

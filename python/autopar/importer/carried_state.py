@@ -78,7 +78,11 @@ def _numbered(program: Program, numbers: dict[Hashable, int]) -> list[Any]:
 
 
 @plain_torch()
-def check_same(captured: Capture, first: Program, second: Program) -> None:
+def are_same(first: Program, second: Program) -> bool:
     numbers: dict[Hashable, int] = {}
-    if _numbered(first, numbers) != _numbered(second, numbers):
+    return _numbered(first, numbers) == _numbered(second, numbers)
+
+
+def check_same(captured: Capture, first: Program, second: Program) -> None:
+    if not are_same(first, second):
         _refuse(captured, "so that its next call computes something else")

@@ -2,12 +2,15 @@
 
 Both run in PyTorch, with the same dropout masks. The loss, the gradients and the written buffers
 must agree. The model, its gradients and the random generators are left as they were.
+
+A model of any size can be checked: its example is cut short, and no gradient is kept whole.
 """
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -21,6 +24,7 @@ from ..errors import Error
 from .capture import PREFIX, Capture, as_in_a_step, example_for, loss_of, tensors_of
 from .custom_gradients import Differentiating
 from .graph import in_order
+from .inputs import Inputs
 from .ops.table import aten
 from .program import Kind, Program
 from .state import State
@@ -29,6 +33,9 @@ from .state import State
 # processes of a job decide alike.
 MAX_BYTES = 2 << 30
 MAX_MULTIPLICATIONS = 5 * 10**10
+SHORT_ROWS, SHORT_LENGTH = 2, 8
+MAX_USES = 2 * SHORT_ROWS * SHORT_LENGTH  # of each weight, where that allows more
+SKETCH_SIZE = 4093
 # Of a tensor's own norm, and of the norm of all gradients, beside which some are only rounding.
 TOLERANCES = {torch.float32: (5e-3, 1e-4), torch.bfloat16: (0.2, 0.02)}
 LEAST_ERROR = 1e-6
@@ -75,15 +82,33 @@ class _Runner(Differentiating):
         return super().call_function(REPLACEMENTS.get(target, target), args, kwargs)
 
 
-def may_be_affordable(model: nn.Module) -> bool:
-    """As far as that is known before a trace."""
-    return 4 * sum(x.numel() * (1 + x.requires_grad) for x in model.parameters()) <= MAX_BYTES
+def short_examples(inputs: Inputs) -> Iterator[Inputs]:
+    """With fewer rows: first with fewer tokens too, which the model may refuse. Those are taken
+    from all over a text, since its labels may leave out its start or its end."""
+    batched, shapes = inputs.batched, {inputs.shapes}
+    texts = (x for k, x in inputs.tensors.items() if k in batched and not x.is_floating_point())
+
+    def cut(lengths: Collection[int], name: str, x: Tensor) -> Tensor:
+        x = x[:SHORT_ROWS] if name in batched else x
+        for dim, size in enumerate(x.shape):
+            if dim and size in lengths and size > SHORT_LENGTH:
+                places = torch.arange(SHORT_LENGTH, device=x.device) * size // SHORT_LENGTH
+                x = x.index_select(dim, places)
+        return x
+
+    for lengths in {x.shape[1] for x in texts if x.dim() == 2}, ():
+        short = inputs.replaced(partial(cut, lengths))
+        short.chunks = ()
+        if short.shapes not in shapes:
+            shapes.add(short.shapes)
+            yield short
 
 
-def _is_affordable(program: Program) -> bool:
+def is_affordable(program: Program) -> bool:
     values = in_order(program.outputs)
-    elements = sum(math.prod(x.shape) for x in values if x.op not in ("view", "slice", "broadcast"))
-    elements += 2 * sum(x.tensor.numel() for x in program.sources if x.is_trained)
+    free = ("argument", "view", "slice", "broadcast")
+    elements = sum(math.prod(x.shape) for x in values if x.op not in free)
+    weights = sum(x.tensor.numel() for x in program.of_kind(Kind.PARAMETER))
     multiplications = 0
     for value in values:
         if value.op == "matmul":
@@ -98,7 +123,8 @@ def _is_affordable(program: Program) -> bool:
             scores = math.prod(value.shape[:-1]) * value.operands[1].shape[-2]
             elements += 3 * scores
             multiplications += 2 * scores * value.shape[-1]
-    return 4 * elements <= MAX_BYTES and multiplications <= MAX_MULTIPLICATIONS
+    is_quick = multiplications <= max(MAX_MULTIPLICATIONS, MAX_USES * weights)
+    return is_quick and 4 * elements <= MAX_BYTES
 
 
 @contextmanager
@@ -124,23 +150,44 @@ def _undone(model: nn.Module, program: Program) -> Iterator[None]:
                     buffer.data.copy_(copy)
 
 
-def _gradient_name(name: str) -> str:
-    return f"the gradient of '{name}'"
+def _sketch(x: Tensor) -> Tensor:
+    """Sums of elements with random signs. It is linear, and about keeps a norm."""
+    flat = (x.to_dense() if x.is_sparse else x).detach().flatten().float()
+    rows = len(flat) // SKETCH_SIZE
+    if rows < 2:
+        return flat.clone()
+    signs = 2.0 * _mask(flat[:rows], 0.5) - 1
+    whole, rest = flat.split([rows * SKETCH_SIZE, len(flat) % SKETCH_SIZE])
+    sums = torch.mv(whole.view(rows, -1).T, signs.to(flat.dtype))
+    sums[: len(rest)] += rest
+    return sums
+
+
+def _gradients(loss: Tensor, leaves: Iterable[tuple[str, Tensor]]) -> Outcome:
+    """Tied weights have one name."""
+    outcome: Outcome = {}
+
+    def take(name: str, leaf: Tensor) -> None:
+        sketch, leaf.grad = _sketch(leaf.grad), None
+        outcome[name] = outcome[name] + sketch if name in outcome else sketch
+
+    trained = {id(x): (f"the gradient of '{k}'", x) for k, x in leaves if x.requires_grad}.values()
+    if loss.requires_grad and trained:
+        with ExitStack() as stack:
+            for name, leaf in trained:
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(partial(take, name)))
+            loss.backward(inputs=[leaf for _, leaf in trained])
+    return {name: outcome[name] for name, _ in trained if name in outcome}
 
 
 def _eager_step(model: nn.Module, program: Program) -> Outcome:
     with _undone(model, program):
         loss = loss_of(program.inputs.call(model, example_for(model, program.inputs)))
-        trained = [x for x in model.parameters() if x.requires_grad]
-        if loss.requires_grad and trained:
-            loss.backward(inputs=trained)
-        outcome, tensors = {LOSS: loss.detach().clone()}, tensors_of(model)
-        for source in program.of_kind(Kind.PARAMETER, Kind.BUFFER):
-            tied = {id(tensors[name]): tensors[name] for name in source.names}.values()
-            if source.next is not None:
-                outcome[f"the buffer '{source.name}'"] = tensors[source.name].detach().clone()
-            elif gradients := [x.grad for x in tied if x.grad is not None]:
-                outcome[_gradient_name(source.name)] = sum(gradients[1:], gradients[0])
+        tensors, weights = tensors_of(model), program.of_kind(Kind.PARAMETER)
+        outcome = {LOSS: loss.detach().clone()}
+        outcome |= _gradients(loss, ((x.name, tensors[k]) for x in weights for k in x.names))
+        for name in (x.name for x in program.of_kind(Kind.BUFFER) if x.next is not None):
+            outcome[f"the buffer '{name}'"] = tensors[name].detach().clone()
         return outcome
 
 
@@ -166,11 +213,7 @@ def _traced_step(model: nn.Module, exported: ExportedProgram, program: Program) 
         if spec.kind is OutputKind.BUFFER_MUTATION:
             source = sources[str(spec.target)]
             outcome[f"the buffer '{source.name}'"] = value.detach().to(source.tensor.dtype)
-    if loss.requires_grad and leaves:
-        gradients = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
-        pairs = zip(leaves, gradients, strict=True)
-        outcome |= {_gradient_name(x.name): y for x, y in pairs if y is not None}
-    return outcome
+    return outcome | _gradients(loss, ((x.name, leaf) for x, leaf in leaves.items()))
 
 
 def _finite_norm(x: Tensor) -> float:
@@ -201,10 +244,12 @@ def _tolerances(exported: ExportedProgram) -> Sequence[float]:
     return TOLERANCES[torch.bfloat16 if is_rounded else torch.float32]
 
 
-def hold_to_eager(model: nn.Module, captured: Capture, program: Program) -> None:
-    tensors = [*tensors_of(model).values(), *program.inputs.tensors.values()]
-    if any(x.is_meta for x in tensors) or not _is_affordable(program):
-        return
+def can_run(model: nn.Module, inputs: Inputs) -> bool:
+    return not any(x.is_meta for x in (*tensors_of(model).values(), *inputs.tensors.values()))
+
+
+def hold_to_eager(model: nn.Module, captured: Capture, program: Program) -> bool:
+    """Returns whether the program's example has served."""
     tolerances = _tolerances(captured.program)
 
     def difference(exported: ExportedProgram) -> str | None:
@@ -217,12 +262,14 @@ def hold_to_eager(model: nn.Module, captured: Capture, program: Program) -> None
             with _SameMasks():
                 eager = _eager_step(model, program)
         except Exception:  # the example may have only its shapes right
-            return
+            return False
+        if not eager[LOSS].isfinite():
+            return False
         # Decompositions round in their own way, which may tip a comparison. Without them, the
         # graph runs the very kernels of the eager step.
         with suppress(RuntimeError):  # some have ops with no derivative
-            if not eager[LOSS].isfinite() or not difference(captured.program):
-                return
+            if not difference(captured.program):
+                return True
         plain = captured.undecomposed
         if plain and (cause := difference(plain.run_decompositions({}))):
             raise Error(
@@ -230,3 +277,4 @@ def hold_to_eager(model: nn.Module, captured: Capture, program: Program) -> None
                 "something that torch.export cannot see, such as reading a clock, asking whether "
                 "it is traced, or changing what autograd saves"
             )
+    return True

@@ -1,23 +1,29 @@
-"""Finds the user's forward hooks that give nothing back, as those do that log."""
+"""Finds the forward hooks that give nothing back, as those do that log."""
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..user_code import is_users
-
 TABLES = ("_forward_pre_hooks", "_forward_hooks")
+# Their hooks are a part of how their models work.
+FRAMEWORKS = ("torch", "transformers", "peft", "accelerate")
 
 
-def _is_users_hook(hook: Any) -> bool:
+class Observer(NamedTuple):
+    code: Hashable  # which the hooks on many modules may share
+    owner: str
+
+
+def _code_of(hook: Any) -> Hashable:
     while isinstance(hook, functools.partial):
         hook = hook.func
-    code = getattr(hook, "__code__", None)
-    return hook is print or is_users(code or type(hook))
+    if str(getattr(hook, "__module__", "")).partition(".")[0] in FRAMEWORKS:
+        return None
+    return getattr(hook, "__code__", type(hook))
 
 
 def _noting(hook: Callable[..., Any], note: Callable[[], object]) -> Callable[..., Any]:
@@ -31,17 +37,28 @@ def _noting(hook: Callable[..., Any], note: Callable[[], object]) -> Callable[..
 
 
 @contextmanager
-def finding_observers(model: nn.Module) -> Iterator[dict[str, None]]:
-    """Gives their descriptions, as they are called."""
-    found: dict[str, None] = {}
+def _replacing(model: nn.Module, replace: Callable[[Any, Observer], Any]) -> Iterator[None]:
     tables = [("all modules", getattr(nn.modules.module, f"_global{x}")) for x in TABLES]
     for name, module in model.named_modules():
         tables += [(f"'{name}'" if name else "the model", getattr(module, x)) for x in TABLES]
     with ExitStack() as stack:
         for owner, table in tables:
             for key, hook in list(table.items()):
-                if _is_users_hook(hook):
-                    text = f"the logging of a forward hook on {owner}"
+                if code := _code_of(hook):
                     stack.callback(operator.setitem, table, key, hook)
-                    table[key] = _noting(hook, functools.partial(found.setdefault, text))
+                    table[key] = replace(hook, Observer(code, owner))
+        yield
+
+
+@contextmanager
+def finding_observers(model: nn.Module) -> Iterator[list[Observer]]:
+    """Gives them as they are called."""
+    found: list[Observer] = []
+    with _replacing(model, lambda hook, x: _noting(hook, functools.partial(found.append, x))):
         yield found
+
+
+@contextmanager
+def muting(model: nn.Module, code: Hashable) -> Iterator[None]:
+    with _replacing(model, lambda hook, x: (lambda *_, **__: None) if x.code is code else hook):
+        yield
