@@ -13,7 +13,8 @@ from .recipe import Recipe
 MAX_TRACES = 12
 LEAST_STEPS, MAX_STEPS, MAX_BYTES = 4, 64, 128 << 20
 MANY_TRACES = 8
-# A symbolic trace takes about as long as four others. After this many in vain, there are no more.
+PADDING_MASK = "attention_mask"
+# A symbolic trace takes about as long as three others. After this many in vain, there are no more.
 MAX_UNUSED = 3
 
 
@@ -41,7 +42,8 @@ class Library:
         self.traces: list[Trace] = []  # both lists have the last one used first
         self.steps: list[Step] = []
         self._retraces = self._unused = 0
-        self._varied = {(name, 1) for name in recipe.pad}  # dims of the inputs
+        # Dims of the inputs. A padding mask is there because texts differ in length.
+        self._varied = {(name, 1) for name in (*recipe.pad, PADDING_MASK)}
 
     def find_trace(self, request: Request, fits: Callable[[Trace], bool]) -> Trace | None:
         return next(

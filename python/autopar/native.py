@@ -21,6 +21,7 @@ from .errors import Error
 
 MAX_DIMS = 12
 ALL_RANKS = -1
+OMP_PAUSE_SOFT = 1
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 INPUT, PARAM, STATE, RESULT, GRADIENT, SKIPPED, BUFFER = range(7)
 
@@ -132,6 +133,19 @@ def call(name: str, *arguments: Any) -> Any:
     if function(*arguments[:place], byref(message), *arguments[place:]):
         raise Error(message.text.decode(errors="replace"))
     return None
+
+
+@functools.cache
+def _spinning_openmp() -> ctypes.CDLL | None:
+    library = ctypes.CDLL(torch._C.__file__)  # a name is also looked up in its dependencies
+    names = ("kmp_get_blocktime", "omp_pause_resource_all")
+    return library if all(hasattr(library, x) for x in names) else None
+
+
+def _rest_pytorchs_threads() -> None:
+    """After an op, those of LLVM's and Intel's OpenMP spin for 200 ms, on the ranks' cores."""
+    if library := _spinning_openmp():
+        library.omp_pause_resource_all(OMP_PAUSE_SOFT)
 
 
 def made_by(name: str, *arguments: Any) -> c_void_p:
@@ -260,6 +274,7 @@ class Session:
         self.plan, self._warnings_taken = plan, 0
         self._plans: list[Any] = [plan, transport]
         table = byref(transport) if transport else None
+        _rest_pytorchs_threads()
         self._open = made_by(
             "ap_session_open_on", plan.handle, _SessionConfig(seed, timeout), table
         )
@@ -276,6 +291,7 @@ class Session:
         return self._open
 
     def use(self, plan: Plan) -> None:
+        _rest_pytorchs_threads()
         call("ap_session_use_plan", self.handle, plan.handle)
         self.plan = plan
         if plan not in self._plans:
@@ -368,6 +384,7 @@ class Session:
 
     def step(self, learning_rate: float) -> float:
         loss = c_double()
+        _rest_pytorchs_threads()
         call("ap_session_step", self.handle, learning_rate, byref(loss))
         return loss.value
 

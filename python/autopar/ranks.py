@@ -186,7 +186,7 @@ class Ranks:
         is_current: Callable[[Trace], bool],
     ) -> Step:
         """The processes take a plan into their session together, so all compile if one must."""
-        library, model = self._library, self._recipe.model
+        library = self._library
         with together(self.session, call) as ballot:
             place = next((i for i, x in enumerate(library.steps) if fits(x)), None)
             trace = library.find_trace(request, is_current) if place is None else None

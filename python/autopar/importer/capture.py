@@ -1,5 +1,6 @@
 """Runs `torch.export` on what is wanted of a model's output."""
 
+import gc
 import traceback
 import warnings
 from collections.abc import Collection, Iterator, Mapping
@@ -26,6 +27,7 @@ from .outputs import LOSS, Output, Wanted, results_of
 from .outputs import loss_of as loss_of
 from .places import model_line
 from .precision import note_types, seeing_regions
+from .renaming import rename_ops
 from .state import Change, State, is_like
 from .watcher import PLACE, Watcher
 
@@ -36,7 +38,7 @@ PREFIX = "model."  # of the names in the exported program
 @dataclass
 class Capture:
     program: torch.export.ExportedProgram
-    undecomposed: torch.export.ExportedProgram | None  # until it is checked
+    undecomposed: torch.export.ExportedProgram | None  # if it differs, until it is checked
     checkpointed: list[str]  # the modules that run under torch.utils.checkpoint
     unsupported: list[UnsupportedOp]  # beside those in the graph
     outside: list[Tensor]  # that the model reads, and that are neither parameters nor buffers
@@ -217,6 +219,18 @@ def as_in_a_step() -> Iterator[None]:
             yield
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace makes so many objects that Python would walk its whole heap several times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def capture(
     model: nn.Module,
     inputs: Inputs,
@@ -228,6 +242,7 @@ def capture(
     tracer = _Tracer(model, inputs, wanted, written)
     watcher = tracer.watcher
     with ExitStack() as stack:
+        stack.enter_context(_without_collections())
         stack.callback(State(model, inputs.others).restore)
         observers = stack.enter_context(finding_observers(model))
         for name, module in list(model.named_modules())[1:]:
@@ -254,7 +269,10 @@ def capture(
                 node.meta.pop("custom", None)  # a process's first torch.cond leaves a clash there
             _place_regions(program.graph_module)
             note_types(program.graph_module)
-            decomposed = program.run_decompositions(decomposition_table())
+            is_renamed = rename_ops(program.graph)
+            decomposed = (
+                program if is_renamed else program.run_decompositions(decomposition_table())
+            )
         except Error:
             raise
         except Exception as error:
@@ -263,7 +281,7 @@ def capture(
     outside = [x for x in watcher.read.values() if not isinstance(watcher.traced(x), FakeTensor)]
     return Capture(
         decomposed,
-        program,
+        None if is_renamed else program,
         watcher.checkpointed,
         watcher.unsupported,
         outside,

@@ -267,11 +267,13 @@ def hold_to_eager(model: nn.Module, captured: Capture, program: Program) -> bool
             return False
         # Decompositions round in their own way, which may tip a comparison. Without them, the
         # graph runs the very kernels of the eager step.
-        with suppress(RuntimeError):  # some have ops with no derivative
-            if not difference(captured.program):
-                return True
-        plain = captured.undecomposed
-        if plain and (cause := difference(plain.run_decompositions({}))):
+        exported = captured.program
+        if captured.undecomposed:
+            with suppress(RuntimeError):  # some have ops with no derivative
+                if not difference(exported):
+                    return True
+            exported = captured.undecomposed.run_decompositions({})
+        if cause := difference(exported):
             raise Error(
                 f"the traced model differs from PyTorch on the example: {cause}. Its forward does "
                 "something that torch.export cannot see, such as reading a clock, asking whether "
