@@ -272,6 +272,7 @@ class Session:
         self, plan: Plan, seed: int, timeout: float, transport: ctypes.Structure | None = None
     ) -> None:
         self.plan, self._warnings_taken = plan, 0
+        self.votes = 0, False  # how many this process has begun, and whether it waits in the last
         self._plans: list[Any] = [plan, transport]
         table = byref(transport) if transport else None
         _rest_pytorchs_threads()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from . import native
 from .errors import Error
 
+BLOCKED = "blocked"  # in a collective of torch.distributed
 CALLS = (
     "parallelize",
     "step",
@@ -22,6 +23,7 @@ CALLS = (
     "save_pretrained",
     "close",
     "exit",
+    BLOCKED,
 )
 PATIENCE_SECONDS = 10.0
 MODELS_DIFFER = (
@@ -46,7 +48,8 @@ class Ballot:
 def _out_of_order(votes: list[list[int]]) -> Error:
     calls = [CALLS[x[0]] if 0 <= x[0] < len(CALLS) else "something else" for x in votes]
     rank = next(i for i, call in enumerate(calls) if call != calls[0])
-    first, other = ("has ended" if x == "exit" else f"calls {x}()" for x in (calls[0], calls[rank]))
+    states = {"exit": "has ended", BLOCKED: "waits in torch.distributed"}
+    first, other = (states.get(x, f"calls {x}()") for x in (calls[0], calls[rank]))
     text = (
         f"rank 0 {first} while rank {rank} {other}; every process must make the trainer's calls "
         "in the same order"
@@ -69,7 +72,12 @@ def _vote(session: native.Session, call: str, ballot: Ballot, has_failed: bool) 
         ballot.flags,
         ballot.choice,
     ]
-    votes = session.all_gather(own)
+    number = session.votes[0] + 1
+    session.votes = number, True
+    try:
+        votes = session.all_gather(own)
+    finally:
+        session.votes = number, False
     if any(x[0] != own[0] for x in votes):
         raise _out_of_order(votes)
     for rank, (_, failed, _, flags, choice) in enumerate(votes):

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import native
 from .batches import Batch
 from .compiling import Request, Step, Trace
+from .deadlocks import watch_for_deadlocks
 from .errors import Error
 from .importer import tensors_of
 from .importer.gradients import is_hooked
@@ -70,6 +71,7 @@ class Ranks:
         self.says_farewell = session.processes > 1 and (recipe.local_batches or is_split)
         if self.says_farewell:
             say_farewell_at_exit(session)
+        watch_for_deadlocks(session)
         self.mirror = Mirror(self.session, self._turns)
         self._feed_constants(step)
 

@@ -92,6 +92,20 @@ def a_read_that_waits_says_why(rank, folder):
     trainer.close()
 
 
+def a_call_that_the_others_await_in_a_barrier_raises(rank):
+    torch.distributed.init_process_group("gloo")
+    twins = Twins(zero=3, timeout=60).step()
+    (batch,) = regression_batches(1)
+    for call in twins.trainer.state_dict, lambda: twins.trainer.step(**batch):
+        if rank == 0:
+            with pytest.raises(autopar.Error, match="rank 1 waits in torch.distributed"):
+                call()
+        torch.distributed.barrier()
+    twins.step().trainer.close()
+    twins.assert_alike()
+    torch.distributed.destroy_process_group()
+
+
 def what_differs_is_refused_everywhere(rank):
     twins = Twins(regression(nn.Linear(6, 3), nn.Dropout()).eval()).step()
     trainer, batches = twins.trainer, regression_batches(2)
@@ -208,5 +222,6 @@ if __name__ == "__main__":
         those_of_one_data_rank_give_the_same(own)
         a_model_on_meta_is_never_whole(own, sys.argv[1])
     else:
+        a_call_that_the_others_await_in_a_barrier_raises(own)
         the_trainer_of_transformers_takes_all_their_batches(own, sys.argv[1])
     print(f"<done {own}>")
