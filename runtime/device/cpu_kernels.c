@@ -3,7 +3,10 @@
  * the cache holds whatever the number of cores.
  *
  * A session's first plan gets kernels for exactly its sizes. Where a later one differs only in some
- * numbers, its kernel takes those as arguments, and then serves all further shapes. */
+ * numbers, its kernel takes those as arguments, and then serves all further shapes.
+ *
+ * A kernel that only calls the prelude, as attention does, gains nothing from knowing its numbers,
+ * and the code that it calls is slow to build. So those share a library, and serve all shapes. */
 #include "runtime/device/cpu_kernels.h"
 
 #include <dlfcn.h>
@@ -61,6 +64,22 @@ static int64_t most_plain_work(const ap_plan *plan) {
     if (plan->kernels[i].work > SMALL_WORK)
       return TINY_WORK;
   return SMALL_WORK;
+}
+
+typedef enum kernel_kind { FORWARDING, OPTIMIZED, PLAIN, NUM_KINDS } kernel_kind;
+
+static kernel_kind kind_of(const ap_kernel *kernel, int64_t plain_work) {
+  if (kernel->work <= plain_work)
+    return PLAIN;
+  bool passes_on = strstr(kernel->source, "workspace, worker, workers);") != NULL;
+  return passes_on && !strstr(kernel->source, "for (") ? FORWARDING : OPTIMIZED;
+}
+
+/* But for 0 and 1, which may be flags or null pointers. */
+static void take_all_numbers(ap_outline *outline) {
+  for (int64_t i = 0; i < outline->literals.count; i++)
+    outline->literals.items[i].is_argument = outline->literals.items[i].value > 1;
+  ap_outline_widen(outline, outline);
 }
 
 static int64_t count_arguments(const ap_outline *outline) {
@@ -140,13 +159,14 @@ static ap_status take_kernel(ap_cpu_kernels *kernels, int64_t index, const built
   return retain(kernels, k->library, err);
 }
 
-static ap_status group_kernels(ap_cpu_kernels *kernels, const ap_plan *plan, bool optimize,
+static ap_status group_kernels(ap_cpu_kernels *kernels, const ap_plan *plan, kernel_kind kind,
                                ap_arena *scratch, ap_error *err) {
+  bool optimize = kind != PLAIN;
   library *open = NULL;
   int64_t plain_work = most_plain_work(plan);
   for (int64_t i = 0; i < plan->num_kernels; i++) {
     const ap_kernel *kernel = &plan->kernels[i];
-    if ((kernel->work > plain_work) != optimize)
+    if (kind_of(kernel, plain_work) != kind)
       continue;
     ap_outline outline;
     int64_t distance = 0;
@@ -154,6 +174,8 @@ static ap_status group_kernels(ap_cpu_kernels *kernels, const ap_plan *plan, boo
     built_kernel *k = nearest(kernels->shelf, &outline, optimize, &distance);
     if (k && distance > 0)
       ap_outline_widen(&k->outline, &outline);
+    else if (!k && kind == FORWARDING)
+      take_all_numbers(&outline);
     if (!k || distance > 0) {
       if (!open || open->kernel_bytes > (optimize ? OPTIMIZED_LIBRARY_BYTES : PLAIN_LIBRARY_BYTES))
         AP_TRY(start_library(kernels, plan, optimize, err, &open));
@@ -260,9 +282,9 @@ ap_status ap_cpu_kernels_load(ap_cpu_kernels *kernels, ap_kernel_shelf *shelf, c
   kernels->shelf = shelf;
   AP_TRY_NEW(&kernels->arena, kernels->loaded, plan->num_kernels, err);
   ap_arena scratch = {0};
-  ap_status status = group_kernels(kernels, plan, true, &scratch, err);
-  if (status == AP_OK)
-    status = group_kernels(kernels, plan, false, &scratch, err);
+  ap_status status = AP_OK;
+  for (kernel_kind kind = 0; status == AP_OK && kind < NUM_KINDS; kind++)
+    status = group_kernels(kernels, plan, kind, &scratch, err);
   ap_arena_release(&scratch);
   AP_TRY(status);
   bool has_all = true;

@@ -1,7 +1,8 @@
 """A program while it is imported: values that point to their operands."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -110,7 +111,8 @@ Operand: TypeAlias = Value | Number
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Constants are computed on the CPU and in their own dtypes, whatever the caller has set."""
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+    has_modes = torch._C._len_torch_function_stack()  # as a default device is, which slows each op
+    with torch.device("cpu") if has_modes else nullcontext(), torch.autocast("cpu", enabled=False):
         yield
 
 
@@ -173,10 +175,15 @@ def unary(op: str, x: Value, **attrs: Any) -> Value:
     return Value(op, x.shape, x.dtype, (x,), attrs)
 
 
+@functools.lru_cache(maxsize=1024)
+def _broadcast_shape(*shapes: Shape) -> Shape:
+    return tuple(torch.broadcast_shapes(*shapes))
+
+
 def _elementwise(op: str, dtype: torch.dtype, *operands: Value, **attrs: Any) -> Value:
-    shape = torch.broadcast_shapes(*(x.shape for x in operands))
+    shape = _broadcast_shape(*(x.shape for x in operands))
     operands = tuple(map(unbroadcast, operands))
-    least = tuple(torch.broadcast_shapes(*(x.shape for x in operands)))
+    least = _broadcast_shape(*(x.shape for x in operands))
     return broadcast(Value(op, least, dtype, operands, attrs), shape)
 
 

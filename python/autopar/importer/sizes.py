@@ -1,7 +1,7 @@
 """The sizes of a symbolic trace, for one batch."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+GEOMETRY = "_autopar_geometry"
 
 
 class _Unbound(Exception):
@@ -58,6 +59,7 @@ class Sizes:
     def __init__(self, bound: Mapping[Any, Any]) -> None:
         self._bound = bound
         self.value = functools.cache(functools.partial(_evaluate, bound))
+        self._tensor = functools.cache(functools.partial(_shaped, self.value))
 
     def number(self, x: Any) -> Any:
         return x.node.pytype(self.value(x.node.expr)) if isinstance(x, SYMBOLS) else x
@@ -68,8 +70,7 @@ class Sizes:
                 return self.number(x)
             if not x._has_symbolic_sizes_strides:
                 return x
-            shape, strides = ([*map(self.number, each)] for each in (x.shape, x.stride()))
-            return _shaped(tuple(shape), tuple(strides), self.number(x.storage_offset()), x.dtype)
+            return self._tensor(*_geometry_of(x))
         except _Unbound:
             return x
 
@@ -81,6 +82,15 @@ class Sizes:
         return self._fixed(fake) if isinstance(fake, Tensor) else pytree.tree_map(self._fixed, fake)
 
 
+def _geometry_of(x: Tensor) -> tuple[tuple[Any, ...], torch.dtype]:
+    """Its sizes, its strides and its offset. Kept, since each new shape asks again."""
+    if GEOMETRY not in vars(x):
+        numbers = *x.shape, *x.stride(), x.storage_offset()
+        expressions = tuple(n.node.expr if isinstance(n, torch.SymInt) else n for n in numbers)
+        vars(x)[GEOMETRY] = expressions, x.dtype
+    return vars(x)[GEOMETRY]  # type: ignore[no-any-return]
+
+
 def _evaluate(bound: Mapping[Any, Any], expression: Any) -> Any:
     value = expression.xreplace(bound)
     if value.free_symbols:
@@ -88,10 +98,9 @@ def _evaluate(bound: Mapping[Any, Any], expression: Any) -> Any:
     return value
 
 
-@functools.lru_cache(maxsize=256)
-def _shaped(
-    shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
-) -> Tensor:
+def _shaped(value: Callable[[Any], Any], geometry: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    *numbers, offset = (x if isinstance(x, int) else int(value(x)) for x in geometry)
+    shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
     return torch.empty(1 << 56, dtype=dtype, device="meta").as_strided(shape, strides, offset)
 
 

@@ -1,5 +1,6 @@
 """Writes a program as MLIR."""
 
+import functools
 import hashlib
 import math
 import struct
@@ -22,6 +23,7 @@ def _type(shape: Sequence[int], dtype: torch.dtype) -> str:
     return f"tensor<{''.join(f'{size}x' for size in shape)}{ELEMENT_TYPES[HELD_AS[dtype]]}>"
 
 
+@functools.lru_cache(maxsize=4096)
 def _quoted(text: str) -> str:
     data = text.encode(errors="surrogateescape")
     return (

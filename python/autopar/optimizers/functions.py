@@ -13,6 +13,7 @@ from ..errors import Error, UnsupportedOp, UnsupportedOpsError
 from ..importer.decompositions import decomposition_table
 from ..importer.graph import HELD_AS, Value, broadcast, cast, constant, plain_torch
 from ..importer.lowering import lower_graph
+from ..importer.ops import LOWERINGS
 from ..importer.program import Source
 from ..importer.text import write_update_function
 from .recorder import mapped
@@ -82,8 +83,9 @@ def _function_of(tape: Tape) -> str:
     replay = torch.func.functionalize(lambda *arguments: _replay(tape, *arguments))
     with watching.plain(), plain_torch():
         examples = [torch.empty(sizes, dtype=dtype) for sizes, dtype in types]
-        graph = make_fx(replay, tracing_mode="fake")(*examples)
-        module = make_fx(graph, decomposition_table(), tracing_mode="fake")(*examples)
+        module = make_fx(replay, tracing_mode="fake")(*examples)
+        if any(x.op == "call_function" and x.target not in LOWERINGS for x in module.graph.nodes):
+            module = make_fx(module, decomposition_table(), tracing_mode="fake")(*examples)
         graph = module.graph
         for op in (x.target for x in graph.nodes):
             if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
