@@ -203,12 +203,12 @@ def _torch_dispatch(
     return op(*pytree.tree_map_only(_Proxy, inner, args), **(kwargs or {}))
 
 
-class _Proxy(Tensor):
+class _Proxy(Tensor):  # type: ignore[misc]
     __torch_function__ = torch._C._disabled_torch_function_impl
-    __torch_dispatch__ = classmethod(_torch_dispatch)
+    __torch_dispatch__: Any = classmethod(_torch_dispatch)
 
 
-class _AsProxy(torch.autograd.Function):
+class _AsProxy(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
         proxy = Tensor._make_subclass(_Proxy, placeholder(x.shape, x.dtype, x.device))

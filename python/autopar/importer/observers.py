@@ -23,7 +23,8 @@ def _code_of(hook: Any) -> Hashable:
         hook = hook.func
     if str(getattr(hook, "__module__", "")).partition(".")[0] in FRAMEWORKS:
         return None
-    return getattr(hook, "__code__", type(hook))
+    code: Hashable = getattr(hook, "__code__", None) or hook.__class__
+    return code
 
 
 def _noting(hook: Callable[..., Any], note: Callable[[], object]) -> Callable[..., Any]:
