@@ -20,6 +20,7 @@ from .importer.gradients import differentiated
 from .importer.index_limits import find_index_limits
 from .importer.precision import as_under_autocast
 from .importer.program import Kind, Program, Source
+from .importer.state import find_places
 from .importer.text import write_program
 from .mirror import Bound, Slot
 from .optimizers import Rows, Update, rows_of, write_functions
@@ -89,6 +90,7 @@ class Trace:
                 model, program, recipe.observers if wanted.whole else set()
             )
         recipe.observers |= self._traced.observers
+        self.stored = find_places(model, inputs.others, self._traced.stored)
         self._first: Program | None = program
         self._arguments = {name for x in program.of_kind(Kind.BUFFER) for name in x.names}
         written = {name for x in program.sources if x.next is not None for name in x.names}
@@ -169,7 +171,7 @@ class Step:
         self.trace, self.request, is_step = trace, request, not request.wanted.whole
         program = trace.program(recipe.model, request.inputs)
         self.limits, self.side_effects = find_index_limits(program), program.side_effects
-        self.unrun, self.output = program.unrun, program.output
+        self.output = program.output
         reached = differentiated(program.loss) if program.loss else set()
         given = program.of_kind(Kind.BATCH, Kind.INPUT)
         self.differentiated = [x.name for x in given if x.parts[x.name] in reached]

@@ -14,6 +14,7 @@ from .batches import check_padding
 from .importer.graph import in_order
 from .importer.inputs import Inputs
 from .importer.observers import Observer
+from .importer.outputs import Wanted
 from .importer.program import Program
 from .layouts import Layout, example_row_axes, row_axes, shard_rules
 from .optimizers import Optimizers
@@ -69,6 +70,7 @@ class Recipe:
         self.model, self.trains = model, optimizer is not None
         self.example, self.keywords = Inputs(example), dict(example)
         self.outputs, self.pad = tuple(outputs), check_padding(pad)
+        self.wanted = Wanted(fields=self.outputs)
         self.local_batches = local_batches
         self.is_lazy = False  # the model came from the meta device, and its weights are the ranks'
         self.observers: set[Observer] = set()  # that have had a part in a trace

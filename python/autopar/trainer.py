@@ -3,7 +3,6 @@
 A step does what the plain PyTorch loop would do with the live model and optimizer, or raises.
 """
 
-import gc
 import math
 import os
 import warnings
@@ -15,41 +14,24 @@ import torch
 from torch import Tensor, nn
 
 from . import native
-from .batches import Batch, like_example
+from .batches import Batch
 from .checkpoints import Checkpoints, Scheduler
 from .compiling import Step
 from .errors import Error
-from .importer import Wanted, identity_of, tensors_of
+from .importer import identity_of, tensors_of
 from .launchers import say_farewell
 from .layouts import TENSOR_AXIS, Layout
 from .library import Library, request_for
 from .lobby import common_example, open_lobby, take_first_buffers
-from .optimizers import GROUP_TABLE, Update
+from .optimizers import Update
 from .peers import meet, together
 from .pretrained import Filling, save_pretrained
 from .ranks import Fit, Ranks
 from .recipe import AnyOptimizer, Recipe
+from .running import BATCHES_DIFFER, Runner
+from .stale import Stale
 
-# Aliases that last this long, and are this large, get a warning.
-ALIASED_STEPS, ALIASED_BYTES = 10, 1 << 20
-MAX_NAMED = 3
 CLOSED = "the trainer is closed"
-BATCHES_DIFFER = (
-    "the names, types or shapes of their batches. Each must give the same whole batch, unless "
-    "parallelize() has local_batches=True"
-)
-
-
-@contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {x: x.training for x in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(modes[model])
-        for module, mode in modes.items():
-            module.training = mode
 
 
 class Trainer:
@@ -64,11 +46,9 @@ class Trainer:
     ) -> None:
         self._recipe, self._optimizer, self._turns = recipe, recipe.optimizer, native.Turns()
         self._local_batches, self._seed, self._timeout = recipe.local_batches, seed, timeout
-        self._wanted = Wanted(fields=recipe.outputs)
         self._example = Batch(recipe.example, recipe.example, recipe.pad)
         self._checkpoints = Checkpoints(recipe)
-        self._aliased_steps = self._saved_steps = 0
-        self._named_unrun: set[str] = set()
+        self._saved_steps, self._stale = 0, Stale()
         self._open_ranks: Ranks | None = None
         self._is_closed = False
         self.outputs: dict[str, Any] = {}
@@ -90,7 +70,7 @@ class Trainer:
         if self._optimizer:
             self._optimizer.read(recipe.model)
         updates: Mapping[str, Update] = self._optimizer.rehearse() if self._optimizer else {}
-        request = request_for(recipe, batch, self._wanted)
+        request = request_for(recipe, batch, recipe.wanted)
         trace = library.trace(request, batch, set(), set(), is_checked=not recipe.is_lazy)
         return library, library.compile(trace, request, updates, None), batch
 
@@ -105,7 +85,7 @@ class Trainer:
                 ranks = self._open()
                 filling.feed(ranks.session, ranks.mirror, ranks.step.held)
         ranks.follow("parallelize", Fit.STEP)
-        self._open_ranks = ranks
+        self._open_ranks, self._runner = ranks, Runner(recipe, ranks, self._example, self._stale)
 
     def _open(self) -> Ranks:
         recipe, arguments = self._recipe, (self._turns, self._seed, self._timeout)
@@ -158,67 +138,19 @@ class Trainer:
         with self._turns:
             return self._ranks.session.steps_done
 
-    def _batch_of(self, call: str, keywords: Mapping[str, Any]) -> Batch:
-        recipe, session = self._recipe, self._ranks.session
-        with together(session, call) as ballot:
-            self._check_context(call)
-            batch = Batch(
-                like_example(keywords, recipe.keywords), self._example.outline, recipe.pad
-            )
-            ballot.terms = batch.given.form + ("" if self._local_batches else str(batch.shapes))
-            ballot.difference = (
-                "the names or types of their inputs" if self._local_batches else BATCHES_DIFFER
-            )
-        if self._local_batches and session.processes > 1:
-            batch.join(session)
-        if any(not batch.shapes[name][0] for name in batch.outline.batched):
-            raise Error("the batch has no rows")
-        return batch
-
-    def _prepare(self, batch: Batch) -> list[str]:
-        ranks = self._ranks
-        ranks.asked = request_for(self._recipe, batch, self._wanted), batch
-        return ranks.follow("step", Fit.STEP, lambda: self._check(ranks.step, batch))
+    @contextmanager
+    def _following(self) -> Iterator[Ranks]:
+        """Around a call that compares the model with its trace."""
+        with self._turns, self._stale.lifted():
+            yield self._ranks
 
     def step(self, /, **batch: Any) -> float:
         """Trains on a batch of any size and length, and gives its loss before the update."""
         return self._train(batch)
 
     def _train(self, keywords: Mapping[str, Any]) -> float:
-        with self._turns:
-            ranks, optimizer = self._ranks, self._optimizer
-            exact = self._batch_of("step", keywords)
-            # An output would have to be cut back, and its dims do not say which is the length.
-            batch = exact.rounded() if self._recipe.pad and not self._wanted.fields else exact
-            try:
-                aliased = self._prepare(batch)
-            except Error:
-                if not batch.is_rounded:
-                    raise
-                aliased = self._prepare(batch := exact)  # the model may take no longer one
-            session, step = ranks.session, ranks.step
-            self._feed(batch)
-            if optimizer and (native.INPUT, GROUP_TABLE) in step.plan.tensors:
-                session.feed(native.INPUT, GROUP_TABLE, step.rows.table(optimizer.rehearse()))
-            rate = optimizer.learning_rate if optimizer else step.plan.learning_rate
-            before = session.steps_done
-            with ranks.mirror.changing(aliased):
-                try:
-                    loss = self._run(rate)
-                finally:  # Ctrl-C is raised only when the step has ended
-                    if optimizer and session.steps_done > before:
-                        optimizer.note_step()
-                        for new in () if session.skipped else optimizer.commit():
-                            ranks.mirror.add(*new, is_behind=True)
-            self.grad_norm = session.gradient_norm
-            self.outputs = self._output(step, batch) if self._wanted.fields else {}
-            step.side_effects.write(batch, batch.given.tensors, batch.part_of)
-            notes = session.new_warnings() + self._alias_notes(aliased) + self._unrun_notes()
-            if session.skipped:
-                notes.append(
-                    f"step {session.steps_done} changed nothing, because its gradients are not "
-                    f"finite; its loss is {loss:.6g}"
-                )
+        with self._following():
+            loss, self.grad_norm, self.outputs, notes = self._runner.train(keywords)
         for note in notes:
             warnings.warn(note, RuntimeWarning, stacklevel=3)
         return loss
@@ -229,110 +161,8 @@ class Trainer:
         return self._evaluate(batch)
 
     def _evaluate(self, keywords: Mapping[str, Any], fields: tuple[str, ...] = ()) -> Any:
-        with self._turns:
-            ranks, batch, step = self._ranks, self._batch_of("evaluate", keywords), None
-            request = request_for(self._recipe, batch, Wanted(False, fields, whole=True))
-            while step is None:
-                aliased = ranks.follow("evaluate", Fit.LOAD)
-                ranks.mirror.settle(aliased)
-                with _in_eval_mode(self._recipe.model):
-                    ranks.take_edits("evaluate")  # eval() may merge weights
-                    step = ranks.evaluation(request, batch)
-                    with together(ranks.session, "evaluate"):
-                        if step:
-                            self._check(step, batch)
-                    if step is None:
-                        continue
-                    with ranks.using(step):
-                        self._feed(batch)
-                        self._run(0)
-                        output = self._output(step, batch)
-                    ranks.mirror.outdate([k for k, x in step.held.items() if x.slot.changes])
-            step.side_effects.write(batch, batch.given.tensors, batch.part_of)
-            return output
-
-    def _check_context(self, call: str) -> None:
-        if call == "step" and self._recipe.trains and not torch.is_grad_enabled():
-            raise Error(
-                "step() trains, so it cannot run under no_grad or inference_mode. For a loss with "
-                "no update, call evaluate()"
-            )
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            dtype = torch.get_autocast_dtype(device)
-            if dtype is not torch.bfloat16 or not self._recipe.setting("amp"):
-                raise Error(
-                    f"{call}() is called under an autocast to {dtype}, but it is compiled. Leave "
-                    "the autocast out; parallelize() takes amp='bf16'"
-                )
-
-    def _check(self, step: Step, batch: Batch) -> None:
-        given = batch.given.tensors
-        for name in (
-            step.differentiated if self._recipe.trains and not step.request.wanted.whole else ()
-        ):
-            if given[name].requires_grad:
-                raise Error(
-                    f"'{name}' requires a gradient, but a step gives none to its batch. Detach it, "
-                    "or make what computes it a part of the model"
-                )
-        for part in batch.parts(step.request.inputs) if batch.rows or not batch.local else ():
-            for limit in step.limits:
-                limit.check(part, self._recipe.model)
-            step.side_effects.check(part, given)
-
-    def _feed(self, batch: Batch) -> None:
-        session = self._ranks.session
-        for name in batch:
-            if name in batch.local:
-                session.feed_rows(name, batch.own(name))
-            else:
-                session.feed(native.INPUT, name, batch.own(name))
-
-    def _run(self, rate: float) -> float:
-        try:
-            return self._ranks.session.step(rate)
-        except Error as error:
-            if f"'{GROUP_TABLE}' differs" in str(error):
-                raise Error(
-                    "the optimizer's settings or counts differ between the processes"
-                ) from None
-            if " differs between rank " in str(error) and not self._local_batches:
-                raise Error(f"{error}. With local_batches=True, each gives its own rows") from None
-            raise
-
-    def _output(self, step: Step, batch: Batch) -> Any:
-        session, results = self._ranks.session, {}
-        device = next((x.device for x in batch.given.tensors.values()), "cpu")
-        for name in step.output.types:
-            if name in step.output.batched and batch.local:
-                x = session.fetch_rows(name, len(batch.rows)).to(device)
-            else:
-                x = session.fetch(native.RESULT, name, device)
-            results[name] = batch.unpadded(x) if name in step.output.batched else x
-        return step.output.build(results)
-
-    def _alias_notes(self, aliased: list[str]) -> list[str]:
-        size = sum(self._ranks.mirror[key].tensor.nbytes for key in aliased)
-        self._aliased_steps = self._aliased_steps + 1 if size >= ALIASED_BYTES else 0
-        if self._aliased_steps == ALIASED_STEPS // 2:
-            gc.collect()  # the aliases may be garbage
-        if self._aliased_steps != ALIASED_STEPS:
-            return []
-        return [
-            f"other tensors share the memory of '{aliased[0]}' and {len(aliased) - 1} more, so "
-            f"each step must copy or compare {size / 1e6:.0f} MB. Delete or clone what you keep "
-            "from model.state_dict(), .data or .detach()"
-        ]
-
-    def _unrun_notes(self) -> list[str]:
-        if not (new := [x for x in self._step.unrun if x not in self._named_unrun]):
-            return []
-        self._named_unrun.update(new)
-        more = f" and {len(new) - MAX_NAMED} more" if len(new) > MAX_NAMED else ""
-        return [
-            f"a step runs no Python, so it leaves out {', '.join(new[:MAX_NAMED])}{more}. The "
-            "training is the same. To log a value, write it to a buffer, or call the model"
-        ]
+        with self._following():
+            return self._runner.evaluate(keywords, fields)
 
     def _meet(self, call: str) -> Ranks:
         meet(self._ranks.session, call)
@@ -408,14 +238,14 @@ class Trainer:
 
         A checkpoint that this trainer neither wrote nor loaded is replaced only with `overwrite`.
         """
-        with self._turns:
-            self._checkpoints.save(self._ranks, path, scheduler, overwrite)
+        with self._following() as ranks:
+            self._checkpoints.save(ranks, path, scheduler, overwrite)
             self._saved_steps = self.steps
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes what `from_pretrained` reads, a slice at a time. Of a peft model, its adapter."""
-        with self._turns:
-            ranks = self._meet("save_pretrained")
+        with self._following() as ranks:
+            meet(ranks.session, "save_pretrained")
             ranks.follow("save_pretrained", Fit.SAVE)
             tensors = tensors_of(self._recipe.model)
             keys = {
@@ -431,8 +261,8 @@ class Trainer:
 
     def load(self, path: str | os.PathLike[str], *, scheduler: Scheduler | None = None) -> None:
         """Goes on from a checkpoint, with its optimizer's settings. A refusal changes nothing."""
-        with self._turns:
-            self._checkpoints.load(self._ranks, path, scheduler)
+        with self._following() as ranks:
+            self._checkpoints.load(ranks, path, scheduler)
             self._saved_steps = self.steps
 
     def close(self) -> None:

@@ -146,7 +146,7 @@ def test_a_tensor_that_shares_a_weights_memory_follows_it_and_changes_it():
 
 
 def test_large_aliases_are_named_as_a_cost(monkeypatch):
-    monkeypatch.setattr(autopar.trainer, "ALIASED_BYTES", 1)
+    monkeypatch.setattr(autopar.running, "ALIASED_BYTES", 1)
     twins = Twins()
     kept = twins.model.state_dict()
     with pytest.warns(RuntimeWarning, match="share the memory of 'net.0.bias' and 3 more"):
@@ -385,18 +385,27 @@ def test_gradients_that_a_step_would_not_deliver_are_refused():
     twins.step().assert_alike()
 
 
-def test_an_assignment_that_a_step_leaves_out_is_named_once(recwarn):
+def test_what_forward_only_stores_is_never_read_out_of_date(monkeypatch, tmp_path):
     def loss(m, x, y):
-        m.last = F.mse_loss(m.net(x), y)
-        return m.last
+        m.last = m.log["loss"] = (result := F.mse_loss(m.net(x), y)).detach()
+        return result
 
-    twins = Twins(Loss(loss, net=nn.Linear(6, 3)))
-    twins.change(lambda m, o: m.net.register_forward_hook(lambda _, x, y: y * 2)).step(2)
-    (note,) = (str(x.message) for x in recwarn if x.category is RuntimeWarning)
-    assert "leaves out the assignment to 'model.last'. " in note
+    twins, (batch,) = Twins(Loss(loss, net=nn.Linear(6, 3), log={})), regression_batches(1)
+    model = twins.step().model
+    monkeypatch.setattr(autopar.compiling, "trace_model", None)
+    twins.step().trainer.save(tmp_path)
+    for read in float, torch.exp, np.asarray, lambda x: x.item(), lambda x: 1 + x, "{:.2f}".format:
+        for value in model.last, model.log["loss"]:
+            with pytest.raises(autopar.Error, match="step does not compute 'model.l"):
+                read(value)
+    assert copy.deepcopy(model).last is None
+    monkeypatch.undo()
+    assert model(**batch) == model.last
+    twins.step().assert_alike()
+    with pytest.raises(autopar.Error, match="does not compute"):
+        model.last.item()
 
 
-@pytest.mark.filterwarnings("ignore:a step runs no Python")
 def test_a_hook_that_only_logs_is_refused_and_others_have_their_effect():
     def loss(m, x, y):
         return F.mse_loss(m.net(x), y) + (m.net.seen.square().mean() if m.training else 0)

@@ -189,7 +189,7 @@ class Traced:
 
     def __init__(self, captured: Capture, inputs: Inputs, kept: Collection[str]) -> None:
         self.inputs = inputs.replaced(lambda _, x: x.to("meta"))
-        self.unrun: list[str] = []
+        self.stored: dict[str, Any] = {}  # what forward assigns and never reads: names and keys
         self._captured, self._kept = captured, kept
         self._conditions = Conditions(captured.program)
         self.observers = set(captured.observers)
@@ -203,9 +203,7 @@ class Traced:
         sizes = self._conditions.bind(inputs.shapes)
         if sizes is None:
             raise Error(f"the model's trace does not hold for the shapes {inputs.shapes}")
-        program = _lowered(model, inputs, self._captured, self._kept, sizes)
-        program.unrun = self.unrun
-        return program
+        return _lowered(model, inputs, self._captured, self._kept, sizes)
 
     def _shortened(self, model: nn.Module, inputs: Inputs) -> Iterator[tuple[Capture, Program]]:
         for short in filter(self.serves, short_examples(inputs)):
@@ -276,7 +274,7 @@ def trace_model(
         if len(captured.remembered) < len(captured.changes):
             later = Traced(second, inputs, kept).program(model, inputs)
             carried_state.check_same(captured, program, later)
-        traced.unrun += carried_state.stored_notes(model, second)
+        traced.stored = carried_state.only_stored(model, second)
     if wanted.has_gradients and is_checked and can_run(model, inputs):
         traced.check_against_eager(model, program)
     captured.undecomposed, captured.changes = None, []

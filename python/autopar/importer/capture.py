@@ -45,7 +45,7 @@ class Capture:
     differentiated: set[str]  # the parameters that autograd reaches from the loss
     changes: list[Change]  # that the call makes to Python's objects
     remembered: list[Change]  # those with real values, which a step must make too
-    replaced: list[str]  # by a second call, which has not read them
+    replaced: dict[str, Any]  # by a second call, which has not read them; each with its key
     observers: list[Observer]
     wanted: Wanted
     symbolic: Dims
@@ -111,7 +111,7 @@ class _Tracer:
         self.real, self.watcher = tensors_of(model), Watcher()
         self.changes: list[Change] = []
         self.remembered: list[Change] = []
-        self.replaced: list[str] = []
+        self.replaced: dict[str, Any] = {}
         self.differentiated: set[str] = set()
 
     def _call(self, tensors: Collection[Tensor]) -> dict[str, Tensor]:
@@ -175,7 +175,7 @@ class _Tracer:
             _write_assigned_buffers(self.model, {k: x for k, x in buffers.items() if k in fakes})
             for change in (x for x in state.changes() if not self._is_kept(x, False)):
                 if self._is_kept(change, self.written is not None):
-                    self.replaced.append(change.name)
+                    self.replaced[change.name] = change.key
                 else:
                     self.changes.append(change)
             for name in (x.name for x in self.changes if x.is_draw):

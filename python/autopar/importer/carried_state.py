@@ -53,10 +53,10 @@ def check_second_call(first: Capture, second: Capture, program: Program) -> None
         _refuse(first, "and reads it in its next call")
 
 
-def stored_notes(model: nn.Module, second: Capture) -> list[str]:
+def only_stored(model: nn.Module, second: Capture) -> dict[str, Any]:
     """Less the weights that a hook makes of parameters such as `weight_g` or `weight_orig`."""
     made = {PREFIX + name.rpartition("_")[0] for name, _ in model.named_parameters()}
-    return [f"the assignment to '{name}'" for name in second.replaced if name not in made]
+    return {name: key for name, key in second.replaced.items() if name not in made}
 
 
 def _contents(value: Value) -> Hashable:

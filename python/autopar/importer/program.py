@@ -52,7 +52,6 @@ class Program:
     results: dict[str, Value]  # the loss comes first, if there is one
     checkpointed: list[str]
     outside: list[Tensor]  # constants that it read, and that are neither parameters nor buffers
-    unrun: list[str] = field(default_factory=list)  # assignments in forward, in words
     side_effects: SideEffects = field(default_factory=SideEffects)
     output: Output = field(default_factory=Output)
 

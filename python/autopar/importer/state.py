@@ -52,9 +52,33 @@ class _Holder:
     read: Callable[[], dict[Any, Any]]
     write: Callable[[dict[Any, Any]], object] | None
     is_generator: bool = False
+    table: dict[Any, Any] | None = None  # the very one, if there is one
 
     def __post_init__(self) -> None:
         self.saved = self.read()
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """An attribute, an item or a variable. Its value may be ABSENT."""
+
+    name: str
+    key: Any
+    holder: _Holder
+
+    def read(self) -> Any:
+        table = self.holder.table
+        return (self.holder.read() if table is None else table).get(self.key, ABSENT)
+
+    def write(self, value: Any) -> None:
+        holder = self.holder
+        table = holder.read() if holder.table is None else holder.table
+        if value is ABSENT and holder.table is not None:
+            table.pop(self.key, None)
+        else:
+            table[self.key] = value
+        if holder.table is None and holder.write:
+            holder.write(table)
 
 
 def _is_record(x: Any) -> bool:
@@ -151,10 +175,8 @@ def _named(owner: Any, keys: list[str], prefix: str) -> _Holder:
 
     def write(saved: dict[str, Any]) -> None:
         for key in keys:
-            if key not in saved and key in table:
-                remove(owner, key)
-            elif key in saved and table.get(key, ABSENT) is not saved[key]:
-                put(owner, key, saved[key])
+            if (value := saved.get(key, ABSENT)) is not table.get(key, ABSENT):
+                remove(owner, key) if value is ABSENT else put(owner, key, value)
 
     return _Holder(prefix.__add__, lambda: {k: table[k] for k in keys if k in table}, write)
 
@@ -209,7 +231,9 @@ def _attributes(name: str, x: Any) -> _Holder:
     def name_of(key: str) -> str:
         return name if key in MEMBERS and isinstance(x, nn.Module) else f"{name}.{key}"
 
-    return _Holder(name_of, lambda: dict(vars(x)), lambda saved: _refill(vars(x), saved))
+    return _Holder(
+        name_of, lambda: dict(vars(x)), lambda saved: _refill(vars(x), saved), table=vars(x)
+    )
 
 
 def _contents(name: str, x: Any) -> _Holder | None:
@@ -223,7 +247,7 @@ def _contents(name: str, x: Any) -> _Holder | None:
             for key, value in saved.items():
                 x[key] = value
 
-        return _Holder(name_of, lambda: dict(x.items()), write)
+        return _Holder(name_of, lambda: dict(x.items()), write, table=x)
     if isinstance(x, list | deque | tuple):
         refill = None if isinstance(x, tuple) else lambda saved: _refill(x, saved.values())
         return _Holder(lambda i: f"{name}[{i}]", lambda: dict(enumerate(x)), refill)
@@ -315,15 +339,9 @@ class State:
                     )
         return found
 
-    def apply(self, change: Change) -> None:
-        for holder in self._holders:
-            if (
-                holder.write
-                and not holder.is_generator
-                and holder.name_of(change.key) == change.name
-            ):
-                holder.write(holder.read() | {change.key: change.after})
-                return
+    def place(self, name: str, key: Any) -> Place | None:
+        holders = (x for x in self._holders if x.write and not x.is_generator)
+        return next((Place(name, key, x) for x in holders if x.name_of(key) == name), None)
 
     def restore(self) -> None:
         """Puts the very objects back, since the export leaves copies of a module's containers."""
@@ -340,4 +358,18 @@ def assign(model: nn.Module, changes: list[Change]) -> None:
     if changes:
         state = State(model)
         while changes:
-            state.apply(changes.pop())
+            change = changes.pop()
+            if place := state.place(change.name, change.key):
+                place.write(change.after)
+
+
+def find_places(
+    model: nn.Module, keywords: Mapping[str, Any], keys: Mapping[str, Any]
+) -> list[Place]:
+    """`keys` are by name. What only a call of the model creates has no place yet."""
+    if not keys:
+        return []
+    state = State(model, keywords)
+    places = filter(None, itertools.starmap(state.place, keys.items()))
+    buffers = {id(x._buffers) for x in model.modules()}  # which may hold only tensors
+    return [x for x in places if id(x.holder.table) not in buffers]
