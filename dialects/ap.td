@@ -62,6 +62,8 @@ foreach name = [
     "attention_forward", "attention_backward", "learning_rate", "bias_correction",
     "gelu_tanh_grad", "micro_slice", "micro_pad", "micro_pick", "micro_place", "accumulate",
     "elsewhere", "faulted", "convolution_weight_grad", "ctc_paths", "grouped_outer",
+    // What long sequences are ordered, cut and passed round with.
+    "zigzag", "block_slice", "block_concat", "running_sum", "rotate", "rebase",
     // What grouped products run as.
     "route", "sort_rows", "unsort_rows", "dispatch", "combine", "ragged_matmul", "ragged_outer"] in
   def Ap_#name#Op : Ap_ComputeOp<name>;

@@ -121,6 +121,20 @@ static ap_status check_step(const ap_op *op, ap_error *err) {
                  to->layout.mesh->name);
 }
 
+static ap_status check_rebase(const ap_op *op, ap_error *err) {
+  ap_layout from = op->tensors[0]->layout;
+  const ap_mesh *source = from.mesh, *target = op->tensors[1]->layout.mesh;
+  from.mesh = target;
+  bool fits =
+      ap_layout_equal(&from, &op->tensors[1]->layout) && source->num_axes == target->num_axes &&
+      memcmp(source->shape, target->shape, (size_t)source->num_axes * sizeof *source->shape) == 0;
+  for (int64_t position = 0; fits && position < source->size; position++)
+    fits = ap_mesh_position(target, ap_mesh_rank(source, position)) >= 0;
+  return fits ? AP_OK
+              : ap_fail(err, AP_INVALID,
+                        "needs one layout on two meshes of the same shape and ranks");
+}
+
 static ap_status check_placement(ap_program *program, const ap_op *op, ap_progress progress) {
   ap_error *err = &program->error;
   if (progress == AP_PARTITIONED &&
@@ -158,6 +172,8 @@ ap_status ap_check_layouts(ap_program *program, const ap_op *op, ap_progress pro
       return ap_fail(err, AP_INVALID, "stores a value in %s to an argument in %s",
                      ap_layout_phrase(op->tensors[i + 1]).text,
                      ap_layout_phrase(op->tensors[i]).text);
+  if (op->def->rebases)
+    return check_rebase(op, err);
   for (int i = 0; !op->def->rule && op->num_results > 0 && i < op->num_operands; i++)
     if (!ap_layout_equal(&op->tensors[i]->layout, &ap_result_of(op)->layout))
       return ap_fail(err, AP_INVALID, "must keep the layout of its operands");

@@ -118,7 +118,7 @@ typedef struct ap_loops {
 /* Appends every field of the kernel and of its parts, so that equal keys mean equal kernels. */
 void ap_loops_key(const ap_loops *loops, ap_text *key);
 
-enum { AP_ATTENTION_BUFFERS = 12 };
+enum { AP_ATTENTION_BUFFERS = 14 };
 
 /* The first three dims of a tensor of four, outermost first, as they lie in memory: {0, 2, 1} for
  * one that is stored as [batch, rows, heads, depth]. All zeros stands for {0, 1, 2}. */
@@ -126,16 +126,19 @@ typedef struct ap_dim_order {
   int dims[3];
 } ap_dim_order;
 
-/* softmax(q k^T / sqrt(depth) + mask) v, or its gradients.
+/* softmax(cap(q k^T / sqrt(depth)) + mask) v, or its gradients.
  *
- * q, out and their gradients are [batch, heads, queries, depth]; k, v and theirs are
- * [batch, kv_heads, keys, depth]; lse, the log-sum-exp of each row of scores, is f32
- * [batch, heads, queries]. Global head h reads global key/value head h / group. Under `causal`,
- * global query i sees keys 0..i. A row with no score above -infinity gives zeros and no gradient.
- * With dropout, `rows` is like lse but i64, and a weight's draw has the index row * keys + key.
+ * q and dq are [batch, heads, queries, depth], and k and dk [batch, kv_heads, keys, depth]. out, v
+ * and their gradients have the values' depth. lse, the log-sum-exp of each row of scores, is f32
+ * [batch, heads, queries]. Global head h reads global key/value head h / group.
  *
- * Buffers, forward:  q, k, v, mask?, rows?, then the written out, lse.
- * Buffers, backward: q, k, v, mask?, rows?, out, lse, dout, then the written dq, dk, dv, dscores?.
+ * The query at position i of the sequence sees the key at j unless `causal` and j > i, or they are
+ * `window` or more apart, or their document ids differ. Ids are i64 [batch, queries] and
+ * [batch, all_keys]. A row with no score above -infinity gives zeros and no gradient. With dropout,
+ * `rows` is like lse but i64, and a weight's draw has the index row * all_keys + j.
+ *
+ * Buffers, forward:  q, k, v, mask?, the two ids?, rows?, then the written out, lse.
+ * Buffers, backward: those that are read, out, lse, dout, then the written dq, dk, dv, dscores?.
  * dk and dv are written whole: zeros for a head that no local query head reads. */
 typedef struct ap_attention {
   ap_dtype dtype;
@@ -143,9 +146,19 @@ typedef struct ap_attention {
   bool wants_dscores; /* [batch, heads, queries, keys]: the gradient of the broadcast mask */
   bool mask_spans[4]; /* by dim of the scores; false where the mask has size 1 */
   ap_extent batch, heads, kv_heads, queries;
-  int64_t keys, depth, group;
+  int64_t keys, depth, value_depth, group;
+  int64_t all_queries, all_keys; /* of the whole sequences; the mask has all keys */
   int num_cuts;
   int head_cut, kv_head_cut, query_cut; /* whose offsets make indices global; AP_NO_CUT for 0 */
+  int64_t window;                       /* 0 for none */
+  double softcap;                       /* cap(s) = softcap tanh(s / softcap); 0 for none */
+  bool has_documents;
+  bool is_partial; /* backward: out and lse have other keys in them too, or a sink */
+  /* With `zigzag` blocks, the queries are that block of the zigzag order which is the offset of
+   * `block_cut`. From `ring_step` 1 on the keys are such a block too, `ring_step` - 1 before the
+   * queries'. It has room for `keys`, and what it lacks of them is neither read nor written. */
+  int64_t zigzag, ring_step;
+  int block_cut;
   bool has_dropout;
   double p;
   int64_t id;

@@ -11,7 +11,7 @@ enum {
   AP_MAX_OPERANDS = 56,
   AP_MAX_RESULTS = 4,
   AP_MAX_TENSORS = AP_MAX_OPERANDS + AP_MAX_RESULTS,
-  AP_MAX_ATTRS = 6,
+  AP_MAX_ATTRS = 10,
   AP_MAX_SAVED = 3,
 };
 
@@ -160,6 +160,11 @@ typedef struct ap_op_def {
   bool convolves;     /* its operands, and wants their channels last */
   bool follows_order; /* it works along its `dim`, so a transpose can move past it */
   bool scatters;      /* the gradient of such a table, from that of the rows and from the ids */
+  bool attends;       /* its parts are those of ir/ops/attention.h */
+  bool reorders;      /* its operand's tokens along its `dim`, to the zigzag order or back */
+  bool rotates;       /* each rank gets the block of its `dim` that the rank before it has */
+  bool rebases;       /* each rank's bytes of its operand, as a block on another mesh */
+  bool frees_terms;   /* a running sum, whose terms are not to be put off */
 
   ap_operand_hint (*hint)(const ap_op *op, int operand);
   double (*flops)(const ap_op *op); /* for an op whose work is not one for each element */

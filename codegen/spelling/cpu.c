@@ -67,9 +67,11 @@ static ap_status loops(const ap_loops *kernel, ap_arena *arena, ap_error *err, a
 static int64_t bench_bytes(ap_writer *w, const ap_attention *a) {
   const int64_t queries = 32, keys = AP_ATTENTION_TILE;
   bool copies = a->dtype == AP_BF16 || !ap_attention_has_dense_keys(a);
-  int64_t rows = ap_plus(w, 5 * queries, ap_times(w, 2 * (int64_t)(a->backward + copies), a->keys));
-  int64_t floats = ap_plus(w, 4 * keys * queries, ap_times(w, rows, ap_round_up(a->depth, 16)));
-  return ap_times(w, floats, sizeof(float));
+  int64_t width = ap_round_up(a->depth, 16), value_width = ap_round_up(a->value_depth, 16);
+  int64_t floats = ap_times(w, 5 * queries, keys + ap_max(width, value_width));
+  floats = ap_plus(w, floats, ap_times(w, (a->backward + copies) * a->keys, width + value_width));
+  int64_t key_tiles = ap_round_up(ap_ceil_div(a->keys, keys), 4);
+  return ap_plus(w, ap_times(w, floats, sizeof(float)), key_tiles * AP_DOCUMENT_SPAN_BYTES);
 }
 
 static ap_status attention(const ap_attention *a, ap_arena *arena, ap_error *err,

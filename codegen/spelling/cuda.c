@@ -99,16 +99,18 @@ static ap_status loops(const ap_loops *kernel, ap_arena *arena, ap_error *err, a
 /* A launch of attention, by what it writes. */
 typedef enum attention_part { OUT, DQ, DK_AND_DV, DK, DV } attention_part;
 
+static int64_t larger_depth(const ap_attention *a) { return ap_max(a->depth, a->value_depth); }
+
 /* Kernels on tensor cores index a head in 32 bits, and hold whole rows in registers. */
 static bool suits_tensor_cores(const ap_attention *a) {
-  return a->dtype == AP_BF16 && a->depth > 0 && a->depth <= MAX_FLASH_DEPTH &&
-         ap_max(a->keys, a->queries.largest) <= MAX_FLASH_LENGTH;
+  return a->dtype == AP_BF16 && a->depth > 0 && larger_depth(a) <= MAX_FLASH_DEPTH &&
+         ap_max(ap_max(a->all_keys, a->all_queries), a->window) <= MAX_FLASH_LENGTH;
 }
 
 /* Returns how many blocks share `length` rows of a head. */
 static int64_t write_scalar_call(ap_writer *w, const ap_attention *a, attention_part part,
                                  int64_t length) {
-  int64_t depth_tiles = ap_max(ap_ceil_div(a->depth, AP_ATTENTION_TILE), 1);
+  int64_t depth_tiles = ap_max(ap_ceil_div(larger_depth(a), AP_ATTENTION_TILE), 1);
   int64_t chunks = ap_min(depth_tiles, MAX_SLAB_CHUNKS);
   if (part != DV) /* it has come with dk */
     ap_line(w, "ap_attend%s<%s, %" PRId64 ">(&a%s);",
@@ -122,14 +124,15 @@ static int64_t write_scalar_call(ap_writer *w, const ap_attention *a, attention_
 /* The same. Sizes count squares of 16, and are the largest that leave no register to spill. */
 static int64_t write_flash_call(ap_writer *w, const ap_attention *a, attention_part part,
                                 int64_t length) {
-  int64_t width = ap_ceil_div(a->depth, 16), slab = width, count = 2;
+  int64_t width = ap_ceil_div(larger_depth(a), 16), slab = width, count = 2;
+  bool is_plain = !a->has_dropout && !a->has_documents && a->softcap == 0;
   if (width > 8) {
     width = ap_round_up(width, 4);
     slab = part == OUT || part == DV ? width / 2 : 4;
     count = 1;
-  } else if (part == OUT && width <= 4 && !a->has_dropout) {
+  } else if (part == OUT && width <= 4 && is_plain) {
     count = 4;
-  } else if (a->has_dropout && (part == DK_AND_DV || (part != OUT && width > 6))) {
+  } else if (!is_plain && (part == DK_AND_DV || (part != OUT && width > 6))) {
     count = 1;
   }
   const char *sizes = ap_say(w, "%" PRId64 ", %" PRId64 ", %" PRId64, width, slab, count);
@@ -143,12 +146,37 @@ static int64_t write_flash_call(ap_writer *w, const ap_attention *a, attention_p
   return ap_ceil_div(length, FLASH_ROWS) * (width / slab);
 }
 
+/* Scratch space has the facts of the backward pass's queries, and then the tiles' documents. */
+static int64_t facts_bytes(ap_writer *w, const ap_attention *a) {
+  enum { QUERY_FACTS_BYTES = 16 };
+  int64_t planes = ap_times(w, a->batch.largest, a->heads.largest);
+  int64_t queries = ap_max(ap_times(w, planes, a->queries.largest), 1);
+  return a->backward ? ap_times(w, queries, QUERY_FACTS_BYTES) : 0;
+}
+
+static void begin_attention(ap_writer *w, const ap_attention *a) {
+  ap_attention_begin(w, a);
+  if (a->has_documents)
+    ap_line(w, "a.tile_documents = (char *)scratch + %" PRId64 ";", facts_bytes(w, a));
+}
+
+static void write_tile_documents(ap_writer *w, const ap_attention *a) {
+  int64_t tiles =
+      ap_ceil_div(a->queries.largest, AP_ATTENTION_TILE) + ap_ceil_div(a->keys, AP_ATTENTION_TILE);
+  tiles = ap_max(ap_times(w, a->batch.largest, tiles), 1);
+  w->out->scratch_bytes = ap_plus(w, facts_bytes(w, a), ap_times(w, tiles, AP_DOCUMENT_SPAN_BYTES));
+  begin_attention(w, a);
+  ap_line(w, "ap_find_tile_documents(&a);");
+  set_grid(w, tiles, 1);
+  ap_launch_end(w);
+}
+
 /* A plan serves every GPU, so the source chooses between the calls. Either works on any grid. */
 static void write_attention(ap_writer *w, const ap_attention *a, attention_part part) {
   bool of_queries = part == OUT || part == DQ;
   int64_t length = of_queries ? a->queries.largest : a->keys, shares;
   int64_t planes = ap_times(w, a->batch.largest, (of_queries ? a->heads : a->kv_heads).largest);
-  ap_attention_begin(w, a);
+  begin_attention(w, a);
   if (suits_tensor_cores(a)) {
     ap_line(w, "#ifdef AP_HAS_BF16");
     shares = write_flash_call(w, a, part, length);
@@ -164,20 +192,18 @@ static void write_attention(ap_writer *w, const ap_attention *a, attention_part 
 
 static ap_status attention(const ap_attention *a, ap_arena *arena, ap_error *err,
                            ap_launches *out) {
-  enum { QUERY_FACTS_BYTES = 16 };
   ap_kernel_buffer room[AP_MAX_TEMPLATE_BUFFERS];
   ap_writer w = ap_writer_start(&idiom, ap_attention_signature(a, room), arena, out);
+  /* As the fallback of a library call, it is given that call's workspace. */
+  out->scratch_bytes = ap_max(facts_bytes(&w, a), a->dtype == AP_BF16 && !a->has_dropout);
+  if (a->has_documents)
+    write_tile_documents(&w, a);
   if (!a->backward) {
-    /* As the fallback of a library call, it is given that call's workspace. */
-    out->scratch_bytes = a->dtype == AP_BF16 && !a->has_dropout;
     write_attention(&w, a, OUT);
     return ap_writer_finish(&w, err);
   }
-  int64_t planes = ap_times(&w, a->batch.largest, a->heads.largest);
-  int64_t queries = ap_max(ap_times(&w, planes, a->queries.largest), 1);
-  out->scratch_bytes = ap_times(&w, queries, QUERY_FACTS_BYTES);
   write_attention(&w, a, DQ);
-  if (suits_tensor_cores(a) && a->depth > MAX_JOINT_DEPTH) {
+  if (suits_tensor_cores(a) && larger_depth(a) > MAX_JOINT_DEPTH) {
     write_attention(&w, a, DK);
     write_attention(&w, a, DV);
   } else {

@@ -2,11 +2,11 @@
 preludes = []
 foreach target, parts : {
   'cpu': [
-    'cpu_basics', 'shared', 'cpu_math', 'functions', 'convolution', 'cpu_tiles', 'cpu_attention',
-    'cpu_scatter',
+    'cpu_basics', 'shared', 'cpu_math', 'functions', 'convolution', 'attention', 'cpu_tiles',
+    'cpu_attention', 'cpu_scatter',
   ],
   'cuda': [
-    'cuda_basics', 'shared', 'cuda_math', 'functions', 'convolution', 'cuda_packs',
+    'cuda_basics', 'shared', 'cuda_math', 'functions', 'convolution', 'attention', 'cuda_packs',
     'cuda_attention', 'cuda_fragments', 'cuda_flash_attention', 'cuda_scatter',
   ],
 }

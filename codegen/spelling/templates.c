@@ -7,14 +7,32 @@
 
 #include "base/checked.h"
 
-typedef enum role { Q, K, V, MASK, ROWS, OUT, LSE, DOUT, DQ, DK, DV, DSCORES } role;
+typedef enum role {
+  Q,
+  K,
+  V,
+  MASK,
+  QUERY_IDS,
+  KEY_IDS,
+  ROWS,
+  OUT,
+  LSE,
+  DOUT,
+  DQ,
+  DK,
+  DV,
+  DSCORES
+} role;
+
+static bool holds_integers(role r) { return r >= QUERY_IDS && r <= ROWS; }
 
 /* Returns how many buffers there are. */
 static int list_roles(const ap_attention *a, role roles[AP_MAX_TEMPLATE_BUFFERS]) {
   int count = 0;
   role last = !a->backward ? LSE : a->wants_dscores ? DSCORES : DV;
   for (role r = Q; r <= last; r++)
-    if ((a->has_mask || r != MASK) && (a->has_dropout || r != ROWS))
+    if ((a->has_mask || r != MASK) && (a->has_dropout || r != ROWS) &&
+        (a->has_documents || (r != QUERY_IDS && r != KEY_IDS)))
       roles[count++] = r;
   return count;
 }
@@ -34,22 +52,25 @@ bool ap_attention_has_dense_keys(const ap_attention *attention) {
 }
 
 static void write_buffer(ap_writer *w, const ap_attention *a, role r, int buffer) {
-  static const char *const names[] = {"q",   "k",    "v",  "mask", "rows", "out",
-                                      "lse", "dout", "dq", "dk",   "dv",   "dscores"};
-  if (r == MASK || r == ROWS || r == LSE || r == DSCORES) {
+  static const char *const names[] = {
+      "q",    "k",  "v",  "mask", "query_documents", "key_documents", "rows", "out", "lse",
+      "dout", "dq", "dk", "dv",   "dscores"};
+  if (r == MASK || holds_integers(r) || r == LSE || r == DSCORES) {
     ap_line(w, "a.%s = (void *)b%d;", names[r], buffer);
     return;
   }
   bool of_keys = r == K || r == V || r == DK || r == DV;
-  const ap_extent extents[] = {a->batch,
-                               of_keys ? a->kv_heads : a->heads,
-                               of_keys ? (ap_extent){a->keys, AP_NO_CUT} : a->queries,
-                               {a->depth, AP_NO_CUT}};
+  const ap_extent extents[] = {
+      a->batch,
+      of_keys ? a->kv_heads : a->heads,
+      of_keys ? (ap_extent){a->keys, AP_NO_CUT} : a->queries,
+      {r == Q || r == K || r == DQ || r == DK ? a->depth : a->value_depth, AP_NO_CUT}};
   const char *strides[3];
   for (int dim = 0; dim < AP_COUNT(strides); dim++)
     strides[dim] = ap_say_product(w, extents, inner_dims(a->orders[buffer], dim));
-  ap_line(w, "const ap_heads %s = {(void *)b%d, %s, %s, %s, %s};", names[r], buffer,
-          ap_say_extent(w, extents[1]), strides[0], strides[1], strides[2]);
+  ap_line(w, "const ap_heads %s = {(void *)b%d, %s, %s, %s, %s, %s};", names[r], buffer,
+          ap_say_extent(w, extents[1]), ap_say_extent(w, extents[3]), strides[0], strides[1],
+          strides[2]);
   ap_line(w, "a.%s = %s;", names[r], names[r]);
 }
 
@@ -58,10 +79,11 @@ ap_signature ap_attention_signature(const ap_attention *attention,
   role roles[AP_MAX_TEMPLATE_BUFFERS];
   int count = list_roles(attention, roles);
   for (int i = 0; i < count; i++)
-    room[i] = (ap_kernel_buffer){.dtype = roles[i] == LSE    ? AP_F32
-                                          : roles[i] == ROWS ? AP_I64
-                                                             : attention->dtype};
-  int num_read = (attention->backward ? 6 : 3) + attention->has_mask + attention->has_dropout;
+    room[i] = (ap_kernel_buffer){.dtype = roles[i] == LSE            ? AP_F32
+                                          : holds_integers(roles[i]) ? AP_I64
+                                                                     : attention->dtype};
+  int num_read = (attention->backward ? 6 : 3) + attention->has_mask +
+                 2 * attention->has_documents + attention->has_dropout;
   return (ap_signature){count, num_read, attention->num_cuts, room, true};
 }
 
@@ -71,6 +93,24 @@ static uint32_t bits_of(double number) {
   uint32_t bits;
   memcpy(&bits, &rounded, sizeof bits);
   return bits;
+}
+
+static void write_orders(ap_writer *w, const ap_attention *a) {
+  if (a->zigzag == 0) {
+    ap_line(w, "a.query_order.first = %s;", ap_say_offset(w, a->query_cut));
+    return;
+  }
+  const char *block = ap_say_offset(w, a->block_cut);
+  const char *sizes =
+      ap_say(w, "%" PRId64 ", %" PRId64, a->all_queries, ap_ceil_div(a->all_queries, a->zigzag));
+  ap_line(w, "a.is_zigzag = 1, a.query_order = ap_zigzag_order(%s, %s);", sizes, block);
+  if (a->ring_step == 0)
+    return;
+  ap_line(w, "const ap_i64 source = (%s + %" PRId64 ") %% %" PRId64 ";", block,
+          a->zigzag + 1 - a->ring_step, a->zigzag);
+  ap_line(w, "a.is_ring = 1, a.key_order = ap_zigzag_order(%s, source);", sizes);
+  if (a->all_keys % a->zigzag != 0)
+    ap_line(w, "a.keys = ap_max_i64(ap_min_i64(a.all_keys - source * a.keys, a.keys), 0);");
 }
 
 void ap_attention_begin(ap_writer *w, const ap_attention *attention) {
@@ -84,8 +124,12 @@ void ap_attention_begin(ap_writer *w, const ap_attention *attention) {
   ap_line(w, "a.batch = %s, a.heads = %s, a.kv_heads = %s, a.group = %" PRId64 ";",
           ap_say_extent(w, a->batch), ap_say_extent(w, a->heads), ap_say_extent(w, a->kv_heads),
           a->group);
-  ap_line(w, "a.queries = %s, a.keys = %" PRId64 ", a.depth = %" PRId64 ";",
-          ap_say_extent(w, a->queries), a->keys, a->depth);
+  ap_line(w, "a.queries = %s, a.keys = %" PRId64 ", a.all_keys = %" PRId64 ";",
+          ap_say_extent(w, a->queries), a->keys, a->all_keys);
+  ap_line(w, "a.window = %" PRId64 ", a.has_documents = %d, a.is_partial = %d;", a->window,
+          a->has_documents, a->is_partial);
+  if (a->softcap != 0)
+    ap_line(w, "a.softcap = ap_from_bits(0x%" PRIx32 "u);", bits_of(a->softcap));
   ap_line(w, "a.scale = ap_from_bits(0x%" PRIx32 "u);",
           bits_of(1 / sqrt((double)ap_max(a->depth, 1))));
   if (a->has_dropout) {
@@ -93,9 +137,9 @@ void ap_attention_begin(ap_writer *w, const ap_attention *attention) {
     ap_line(w, "a.p = ap_from_bits(0x%" PRIx32 "u), a.kept = ap_from_bits(0x%" PRIx32 "u);",
             bits_of(a->p), bits_of(a->p < 1 ? 1 / (1 - a->p) : 0));
   }
-  ap_line(w, "a.first_head = %s, a.first_kv_head = %s, a.first_query = %s;",
-          ap_say_offset(w, a->head_cut), ap_say_offset(w, a->kv_head_cut),
-          ap_say_offset(w, a->query_cut));
+  ap_line(w, "a.first_head = %s, a.first_kv_head = %s;", ap_say_offset(w, a->head_cut),
+          ap_say_offset(w, a->kv_head_cut));
+  write_orders(w, a);
   for (int dim = 0; a->has_mask && dim < AP_COUNT(a->mask_spans); dim++)
     if (a->mask_spans[dim])
       ap_line(w, "a.mask_spans[%d] = 1;", dim);

@@ -5,8 +5,9 @@
 
 #include "codegen/spelling/writer.h"
 
-/* AP_TILE in text/shared.inc. */
-enum { AP_ATTENTION_TILE = 64, AP_MAX_TEMPLATE_BUFFERS = AP_ATTENTION_BUFFERS };
+/* AP_TILE and ap_span in text/attention.inc. */
+enum { AP_ATTENTION_TILE = 64, AP_DOCUMENT_SPAN_BYTES = 16 };
+enum { AP_MAX_TEMPLATE_BUFFERS = AP_ATTENTION_BUFFERS };
 
 /* Each keeps the buffers' dtypes in `room`. */
 ap_signature ap_attention_signature(const ap_attention *attention,

@@ -5,7 +5,7 @@
 #include "ir/declared/declared.h"
 #include "ir/ops/rows.h"
 
-_Static_assert((int)AP_MAX_OP_ATTRIBUTES == (int)AP_MAX_ATTRS, "a row holds a spec's attributes");
+_Static_assert((int)AP_MAX_OP_ATTRIBUTES <= (int)AP_MAX_ATTRS, "a row holds a spec's attributes");
 
 static void call_gradient(ap_backward *g) {
   const ap_op_spec *spec = &ap_declared_of(g->op)->spec;
@@ -131,7 +131,7 @@ ap_status ap_declare_op(MlirContext context, const ap_op_spec *spec, ap_error *e
 
 static ap_status take_attributes(const ap_op_def *def, int count, const MlirNamedAttribute *given,
                                  ap_request *request, ap_error *err) {
-  if (count < 0 || count > AP_MAX_ATTRS)
+  if (count < 0 || count > AP_MAX_OP_ATTRIBUTES)
     return ap_fail(err, AP_INVALID, "%s cannot have %d attributes", def->name, count);
   for (int i = 0; i < count; i++) {
     MlirStringRef name = mlirIdentifierStr(given[i].name);

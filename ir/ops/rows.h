@@ -14,7 +14,8 @@ extern const ap_op_def ap_attention_rows[], ap_choice_rows[], ap_convolution_row
     ap_custom_gradient_rows[], ap_elementwise_rows[], ap_embedding_rows[], ap_function_rows[],
     ap_gather_rows[], ap_grouped_rows[], ap_integer_rows[], ap_layout_rows[], ap_loss_rows[],
     ap_matmul_rows[], ap_micro_batch_rows[], ap_norm_rows[], ap_reduce_rows[], ap_routing_rows[],
-    ap_scan_rows[], ap_sort_rows[], ap_source_rows[], ap_view_rows[], ap_window_rows[];
+    ap_scan_rows[], ap_sequence_rows[], ap_sort_rows[], ap_source_rows[], ap_view_rows[],
+    ap_window_rows[];
 
 #define AP_TAKES(count) .min_operands = (count), .max_operands = (count)
 
@@ -55,6 +56,7 @@ AP_NODISCARD ap_status ap_number_shape(const ap_op *op, ap_type *results, ap_err
 AP_NODISCARD ap_status ap_float_binary_shape(const ap_op *op, ap_type *results, ap_error *err);
 /* Of an op whose result is like its first operand, but has the declared size in its `dim`. */
 AP_NODISCARD ap_status ap_resized_shape(const ap_op *op, ap_type *results, ap_error *err);
+AP_NODISCARD ap_status ap_concat_shape(const ap_op *op, ap_type *results, ap_error *err);
 
 /* The rule of an elementwise op that is linear in its first operand. */
 void ap_linear_rule(const ap_op *op, ap_rule *rule);

@@ -206,7 +206,7 @@ static int pad_element(ap_element *e, const ap_op *op, const ap_index *at) {
   return window_element(e, op, 0, &ap_attr_of(op, "starts")->dims, at, zero);
 }
 
-static ap_status concat_shape(const ap_op *op, ap_type *results, ap_error *err) {
+ap_status ap_concat_shape(const ap_op *op, ap_type *results, ap_error *err) {
   int64_t along = ap_attr_of(op, "dim")->number;
   AP_TRY(ap_expect_dim(op->tensors[0], along, err));
   results[0] = *op->tensors[0];
@@ -291,7 +291,7 @@ const ap_op_def ap_view_rows[] = {
      .min_operands = 1,
      .max_operands = AP_MAX_OPERANDS,
      .attrs = {{.name = "dim", .kind = AP_ATTR_INT}},
-     .shape = concat_shape,
+     .shape = ap_concat_shape,
      .rule = window_rule,
      .gradient = concat_gradient,
      .element = concat_element,

@@ -1,9 +1,9 @@
 /* Rewrites what any front end may have written into forms that run better.
  *
- * Besides the patterns of ir/patterns.c, it keeps the channels last between convolutions: the
+ * Besides the patterns of ir/patterns/, it keeps the channels last between convolutions: the
  * transpose after one moves past the ops that work in any order, until it meets its inverse. */
 #include "ir/marks.h"
-#include "ir/patterns.h"
+#include "ir/patterns/patterns.h"
 #include "ir/rule.h"
 #include "passes/passes.h"
 

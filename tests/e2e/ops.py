@@ -219,25 +219,40 @@ def embedding(table, ids):
     return table[ids], backward
 
 
-def attention(q, k, v, *mask, causal=False, **of_dropout):
+def attention(
+    q, k, v, *rest, causal=False, window=False, softcap=False, documents=False, sinks=False, **drop
+):
     batch, groups, keys, depth = k.shape
     repeats = q.shape[1] // groups
     k, v = np.repeat(k, repeats, 1), np.repeat(v, repeats, 1)
-    scores = q @ flip(k) / math.sqrt(depth) + sum(mask)
-    if causal:
-        scores = np.where(np.tri(q.shape[2], keys, dtype=bool), scores, -np.inf)
+    mask = rest[: len(rest) - 2 * documents - sinks]
+    scores = q @ flip(k) / math.sqrt(depth)
+    slopes = 1 - np.tanh(scores / softcap) ** 2 if softcap else 1
+    scores = (softcap * np.tanh(scores / softcap) if softcap else scores) + sum(mask)
+    behind = np.arange(q.shape[2])[:, None] - np.arange(keys)
+    is_seen = (behind >= 0 if causal else True) & (abs(behind) < window if window else True)
+    if documents:
+        is_seen = is_seen & (
+            rest[len(mask)][:, None, :, None] == rest[len(mask) + 1][:, None, None]
+        )
+    scores = np.where(is_seen, scores, -np.inf)
+    # One more score for each row: its sink, or else one that only a row without keys weighs.
+    is_blind = np.all(scores == -np.inf, -1, keepdims=True)
+    last = rest[-1][:, None, None] if sinks else np.where(is_blind, 0, -np.inf)
+    scores = np.concatenate([scores, np.broadcast_to(last, is_blind.shape)], -1)
     weights, weights_backward = softmax(scores, dim=-1)
-    factors = dropout(np.ones(weights.shape), **of_dropout)[0] if of_dropout else 1
-    weights = weights * factors
+    factors = dropout(np.ones(weights[..., :-1].shape), **drop)[0] if drop else 1
+    weights = weights[..., :-1] * factors
 
     def regroup(g):
-        return g.reshape(batch, groups, repeats, keys, depth).sum(2)
+        return g.reshape(batch, groups, repeats, keys, -1).sum(2) if g.size else g[:, ::repeats]
 
     def backward(g):
-        (of_scores,) = weights_backward(g @ flip(v) * factors)
-        scaled = of_scores / math.sqrt(depth)
+        (of_all,) = weights_backward(np.concatenate([g @ flip(v) * factors, 0 * is_blind], -1))
+        scaled = of_all[..., :-1] * slopes / math.sqrt(depth)
         of_k, of_v = regroup(flip(scaled) @ q), regroup(flip(weights) @ g)
-        return [scaled @ k, of_k, of_v, *(of_scores for _ in mask)]
+        others = [of_all[..., :-1]] * len(mask) + [None] * 2 * documents
+        return [scaled @ k, of_k, of_v, *others, *[of_all[..., -1].sum((0, 2))] * sinks]
 
     return weights @ v, backward
 

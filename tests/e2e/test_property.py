@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from pathlib import Path
 
 import pytest
@@ -28,8 +28,12 @@ def test_random_program(autopar, seed):
 
 
 def test_seeds_reach_every_op():
-    drawn = {value.op for seed in range(500) for value in draw(seed).graph.values}
-    assert drawn == {*OPS, "argument"}
+    missing = {*OPS, "argument"}
+    for seed in takewhile(lambda _: missing, range(2000)):
+        drawn = {value.op for value in draw(seed).graph.values}
+        assert drawn <= {*OPS, "argument"}
+        missing -= drawn
+    assert not missing
 
 
 def main() -> int:

@@ -2,7 +2,7 @@
  * dk and dv, and streams the other side past them. Scores never leave the registers, and each
  * result is summed by one warp, in order.
  *
- * The depth is WIDTH squares. A block sums SLAB of them, and a deeper result takes several blocks.
+ * The larger depth is WIDTH squares. A block sums SLAB of them, and a deeper result takes several blocks.
  * A warp takes COUNT squares of scores at a time. */
 #ifdef AP_HAS_BF16
 #define AP_OWN_ROWS 128
@@ -19,7 +19,7 @@ AP_INLINE float ap_larger(float a, float b) { return fmaxf(a, b); }
 
 AP_INLINE ap_matrix ap_plane_of(const ap_attention *a, const ap_heads &t, ap_i64 plane,
                                 ap_i64 rows) {
-  return {(ap_bf16 *)t.data + ap_row_at(&t, plane, 0), t.row_stride, (int)rows, (int)a->depth};
+  return {(ap_bf16 *)t.data + ap_row_at(&t, plane, 0), t.row_stride, (int)rows, (int)t.depth};
 }
 
 /* One block's work, and the first of the calling warp's 16 rows. */
@@ -47,9 +47,9 @@ AP_INLINE ap_task ap_task_of(ap_i64 item, ap_i64 planes, ap_i64 length, bool las
   return {first_plane + within % together, row, row + 16 * warp, (int)(task % SLABS) * SLAB * 16};
 }
 
-/* Query i sees the keys up to i + ap_lead(). */
+/* In plain causal attention, query i sees the keys up to i + ap_lead(). */
 AP_INLINE int ap_lead(const ap_attention *a) {
-  return a->causal ? ap_min_i64(a->first_query, a->keys) : a->keys;
+  return a->causal ? ap_min_i64(a->query_order.first, a->keys) : a->keys;
 }
 
 /* Where a warp's scores are: 16 queries by some keys or, if TRANSPOSED, 16 keys by some queries. */
@@ -65,7 +65,7 @@ template <bool TRANSPOSED> struct ap_place {
 /* The mask's elements for word w of square n, or zeros. */
 template <bool TRANSPOSED>
 AP_INLINE unsigned ap_mask_pair(const ap_attention *a, ap_place<TRANSPOSED> at, int n, int w) {
-  const bool is_word = !TRANSPOSED && a->mask_spans[3] && a->keys % 2 == 0;
+  const bool is_word = !TRANSPOSED && a->mask_spans[3] && a->keys % 2 == 0 && !a->is_ring;
   unsigned pair = 0;
   AP_FOR(half, 2) {
     const int query = at.query(n, 2 * w + half), key = at.key(n, 2 * w + half);
@@ -79,16 +79,20 @@ AP_INLINE unsigned ap_mask_pair(const ap_attention *a, ap_place<TRANSPOSED> at, 
   return pair;
 }
 
-/* Scaled and masked, and -infinity where hidden or beyond the end. */
+/* Scaled, capped and masked, and -infinity where hidden or beyond the end. */
 template <int COUNT, int WIDTH, bool TRANSPOSED>
 AP_INLINE void ap_flash_scores(const ap_attention *a, ap_place<TRANSPOSED> at,
-                               const ap_fragment *own, unsigned tile, ap_square *scores) {
+                               const ap_fragment *own, unsigned tile, ap_square *scores,
+                               ap_square *slopes) {
   ap_fragment mask[COUNT];
   AP_FOR(n, COUNT) AP_FOR(w, 4) mask[n][w] = a->has_mask ? ap_mask_pair(a, at, n, w) : 0;
   ap_dot_tile<COUNT, WIDTH>(scores, own, tile);
   AP_FOR(n, COUNT) AP_FOR(e, 8) {
-    scores[n][e] = a->has_mask ? ap_fma(scores[n][e], a->scale, ap_half_of(mask[n][e / 2], e % 2))
-                               : scores[n][e] * a->scale;
+    const float capped = ap_capped(a, scores[n][e] * a->scale, &slopes[n][e]);
+    const float added = ap_half_of(mask[n][e / 2], e % 2);
+    scores[n][e] = !a->has_mask         ? capped
+                   : a->softcap != 0.0f ? capped + added
+                                        : ap_fma(scores[n][e], a->scale, added);
   }
   /* Counted from the thread's first column, each comparison has a constant on one side. */
   const int length = TRANSPOSED ? a->queries : a->keys, origin = at.column_of(0, 0);
@@ -96,7 +100,10 @@ AP_INLINE void ap_flash_scores(const ap_attention *a, ap_place<TRANSPOSED> at,
     const int column = 16 * n + e % 2 + e / 4 * 8;
     const bool is_later = TRANSPOSED ? column < at.row_of(e) - ap_lead(a) - origin
                                      : column > at.row_of(e) + ap_lead(a) - origin;
-    if ((a->causal && is_later) || (length % (16 * COUNT) != 0 && column >= length - origin))
+    const bool is_hidden = a->is_zigzag || a->window || a->has_documents
+                               ? ap_is_hidden<int>(a, at.plane, at.query(n, e), at.key(n, e))
+                               : a->causal && is_later;
+    if (is_hidden || (length % (16 * COUNT) != 0 && column >= length - origin))
       scores[n][e] = -AP_INFINITY;
   }
 }
@@ -109,7 +116,7 @@ AP_INLINE float ap_flash_factor(const ap_attention *a, ap_place<TRANSPOSED> at, 
     return 1.0f;
   const int last = a->queries - 1, query = at.query(n, e) < last ? at.query(n, e) : last;
   const ap_i64 row = ((const ap_i64 *)a->rows + at.plane * a->queries)[query];
-  return ap_kept(a, row * a->keys + at.key(n, e));
+  return ap_kept(a, row * a->all_keys + ap_position(&a->key_order, at.key(n, e)));
 }
 
 /* The running maximum of a thread's two rows, and the thread's part of their sums of weights. */
@@ -137,11 +144,14 @@ AP_INLINE void ap_take_scores(ap_softmax *s, ap_square *scores, float *out_decay
 
 AP_INLINE float ap_sum_of_four(float value) { return ap_fold<float, 4, ap_add_floats>(value); }
 
+/* Starts on a whole tile, as steps that are aligned never reach beyond a length that is. */
 AP_INLINE ap_stream ap_key_stream(const ap_attention *a, ap_task task) {
   const ap_i64 plane = ap_kv_plane(a, task.plane);
   ap_stream s = {ap_plane_of(a, a->k, plane, a->keys), ap_plane_of(a, a->v, plane, a->keys)};
-  s.end = ap_visible_keys(a, task.block_row, AP_OWN_ROWS);
-  s.own_end = task.row < a->queries ? ap_visible_keys(a, task.row, 16) : 0;
+  const ap_span all = ap_needed(a, false, task.plane / a->heads, task.block_row, AP_OWN_ROWS);
+  const ap_span own = ap_visible_keys(a, task.row, 16);
+  s.begin = all.begin, s.end = all.end;
+  s.own_begin = own.begin, s.own_end = task.row < a->queries ? own.end : 0;
   return s;
 }
 
@@ -164,9 +174,9 @@ template <int WIDTH, int SLAB, int COUNT> AP_INLINE void ap_flash_forward(const 
     ap_softmax softmax;
     ap_for_steps<16 * COUNT>(stages, ap_key_stream(a, task), [&](ap_streamed keys) {
       const ap_place<false> at = {task.plane, task.row, keys.row};
-      ap_square weights[COUNT];
+      ap_square weights[COUNT], slopes[COUNT];
       float decay[2];
-      ap_flash_scores<COUNT, WIDTH>(a, at, q, keys.first, weights);
+      ap_flash_scores<COUNT, WIDTH>(a, at, q, keys.first, weights, slopes);
       ap_take_scores<COUNT>(&softmax, weights, decay);
       AP_FOR(n, COUNT) AP_FOR(e, 8) weights[n][e] *= ap_flash_factor(a, at, n, e);
       AP_FOR(n, SLAB) AP_FOR(e, 8) sums[n][e] *= decay[ap_half_at(e)];
@@ -219,17 +229,17 @@ AP_INLINE void ap_find_shifts(const ap_attention *a, ap_stages<WIDTH> &stages, a
     const int query = task.row + ap_square_row(half);
     const float lse =
         query < a->queries ? ((const float *)a->lse)[task.plane * a->queries + query] : 0.0f;
-    facts[half].shift = lse;
-    is_coarse |= ap_is_coarse(lse) || lse != lse;
+    facts[half].shift = a->is_partial ? ap_shift(lse) : lse;
+    is_coarse |= ap_is_coarse(a, lse) || lse != lse;
   }
-  if (!__syncthreads_or(is_coarse))
+  if (a->is_partial || !__syncthreads_or(is_coarse))
     return;
   ap_softmax softmax;
   ap_for_steps<16>(stages, ap_key_stream(a, task), [&](ap_streamed keys) {
-    ap_square scores[1];
+    ap_square scores[1], slopes[1];
     float decay[2];
     ap_flash_scores<1, WIDTH>(a, ap_place<false>{task.plane, task.row, keys.row}, q, keys.first,
-                              scores);
+                              scores, slopes);
     ap_take_scores<1>(&softmax, scores, decay);
   });
   AP_FOR(half, 2) {
@@ -263,40 +273,44 @@ AP_INLINE void ap_flash_dq(const ap_attention *a, ap_flash_facts *all_facts) {
 
     const bool writes_dscores = a->has_dscores && task.column == 0 && task.row < a->queries;
     int keys_done = 0;
+    const auto write_zeros = [&](int end) {
+      const ap_square zeros = {};
+      AP_NO_UNROLL for (int key = keys_done; writes_dscores && key < end; key += 16)
+        ap_write_squares<1>(ap_dscores_of(a, task.plane), task.row, key, &zeros, 1.0f);
+    };
     ap_square sums[SLAB] = {};
     ap_for_steps<16 * COUNT>(stages, ap_key_stream(a, task), [&](ap_streamed keys) {
       const ap_place<false> at = {task.plane, task.row, keys.row};
-      ap_square scores[COUNT], dscores[COUNT];
-      ap_flash_scores<COUNT, WIDTH>(a, at, q, keys.first, scores);
+      ap_square scores[COUNT], slopes[COUNT], dscores[COUNT];
+      ap_flash_scores<COUNT, WIDTH>(a, at, q, keys.first, scores, slopes);
       ap_dot_tile<COUNT, WIDTH>(dscores, dout, keys.second);
       AP_FOR(n, COUNT) AP_FOR(e, 8) {
         const ap_flash_facts &own = facts[ap_half_at(e)];
         dscores[n][e] = ap_flash_weight(scores[n][e], own) *
                         ap_fma(dscores[n][e], ap_flash_factor(a, at, n, e), -own.delta);
+        slopes[n][e] *= dscores[n][e];
       }
-      ap_sum_tile<COUNT, WIDTH, SLAB, false>(sums, dscores, keys.first, task.column);
+      ap_sum_tile<COUNT, WIDTH, SLAB, false>(sums, slopes, keys.first, task.column);
+      if (a->window || a->has_documents)
+        write_zeros(keys.row);
       if (writes_dscores)
         ap_write_squares<COUNT>(ap_dscores_of(a, task.plane), task.row, keys.row, dscores, 1.0f);
       keys_done = keys.row + 16 * COUNT;
     });
     ap_write_squares<SLAB>(ap_plane_of(a, a->dq, task.plane, a->queries), task.row, task.column,
                            sums, a->scale);
-    const ap_square zeros = {};
-    AP_NO_UNROLL for (int key = keys_done; writes_dscores && key < a->keys; key += 16)
-      ap_write_squares<1>(ap_dscores_of(a, task.plane), task.row, key, &zeros, 1.0f);
+    write_zeros(a->keys);
   }
 }
 
-/* Starts on a whole tile, as steps that are aligned never reach beyond a length that is. */
-AP_INLINE ap_stream ap_query_stream(const ap_attention *a, ap_task task, ap_i64 plane,
+AP_INLINE ap_stream ap_query_stream(const ap_attention *a, ap_task task, ap_i64 plane, ap_span all,
                                     const ap_flash_facts *all_facts) {
   ap_stream s = {ap_plane_of(a, a->q, plane, a->queries),
                  ap_plane_of(a, a->dout, plane, a->queries),
                  (const uint4 *)(all_facts + plane * a->queries), true};
-  s.begin = task.block_row > ap_lead(a) ? (task.block_row - ap_lead(a)) / 64 * 64 : 0;
-  s.end = a->queries;
-  s.own_begin = task.row - ap_lead(a);
-  s.own_end = task.row < a->keys ? s.end : 0;
+  const ap_span own = ap_seeing_queries(a, task.row, 16);
+  s.begin = all.begin, s.end = all.end;
+  s.own_begin = own.begin, s.own_end = task.row < a->keys ? own.end : 0;
   return s;
 }
 
@@ -312,13 +326,14 @@ AP_INLINE void ap_flash_dkv(const ap_attention *a, const ap_flash_facts *all_fac
     if constexpr (DK)
       ap_read_fragments<WIDTH>(v, ap_plane_of(a, a->v, task.plane, a->keys), task.row);
     ap_square dk[SLAB] = {}, dv[SLAB] = {};
+    const ap_span needed = ap_needed(a, true, task.plane / a->kv_heads, task.block_row, AP_OWN_ROWS);
     const ap_i64 end = ap_reader_plane(a, task.plane, 1);
     AP_NO_UNROLL for (ap_i64 plane = ap_reader_plane(a, task.plane, 0); plane < end; plane++) {
-      const ap_stream stream = ap_query_stream(a, task, plane, all_facts);
+      const ap_stream stream = ap_query_stream(a, task, plane, needed, all_facts);
       ap_for_steps<16 * COUNT>(stages, stream, [&](ap_streamed queries) {
         const ap_place<true> at = {plane, task.row, queries.row};
-        ap_square weights[COUNT], dscores[COUNT];
-        ap_flash_scores<COUNT, WIDTH>(a, at, k, queries.first, weights);
+        ap_square weights[COUNT], slopes[COUNT], dscores[COUNT];
+        ap_flash_scores<COUNT, WIDTH>(a, at, k, queries.first, weights, slopes);
         if constexpr (DK)
           ap_dot_tile<COUNT, WIDTH>(dscores, v, queries.second);
         AP_FOR(n, COUNT) AP_FOR(e, 8) {
@@ -327,7 +342,7 @@ AP_INLINE void ap_flash_dkv(const ap_attention *a, const ap_flash_facts *all_fac
           const float weight = ap_flash_weight(weights[n][e], facts);
           const float factor = ap_flash_factor(a, at, n, e);
           if constexpr (DK)
-            dscores[n][e] = weight * ap_fma(dscores[n][e], factor, -facts.delta);
+            dscores[n][e] = weight * ap_fma(dscores[n][e], factor, -facts.delta) * slopes[n][e];
           weights[n][e] = weight * factor;
         }
         if constexpr (DV)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import Error, UnsupportedOp, UnsupportedOpsError
 from .capture import PREFIX
+from .deferred import lower_mask, operands_for
 from .graph import (
     NO_FIXED_SHAPE,
     Origin,
@@ -127,8 +129,17 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
     if op is aten.as_strided.default:  # as pooling to one element does, to keep channels last
         if _placement(fake) == _placement(sizes.result_of(node.all_input_nodes[0])):
             return args[0]
-    if not has_unknowns and _is_foldable(op, operands):
-        return _fold(op, fake, args, kwargs)
+
+    def translate(args: Any, kwargs: Any) -> Any:
+        return _conform(LOWERINGS[op](fake, *args, **kwargs), fake)
+
+    if not has_unknowns:
+        if mask := lower_mask(op, fake, args, kwargs, translate, partial(_fold, op, fake)):
+            return mask
+        args, kwargs = operands_for(op, fake, args, kwargs)
+        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
+        if _is_foldable(op, operands):
+            return _fold(op, fake, args, kwargs)
     if op not in LOWERINGS:
         raise Unsupported(advice="write it with other ops, or compute it outside the step")
     if has_unknowns:
@@ -137,7 +148,7 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
         return filled(fake.shape, 0, fake.dtype)
     for each in pytree.tree_leaves(fake)[:1]:
         held_as(each.dtype)
-    return _conform(LOWERINGS[op](fake, *args, **kwargs), fake)
+    return translate(args, kwargs)
 
 
 def _name_of(node: fx.Node) -> str:

@@ -21,6 +21,11 @@ typedef enum ap_attention_slot {
   AP_SLOT_SAFE_MASK,
   AP_SLOT_SAFE_LSE,
   AP_SLOT_ROW_FACTS,
+  /* The call's own, where a piece has its lse, dk and dv in the workspace. */
+  AP_SLOT_WHOLE_LSE,
+  AP_SLOT_WHOLE_DK,
+  AP_SLOT_WHOLE_DV,
+  /* More of the workspace. */
   AP_SLOT_ROW_SUMS,
   AP_SLOT_DQ_SUMS,
   AP_SLOT_ENGINE,
@@ -34,25 +39,35 @@ typedef struct ap_attention_place {
   int64_t strides[AP_CUDNN_RANK];
 } ap_attention_place;
 
-/* `kv_heads` counts only those that the rank's query heads read, and the places of k, v and their
+/* cuDNN knows one diagonal. So the two halves of a block in zigzag order are two pieces, each with
+ * the keys that it sees, of which it may have none. Any other call is one piece.
+ *
+ * `kv_heads` counts only those that the rank's query heads read, and the places of k, v and their
  * gradients start at the first of them. */
+enum { AP_MAX_ATTENTION_PIECES = 2 };
 typedef struct ap_attention_call {
-  bool backward, causal, has_mask, deterministic;
-  int64_t batch, heads, kv_heads, queries, keys, depth;
-  int64_t first_query;
-  float scale;
-  int64_t unread_kv_bytes; /* if the rank holds other key/value heads too: the size of all of dk */
+  bool backward, causal, has_mask, deterministic, is_partial;
+  int64_t batch, heads, kv_heads, queries, keys, depth, value_depth;
+  int64_t first_query, window; /* query i stands where key first_query + i does */
+  float scale, softcap;
+  int64_t cleared_bytes[2]; /* all of the call's dk and dv, if the pieces do not write them all */
   int64_t mask_dims[AP_CUDNN_RANK]; /* of the safe mask */
   int64_t engine_bytes;             /* what is left of the workspace */
   ap_attention_place places[AP_NUM_SLOTS];
 } ap_attention_call;
 
+typedef struct ap_attention_pieces {
+  int count;
+  ap_attention_call at[AP_MAX_ATTENTION_PIECES];
+} ap_attention_pieces;
+
 /* AP_INVALID for tensors that are not an attention's, and AP_UNAVAILABLE for an attention that
  * cuDNN cannot do. */
 AP_NODISCARD ap_status ap_attention_read(const ap_library_call *call, bool backward, ap_error *err,
-                                         ap_attention_call *out_attention);
+                                         ap_attention_pieces *out_pieces);
 
-/* `graph` starts with only its target, and the caller releases it whatever the outcome. */
+/* Of a piece that has keys. `graph` starts with only its target, and the caller releases it
+ * whatever the outcome. */
 AP_NODISCARD ap_status ap_attention_compile(const ap_attention_call *attention,
                                             ap_cudnn_graph *graph, ap_error *err);
 

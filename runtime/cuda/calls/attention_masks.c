@@ -9,30 +9,34 @@ static const char device_code[] = {
 #include "runtime/cuda/calls/attention_masks.bytes"
     0};
 
-enum { MAKE_SAFE, REDO_OUT, REDO_DQ, ADD_DK_DV };
+enum { MAKE_SAFE, REDO_OUT, REDO_DQ, ADD_DK_DV, ENTER_PIECE, LEAVE_PIECE };
 enum { THREADS = 128, WARP = 32, BLOCKS_PER_MULTIPROCESSOR = 64, KEYS_PER_WARP = 16 };
-enum { NUM_POINTERS = AP_SLOT_ROW_FACTS + 1 };
+enum { NUM_POINTERS = AP_SLOT_WHOLE_DV + 1 };
 
 /* The kernels declare the same struct. */
 typedef struct sizes {
-  int64_t batch, heads, kv_heads, queries, keys, depth, first_query, causal, mask_elements;
-  int64_t strides[AP_SLOT_DV + 1][AP_CUDNN_RANK];
-  float scale;
+  int64_t batch, heads, kv_heads, queries, keys, depth, value_depth;
+  int64_t first_query, causal, window, is_partial, mask_dims[AP_CUDNN_RANK];
+  int64_t strides[NUM_POINTERS][AP_CUDNN_RANK];
+  float scale, softcap;
 } sizes;
 
-_Static_assert(NUM_POINTERS == 13, "each kernel spells its pointers");
+_Static_assert(NUM_POINTERS == 16, "each kernel spells its pointers");
 #define ENTRY(function)                                                                            \
-  {.source = "extern \"C\" __global__ void __launch_bounds__(128, 4) AP_KERNEL(void *q, void *k, " \
-             "void *v, void *mask, void *out, void *lse, void *dout, void *dq, void *dk, "         \
-             "void *dv, void *safe_mask, void *safe_lse, void *facts, sizes n) {\n" function       \
-             "({{q, k, v, mask, out, lse, dout, dq, dk, dv, safe_mask, safe_lse, facts}, n});\n}"}
+  {.source =                                                                                       \
+       "extern \"C\" __global__ void __launch_bounds__(128, 4) AP_KERNEL(void *q, void *k, "       \
+       "void *v, void *mask, void *out, void *lse, void *dout, void *dq, void *dk, "               \
+       "void *dv, void *safe_mask, void *safe_lse, void *facts, void *whole_lse, "                 \
+       "void *whole_dk, void *whole_dv, sizes n) {\n" function                                     \
+       "({{q, k, v, mask, out, lse, dout, dq, dk, dv, safe_mask, safe_lse, facts, whole_lse, "     \
+       "whole_dk, whole_dv}, n});\n}"}
 
 ap_status ap_mask_kernels_build(int capability, ap_arena *arena, ap_error *err,
                                 ap_image *out_image) {
-  ap_kernel kernels[AP_NUM_MASK_KERNELS] = {[MAKE_SAFE] = ENTRY("make_safe"),
-                                            [REDO_OUT] = ENTRY("redo_out"),
-                                            [REDO_DQ] = ENTRY("redo_dq"),
-                                            [ADD_DK_DV] = ENTRY("add_dk_dv")};
+  ap_kernel kernels[AP_NUM_MASK_KERNELS] = {
+      [MAKE_SAFE] = ENTRY("make_safe"),     [REDO_OUT] = ENTRY("redo_out"),
+      [REDO_DQ] = ENTRY("redo_dq"),         [ADD_DK_DV] = ENTRY("add_dk_dv"),
+      [ENTER_PIECE] = ENTRY("enter_piece"), [LEAVE_PIECE] = ENTRY("leave_piece")};
   ap_plan plan = {.target = AP_TARGET_CUDA,
                   .prelude = device_code,
                   .num_kernels = AP_NUM_MASK_KERNELS,
@@ -79,9 +83,11 @@ static int64_t query_rows(const ap_attention_call *a) { return a->batch * a->hea
 /* Each kernel loops over its grid, so `threads` is only how many it can use. */
 static ap_status launch(const ap_masked_run *run, int kernel, int64_t threads, ap_error *err) {
   const ap_attention_call *a = run->attention;
-  sizes n = {a->batch, a->heads,       a->kv_heads, a->queries,       a->keys,
-             a->depth, a->first_query, a->causal,   mask_elements(a), .scale = a->scale};
-  for (int slot = 0; slot <= AP_SLOT_DV; slot++)
+  sizes n = {a->batch,      a->heads,          a->kv_heads,          a->queries, a->keys,
+             a->depth,      a->value_depth,    a->first_query,       a->causal,  a->window,
+             a->is_partial, .scale = a->scale, .softcap = a->softcap};
+  memcpy(n.mask_dims, a->mask_dims, sizeof n.mask_dims);
+  for (int slot = 0; slot < NUM_POINTERS; slot++)
     memcpy(n.strides[slot], a->places[slot].strides, sizeof n.strides[slot]);
   void *parameters[NUM_POINTERS + 1] = {[NUM_POINTERS] = &n};
   for (int slot = 0; slot < NUM_POINTERS; slot++)
@@ -106,5 +112,15 @@ ap_status ap_redo_extreme_rows(const ap_masked_run *run, ap_error *err) {
     return launch(run, REDO_OUT, query_rows(a) * WARP, err);
   AP_TRY(launch(run, REDO_DQ, query_rows(a) * WARP, err));
   return launch(run, ADD_DK_DV, a->batch * a->kv_heads * ap_ceil_div(a->keys, KEYS_PER_WARP) * WARP,
+                err);
+}
+
+ap_status ap_enter_piece(const ap_masked_run *run, ap_error *err) {
+  return launch(run, ENTER_PIECE, query_rows(run->attention), err);
+}
+
+ap_status ap_leave_piece(const ap_masked_run *run, ap_error *err) {
+  const ap_attention_call *a = run->attention;
+  return launch(run, LEAVE_PIECE, ap_max(query_rows(a), a->batch * a->kv_heads * a->keys) * WARP,
                 err);
 }

@@ -13,13 +13,15 @@ typedef unsigned short bf16;
 #define FOR_WARPS(i, count) for (i64 i = THREAD / 32; i < (count); i += THREADS / 32)
 
 /* As ap_attention_slot. */
-enum { Q, K, V, MASK, OUT, LSE, DOUT, DQ, DK, DV, SAFE_MASK, SAFE_LSE, ROW_FACTS, SLOTS };
+enum { Q, K, V, MASK, OUT, LSE, DOUT, DQ, DK, DV, SAFE_MASK, SAFE_LSE, ROW_FACTS };
+enum { WHOLE_LSE = ROW_FACTS + 1, WHOLE_DK, WHOLE_DV, SLOTS };
 
 /* As in attention_masks.c. */
 struct sizes {
-  i64 batch, heads, kv_heads, queries, keys, depth, first_query, causal, mask_elements;
-  i64 strides[DV + 1][4];
-  float scale;
+  i64 batch, heads, kv_heads, queries, keys, depth, value_depth;
+  i64 first_query, causal, window, is_partial, mask_dims[4];
+  i64 strides[SLOTS][4];
+  float scale, softcap;
 };
 enum { KEYS_PER_WARP = 16 };
 
@@ -68,9 +70,14 @@ INLINE bf16 *start_of(const call &c, int slot, row r) {
   return (bf16 *)c.slots[slot] + r.batch * strides[0] + r.head * strides[1] + r.index * strides[2];
 }
 
+INLINE i64 depth_of(const call &c, int slot) {
+  const bool is_key = slot == Q || slot == K || slot == DQ || slot == DK || slot == WHOLE_DK;
+  return is_key ? c.n.depth : c.n.value_depth;
+}
+
 INLINE columns load(const call &c, int slot, row r) {
   uint4 pack = {0, 0, 0, 0};
-  if (lane() * 8 < c.n.depth)
+  if (lane() * 8 < depth_of(c, slot))
     pack = ((const uint4 *)start_of(c, slot, r))[lane()];
   const unsigned words[] = {pack.x, pack.y, pack.z, pack.w};
   columns x;
@@ -81,7 +88,7 @@ INLINE columns load(const call &c, int slot, row r) {
 INLINE void store(const call &c, int slot, row r, const columns &x, float factor) {
   unsigned words[4] = {};
   FOR_8(i) words[i / 2] |= narrow(x.at[i] * factor) << i % 2 * 16;
-  if (lane() * 8 < c.n.depth)
+  if (lane() * 8 < depth_of(c, slot))
     ((uint4 *)start_of(c, slot, r))[lane()] = uint4{words[0], words[1], words[2], words[3]};
 }
 
@@ -100,7 +107,9 @@ INLINE float dot(const columns &x, const columns &y) {
 }
 
 INLINE float mask_of(const call &c, row query, i64 key) {
-  if (key >= c.n.keys || (c.n.causal && key > c.n.first_query + query.index))
+  const i64 behind = c.n.first_query + query.index - key;
+  if (key >= c.n.keys || (c.n.causal && behind < 0) ||
+      (c.n.window && (behind >= c.n.window || behind <= -c.n.window)))
     return MINUS_INFINITY;
   return widen(start_of(c, MASK, query)[key * c.n.strides[MASK][3]]);
 }
@@ -112,12 +121,23 @@ template <typename Visit> INLINE void for_visible(i64 first, float mask, Visit v
     visit(first + __ffs(rest) - 1, __shfl_sync(ALL_LANES, mask, __ffs(rest) - 1));
 }
 
+struct score {
+  float value, slope; /* under the soft cap, and with the mask */
+};
+
+INLINE score score_of(const call &c, const columns &q, const columns &k, float mask) {
+  if (c.n.softcap == 0.0f)
+    return {fmaf(dot(q, k), c.n.scale, mask), 1.0f};
+  const float bent = tanhf(dot(q, k) * c.n.scale / c.n.softcap);
+  return {fmaf(bent, c.n.softcap, mask), fmaf(-bent, bent, 1.0f)};
+}
+
 struct softmax {
   float top, total;
 };
 
-/* Calls add(key, kept, weight) for each visible key: its weight against the largest score so far,
- * and what the earlier weights must be multiplied by. */
+/* Calls add(key, kept, weight, slope) for each visible key: its weight against the largest score so
+ * far, and what the earlier weights must be multiplied by. */
 template <typename Add> INLINE softmax weigh_keys(const call &c, row query, Add add) {
   const columns q = load(c, Q, query);
   const i64 past = c.n.first_query + query.index + 1;
@@ -126,10 +146,11 @@ template <typename Add> INLINE softmax weigh_keys(const call &c, row query, Add 
   for (i64 first = 0; first < end; first += 32)
     for_visible(first, mask_of(c, query, first + lane()), [&](i64 index, float mask) {
       const row key = key_row(c.n, query, index);
-      const float score = fmaf(dot(q, load(c, K, key)), c.n.scale, mask);
-      const float top = fmaxf(s.top, score), kept = expf(s.top - top), weight = expf(score - top);
+      const score x = score_of(c, q, load(c, K, key), mask);
+      const float top = fmaxf(s.top, x.value);
+      const float kept = expf(s.top - top), weight = expf(x.value - top);
       s = {top, fmaf(s.total, kept, weight)};
-      add(key, kept, weight);
+      add(key, kept, weight, x.slope);
     });
   return s;
 }
@@ -138,8 +159,11 @@ INLINE float inverse(float total) { return total == 0.0f ? 0.0f : 1.0f / total; 
 
 INLINE void make_safe(const call &c) {
   const unsigned limit = 0x4980u /* 2^20 */, infinity = 0x7f80u, sign = 0x8000u;
-  FOR_THREADS(i, c.n.mask_elements) {
-    const unsigned bits = ((const bf16 *)c.slots[MASK])[c.n.strides[MASK][3] ? i : i / c.n.keys];
+  const i64 *dims = c.n.mask_dims;
+  FOR_THREADS(i, dims[0] * dims[1] * dims[2] * dims[3]) {
+    const i64 line = i / dims[3];
+    const row r = {line / dims[2] / dims[1], line / dims[2] % dims[1], line % dims[2]};
+    const unsigned bits = start_of(c, MASK, r)[i % dims[3] * c.n.strides[MASK][3]];
     const bool is_large = (bits & ~sign) > limit && (bits & ~sign) <= infinity;
     ((bf16 *)c.slots[SAFE_MASK])[i] = is_large ? (bits & sign) | limit : bits;
   }
@@ -156,7 +180,7 @@ INLINE void redo_out(const call &c) {
       continue;
     const row query = query_row(c.n, i);
     columns out = {};
-    const softmax s = weigh_keys(c, query, [&](row key, float kept, float weight) {
+    const softmax s = weigh_keys(c, query, [&](row key, float kept, float weight, float) {
       add_to(out, kept, load(c, V, key), weight);
     });
     store(c, OUT, query, out, inverse(s.total));
@@ -172,17 +196,19 @@ INLINE bool is_zero(const columns &x) {
   return __ballot_sync(ALL_LANES, has_any) == 0;
 }
 
-INLINE row_facts redo_dq_row(const call &c, row query) {
+/* A row that has other keys too is normalized by its lse. */
+INLINE row_facts redo_dq_row(const call &c, row query, float lse) {
   const columns dout = load(c, DOUT, query);
   if (is_zero(dout))
     return {};
   const float delta = dot(dout, load(c, OUT, query));
   columns dq = {};
-  const softmax s = weigh_keys(c, query, [&](row key, float kept, float weight) {
-    add_to(dq, kept, load(c, K, key), weight * (dot(dout, load(c, V, key)) - delta));
+  const softmax s = weigh_keys(c, query, [&](row key, float kept, float weight, float slope) {
+    add_to(dq, kept, load(c, K, key), weight * (dot(dout, load(c, V, key)) - delta) * slope);
   });
-  store(c, DQ, query, dq, inverse(s.total) * c.n.scale);
-  return {s.top, inverse(s.total), delta};
+  const float norm = c.n.is_partial ? expf(s.top - lse) : inverse(s.total);
+  store(c, DQ, query, dq, norm * c.n.scale);
+  return {s.top, norm, delta};
 }
 
 INLINE void redo_dq(const call &c) {
@@ -190,7 +216,7 @@ INLINE void redo_dq(const call &c) {
     const float lse = ((const float *)c.slots[LSE])[i];
     row_facts facts = {};
     if (is_extreme(lse) && lse != MINUS_INFINITY)
-      facts = redo_dq_row(c, query_row(c.n, i));
+      facts = redo_dq_row(c, query_row(c.n, i), lse);
     if (lane() == 0)
       ((row_facts *)c.slots[ROW_FACTS])[i] = facts;
   }
@@ -224,9 +250,10 @@ INLINE void add_to_key(const call &c, row key, readers rows) {
       const row query = query_row(c.n, i);
       const row_facts facts = all_facts[i];
       const columns q = load(c, Q, query), dout = load(c, DOUT, query);
-      const float weight = expf(fmaf(dot(q, k), c.n.scale, mask) - facts.top) * facts.norm;
+      const score x = score_of(c, q, k, mask);
+      const float weight = expf(x.value - facts.top) * facts.norm;
       add_to(dv, 1.0f, dout, weight);
-      add_to(dk, 1.0f, q, weight * (dot(dout, v) - facts.delta) * c.n.scale);
+      add_to(dk, 1.0f, q, weight * (dot(dout, v) - facts.delta) * x.slope * c.n.scale);
     });
   }
   store(c, DK, key, dk, 1.0f);
@@ -243,5 +270,39 @@ INLINE void add_dk_dv(const call &c) {
       continue;
     for (i64 key = first; key < first + KEYS_PER_WARP && key < c.n.keys; key++)
       add_to_key(c, {plane / c.n.kv_heads, plane % c.n.kv_heads, key}, rows);
+  }
+}
+
+INLINE float &whole_lse(const call &c, i64 i) {
+  const row r = query_row(c.n, i);
+  const i64 *strides = c.n.strides[WHOLE_LSE];
+  return ((float *)c.slots[WHOLE_LSE])[r.batch * strides[0] + r.head * strides[1] + r.index];
+}
+
+INLINE void enter_piece(const call &c) {
+  FOR_THREADS(i, query_rows(c.n)) ((float *)c.slots[LSE])[i] = whole_lse(c, i);
+}
+
+template <int FROM, int TO> INLINE void add_to_whole(const call &c, row key) {
+  columns sum = load(c, TO, key);
+  add_to(sum, 1.0f, load(c, FROM, key), 1.0f);
+  store(c, TO, key, sum, 1.0f);
+}
+
+INLINE void leave_piece(const call &c) {
+  const bool is_backward = c.slots[DQ];
+  FOR_THREADS(i, is_backward ? 0 : query_rows(c.n)) {
+    whole_lse(c, i) = c.n.keys > 0 ? ((const float *)c.slots[LSE])[i] : MINUS_INFINITY;
+  }
+  FOR_WARPS(i, c.n.keys > 0 ? 0 : query_rows(c.n)) {
+    if (is_backward)
+      store(c, DQ, query_row(c.n, i), columns{}, 1.0f);
+    else
+      store(c, OUT, query_row(c.n, i), columns{}, 1.0f);
+  }
+  FOR_WARPS(i, c.slots[WHOLE_DK] ? c.n.batch * c.n.kv_heads * c.n.keys : 0) {
+    const row key = {i / c.n.keys / c.n.kv_heads, i / c.n.keys % c.n.kv_heads, i % c.n.keys};
+    add_to_whole<DK, WHOLE_DK>(c, key);
+    add_to_whole<DV, WHOLE_DV>(c, key);
   }
 }

@@ -121,11 +121,16 @@ ap_cudnn_tensor ap_cudnn_map(ap_cudnn_graph *graph, ap_cudnn_pointwise op, ap_cu
   descriptor made = create(graph, CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
   LINK(graph, made, OPERATION_POINTWISE_PW_DESCRIPTOR, how);
   LINK(graph, made, OPERATION_POINTWISE_XDESC, op.operands[0].descriptor);
-  if (op.operands[1].descriptor)
-    LINK(graph, made, OPERATION_POINTWISE_BDESC, op.operands[1].descriptor);
-  if (op.operands[2].descriptor)
-    LINK(graph, made, OPERATION_POINTWISE_TDESC, op.operands[2].descriptor);
-  LINK(graph, made, OPERATION_POINTWISE_YDESC, result.descriptor);
+  if (op.mode == CUDNN_POINTWISE_TANH_BWD) {
+    LINK(graph, made, OPERATION_POINTWISE_DYDESC, op.operands[1].descriptor);
+    LINK(graph, made, OPERATION_POINTWISE_DXDESC, result.descriptor);
+  } else {
+    if (op.operands[1].descriptor)
+      LINK(graph, made, OPERATION_POINTWISE_BDESC, op.operands[1].descriptor);
+    if (op.operands[2].descriptor)
+      LINK(graph, made, OPERATION_POINTWISE_TDESC, op.operands[2].descriptor);
+    LINK(graph, made, OPERATION_POINTWISE_YDESC, result.descriptor);
+  }
   add_op(graph, made);
   return result;
 }

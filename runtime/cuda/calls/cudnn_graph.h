@@ -13,8 +13,8 @@
 enum {
   AP_CUDNN_RANK = 4,       /* of all tensors but volumes, which have a dim more */
   AP_CUDNN_ALIGNMENT = 16, /* of every tensor in memory */
-  AP_CUDNN_MAX_DESCRIPTORS = 192,
-  AP_CUDNN_MAX_OPS = 32,
+  AP_CUDNN_MAX_DESCRIPTORS = 256,
+  AP_CUDNN_MAX_OPS = 48,
   AP_CUDNN_MAX_BOUND = 24,
   AP_CUDNN_VIRTUAL = -1,
 };
@@ -71,7 +71,7 @@ ap_cudnn_tensor ap_cudnn_integer(ap_cudnn_graph *graph, int32_t value);
 /* Each op makes its result, of the shape `to`. */
 typedef struct ap_cudnn_pointwise {
   cudnnPointwiseMode_t mode;
-  ap_cudnn_tensor operands[3]; /* as many as the mode takes */
+  ap_cudnn_tensor operands[3]; /* as many as the mode takes; a backward one, x and then dy */
   cudnnDataType_t arithmetic;  /* f32 if left out */
   int64_t axis;                /* of CUDNN_POINTWISE_GEN_INDEX */
 } ap_cudnn_pointwise;

@@ -86,9 +86,7 @@ static void describe(const attention_case *c, bool backward, described_op *out) 
                                  .shape = {parts},
                                  .size = parts,
                                  .strides = {1},
-                                 .highest_rank = parts - 1},
-                        .attrs = {{.name = "causal", .number = c->causal},
-                                  {.name = c->has_dropout ? "p" : NULL, .real = 0.1}}};
+                                 .highest_rank = parts - 1}};
   tensors list = tensors_of(c, backward);
   for (int i = 0; i < list.count; i++) {
     out->types[i] = type_of(c, &list, i, &out->mesh);
@@ -100,6 +98,10 @@ static void describe(const attention_case *c, bool backward, described_op *out) 
                     .num_results = list.count - list.num_read,
                     .tensors = out->pointers,
                     .attrs = out->attrs};
+  out->attrs[ap_attr_of(&out->op, "causal") - out->attrs] =
+      (ap_attr){"causal", .number = c->causal};
+  if (c->has_dropout)
+    out->attrs[ap_attr_of(&out->op, "p") - out->attrs] = (ap_attr){"p", .real = 0.1};
 }
 
 ap_call_request attention_request(const attention_case *c, bool backward, bool on_cuda) {

@@ -202,12 +202,12 @@ START_TEST(hidden_rows_are_wrong_without_the_mask_kernels) {
   if (backward)
     give_forward_results(&t);
   ap_cudnn cudnn;
-  ap_attention_call attention;
+  ap_attention_pieces pieces;
   ap_cudnn_graph graph = {.target = {.cudnn = &cudnn, .capability = 80}};
   ASSERT_OK(ap_cudnn_load(&err, &cudnn));
   ASSERT_OK(AP_CUDNN_CALL(&cudnn, &err, cudnnCreate, &graph.target.handle));
-  ASSERT_OK(ap_attention_read(&t.calls[backward], backward, &err, &attention));
-  ASSERT_OK(ap_attention_compile(&attention, &graph, &err));
+  ASSERT_OK(ap_attention_read(&t.calls[backward], backward, &err, &pieces));
+  ASSERT_OK(ap_attention_compile(&pieces.at[0], &graph, &err));
   void *slots[AP_NUM_SLOTS] = {[AP_SLOT_SAFE_MASK] = t.memory[MASK],
                                [AP_SLOT_SAFE_LSE] = t.memory[LSE]};
   memcpy((void *)slots, (void *)t.memory, sizeof t.memory);
@@ -293,7 +293,7 @@ START_TEST(a_machine_that_cannot_asks_for_the_fallback) {
 START_TEST(a_call_that_does_not_fit_is_refused) {
   const ap_library_call good = attention_call(&attention_cases[HALF_A_GROUP], true);
   ap_library_call call;
-  ap_attention_call read;
+  ap_attention_pieces read;
 #define EXPECT(change, status, words)                                                              \
   call = good;                                                                                     \
   change;                                                                                          \

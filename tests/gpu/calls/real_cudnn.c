@@ -51,9 +51,8 @@ static ap_status describe_gpu(checker *c, ap_error *err) {
   return AP_CUDNN_CALL(&c->cudnn, err, cudnnBackendFinalize, c->target.properties);
 }
 
-static ap_status check_call(checker *c, const ap_library_call *call, bool backward, ap_error *err) {
-  ap_attention_call a;
-  AP_TRY(ap_attention_read(call, backward, err, &a));
+static ap_status check_piece(checker *c, const ap_library_call *call, ap_attention_call a,
+                             ap_error *err) {
   for (int slot = 0; slot < AP_NUM_SLOTS; slot++)
     a.places[slot].offset = 0; /* no part of the graph */
   for (int64_t i = 0; i < c->done.count; i++)
@@ -65,11 +64,19 @@ static ap_status check_call(checker *c, const ap_library_call *call, bool backwa
   ap_status status = ap_attention_compile(&a, &graph, err);
   printf("%s %s batch=%" PRId64 " heads=%" PRId64 "/%" PRId64 " queries=%" PRId64 " keys=%" PRId64
          " depth=%" PRId64 " v=%s workspace=%" PRId64 "/%" PRId64 "\n",
-         status == AP_OK ? "compiled" : "refused", backward ? "backward" : "forward", a.batch,
+         status == AP_OK ? "compiled" : "refused", a.backward ? "backward" : "forward", a.batch,
          a.heads, a.kv_heads, a.queries, a.keys, a.depth, call->tensors[AP_SLOT_V].letters,
          graph.workspace_bytes, a.engine_bytes);
   ap_cudnn_release(&graph);
   return status;
+}
+
+static ap_status check_call(checker *c, const ap_library_call *call, bool backward, ap_error *err) {
+  ap_attention_pieces pieces;
+  AP_TRY(ap_attention_read(call, backward, err, &pieces));
+  for (int i = 0; i < pieces.count; i++)
+    AP_TRY(pieces.at[i].keys > 0 ? check_piece(c, call, pieces.at[i], err) : AP_OK);
+  return AP_OK;
 }
 
 static ap_status check_convolution(checker *c, const ap_library_call *call, ap_error *err) {

@@ -88,13 +88,15 @@ static bool read_convolution(reader *r, const fake_descriptor *given, int result
 }
 
 static bool read_op(reader *r, const fake_descriptor *given, fake_op *op) {
-  static const cudnnBackendAttributeName_t operands[][4] = {
+  static const cudnnBackendAttributeName_t operands[][5] = {
       {CUDNN_ATTR_OPERATION_POINTWISE_XDESC, CUDNN_ATTR_OPERATION_MATMUL_ADESC,
        CUDNN_ATTR_OPERATION_REDUCTION_XDESC, CUDNN_ATTR_OPERATION_RESHAPE_XDESC},
-      {CUDNN_ATTR_OPERATION_POINTWISE_BDESC, CUDNN_ATTR_OPERATION_MATMUL_BDESC},
+      {CUDNN_ATTR_OPERATION_POINTWISE_BDESC, CUDNN_ATTR_OPERATION_MATMUL_BDESC,
+       CUDNN_ATTR_OPERATION_POINTWISE_DYDESC},
       {CUDNN_ATTR_OPERATION_POINTWISE_TDESC},
-      {CUDNN_ATTR_OPERATION_POINTWISE_YDESC, CUDNN_ATTR_OPERATION_MATMUL_CDESC,
-       CUDNN_ATTR_OPERATION_REDUCTION_YDESC, CUDNN_ATTR_OPERATION_RESHAPE_YDESC}};
+      {CUDNN_ATTR_OPERATION_POINTWISE_YDESC, CUDNN_ATTR_OPERATION_POINTWISE_DXDESC,
+       CUDNN_ATTR_OPERATION_MATMUL_CDESC, CUDNN_ATTR_OPERATION_REDUCTION_YDESC,
+       CUDNN_ATTR_OPERATION_RESHAPE_YDESC}};
   *op = (fake_op){given->type, .operands = {FAKE_NO_TENSOR, FAKE_NO_TENSOR, FAKE_NO_TENSOR}};
   for (int result = 0; result < AP_COUNT(passes); result++)
     if (fake_attribute_of(given, passes[result][3]))
@@ -141,10 +143,10 @@ static int count_matmuls(const fake_op_graph *graph, const fake_op **out_first) 
 }
 
 /* The engines move 16 bytes of the depth at a time. */
-static bool has_vector_rows(const fake_tensor *t, int64_t depth) {
-  int inner = t->strides[3] == 1 && t->dims[3] == depth ? 3 : 2;
+static bool has_vector_rows(const fake_tensor *t) {
+  int inner = t->strides[3] == 1 ? 3 : 2;
   for (int dim = 0; dim < FAKE_RANK; dim++)
-    if (dim == inner ? t->strides[dim] != 1 || t->dims[dim] != depth : t->strides[dim] % 8 != 0)
+    if (dim == inner ? t->strides[dim] != 1 || t->dims[dim] % 8 != 0 : t->strides[dim] % 8 != 0)
       return false;
   return t->alignment >= 16;
 }
@@ -154,11 +156,11 @@ static bool has_packed_rows(const fake_tensor *t) {
          t->strides[0] == t->dims[1] * t->dims[2];
 }
 
-static bool fits_engines(const fake_op_graph *graph, int64_t depth) {
+static bool fits_engines(const fake_op_graph *graph) {
   for (const fake_op *op = graph->ops; op < graph->ops + graph->num_ops; op++)
     for (int i = 0; op->kind == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR && i < 3; i++) {
       const fake_tensor *t = &graph->tensors[i < 2 ? op->operands[i] : op->result];
-      if (!t->is_virtual && !has_vector_rows(t, depth))
+      if (!t->is_virtual && !has_vector_rows(t))
         return false;
     }
   for (const fake_tensor *t = graph->tensors; t < graph->tensors + graph->num_tensors; t++)
@@ -175,9 +177,11 @@ static int count_attention_engines(const fake_op_graph *graph) {
   bool backward = matmuls == BACKWARD_MATMULS;
   const fake_tensor *q = &graph->tensors[first->operands[0]];
   const fake_tensor *k = &graph->tensors[first->operands[1]];
-  int64_t depth = q->dims[3], deepest = backward && capability / 10 != 9 ? 128 : 256;
+  int64_t depth = q->dims[3], deepest = !backward || capability / 10 == 9 ? 256
+                                        : capability >= 100               ? 192
+                                                                          : 128;
   if (capability < 80 || q->type != CUDNN_DATA_BFLOAT16 || depth % 8 != 0 || depth > deepest ||
-      (backward && k->dims[3] == 1) || !fits_engines(graph, depth))
+      (backward && k->dims[3] == 1) || !fits_engines(graph))
     return 0;
   return backward ? 2 : 3;
 }

@@ -73,6 +73,7 @@ static int arity_of(int mode) {
   case CUDNN_POINTWISE_EXP:
   case CUDNN_POINTWISE_LOG:
   case CUDNN_POINTWISE_IDENTITY:
+  case CUDNN_POINTWISE_TANH_FWD:
   case CUDNN_POINTWISE_GEN_INDEX:
     return 1;
   case CUDNN_POINTWISE_ADD:
@@ -81,6 +82,7 @@ static int arity_of(int mode) {
   case CUDNN_POINTWISE_DIV:
   case CUDNN_POINTWISE_CMP_GE:
   case CUDNN_POINTWISE_CMP_GT:
+  case CUDNN_POINTWISE_TANH_BWD:
     return 2;
   default:
     return mode == CUDNN_POINTWISE_BINARY_SELECT ? 3 : 0;
@@ -93,6 +95,10 @@ static float apply(int mode, const float *x, int64_t index) {
     return expf(x[0]);
   case CUDNN_POINTWISE_LOG:
     return logf(x[0]);
+  case CUDNN_POINTWISE_TANH_FWD:
+    return tanhf(x[0]);
+  case CUDNN_POINTWISE_TANH_BWD:
+    return (1 - tanhf(x[0]) * tanhf(x[0])) * x[1];
   case CUDNN_POINTWISE_GEN_INDEX:
     return (float)index;
   case CUDNN_POINTWISE_ADD:

@@ -32,14 +32,14 @@ func.func @main(%q: !q) {
 // -----
 !q = tensor<2x2x3x4xf32>
 func.func @main(%q: !q) {
-  // expected-error @+1 {{takes row numbers if it has a p, and only then}}
+  // expected-error @+1 {{and then row numbers if it has a p}}
   %0:2 = ap.attention_forward %q, %q, %q {p = 0.5} : (!q, !q, !q) -> (!q, tensor<2x2x3xf32>)
   return
 }
 // -----
 !q = tensor<2x2x3x4xf32>
 func.func @main(%q: !q, %rows: tensor<2x2xi64>) {
-  // expected-error @+1 {{needs a row number for each query}}
+  // expected-error @+1 {{a row number for each query}}
   %0:2 = ap.attention_forward %q, %q, %q, %rows {p = 0.5}
       : (!q, !q, !q, tensor<2x2xi64>) -> (!q, tensor<2x2x3xf32>)
   return

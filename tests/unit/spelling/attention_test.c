@@ -18,6 +18,8 @@ typedef struct example {
 
 static const example examples[] = {
     {"causal groups", {2}, {4}, {2}, {130}, 130, 64, 2, .causal = true},
+    /* Several workers share its backward pass, by blocks of the keys. */
+    {"one long row", {1}, {2}, {1}, {50}, 1100, 8, 2, .first_query = 1000, .causal = true},
     {"odd sizes", {1}, {2}, {2}, {7}, 67, 5, 1},
     {"one of each", {1}, {1}, {1}, {1}, 1, 1, 1, .causal = true},
     {"deep", {1}, {1}, {1}, {20}, 9, 300, 1},
@@ -236,7 +238,8 @@ static void spell(trial *t, const example *e, bool backward, tensor *const *tens
     a.mask_spans[i] = e->mask[i] == 'x';
   a.batch = extent_of(t, e->batch), a.heads = extent_of(t, e->heads);
   a.kv_heads = extent_of(t, e->kv_heads), a.queries = extent_of(t, e->queries);
-  a.keys = e->keys, a.depth = e->depth, a.group = e->group;
+  a.keys = e->keys, a.depth = a.value_depth = e->depth, a.group = e->group;
+  a.all_keys = e->keys;
   a.head_cut = offset_cut(t, a.heads, e->heads.size, e->first_head);
   a.kv_head_cut = offset_cut(t, a.kv_heads, e->kv_heads.size, e->first_kv_head);
   a.query_cut = offset_cut(t, a.queries, e->queries.size, e->first_query);

@@ -26,17 +26,22 @@ LLAMA_8B_LAYER = (
 )
 LLAMA_FLAGS = "--amp bf16 --optimizer adamw --clip-norm 1 --micro-batches 2"
 
-# BERT's and GPT-2's attention, a deep one of an odd length, and the sine for its reduction.
+# BERT's and GPT-2's attention, a deep one of an odd length, one of packed documents in a window,
+# and the sine for its reduction.
 DROPOUT = """
 !q = tensor<8x12x512x64xbf16>
 !padding = tensor<8x1x1x512xbf16>
 !deep = tensor<2x4x1000x128xbf16>
+!ids = tensor<2x1000xi64>
 func.func @main(%q: !q {ap.name = "q", ap.param}, %padding: !padding {ap.name = "padding"},
-                %deep: !deep {ap.name = "deep", ap.param}) -> tensor<f32> {
+                %deep: !deep {ap.name = "deep", ap.param}, %ids: !ids {ap.name = "ids"})
+    -> tensor<f32> {
   %bert = ap.attention %q, %q, %q, %padding {p = 0.1} : (!q, !q, !q, !padding) -> !q
   %gpt = ap.attention %bert, %q, %q {causal, p = 0.1} : (!q, !q, !q) -> !q
   %sine = ap.sin %deep : (!deep) -> !deep
-  %last = ap.attention %sine, %deep, %deep {causal, p = 0.1} : (!deep, !deep, !deep) -> !deep
+  %packed = ap.attention %sine, %deep, %deep, %ids, %ids {causal, window = 512, documents}
+      : (!deep, !deep, !deep, !ids, !ids) -> !deep
+  %last = ap.attention %packed, %deep, %deep {causal, p = 0.1} : (!deep, !deep, !deep) -> !deep
   %a = ap.reduce %gpt {kind = "sum", dims = [0, 1, 2, 3]} : (!q) -> tensor<f32>
   %b = ap.reduce %last {kind = "sum", dims = [0, 1, 2, 3]} : (!deep) -> tensor<f32>
   %loss = ap.add %a, %b : (tensor<f32>, tensor<f32>) -> tensor<f32>
@@ -85,7 +90,7 @@ class Kernel:
         """More of a buffer than its first element, which is how a scalar is used."""
         head, body = self.source.split("{", 1)
         names = re.findall(rf"[(,]\s*{qualifier}ap_bf16 \*(b\d+)", head)
-        return "ap_link_ids" not in body and any(
+        return not re.search("ap_link_ids|ap_find_tile_documents", body) and any(
             re.search(rf"\b{n}\b(?!\[v0])", body) for n in names
         )
 
@@ -104,7 +109,7 @@ class Kernel:
         items = math.prod(map(int, loop[1].split("*"))) if loop else 0
         is_large_map = items >= 1 << 16 and self.says(r"AP_FOR_ITEMS\(.*, 1\)")
         finds_step_scalars = items == 1 and self.says("ap_power|learning_rate")
-        is_attention = self.says(r"ap_attention a\b")
+        is_attention = self.says(r"ap_attention a\b") and not self.says("ap_find_tile_documents")
         writes_bf16 = self.uses_bf16("")
         if self.has("LDL|STL"):
             yield "local memory"

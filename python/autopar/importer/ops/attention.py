@@ -1,7 +1,7 @@
 """Scaled dot-product attention.
 
-Models hand it a full mask. Its constant part is too large to write into a program, so here it
-becomes a causal flag, which leaves a small mask for padding.
+A mask that is made of ops is left for the compiler to read. One that the model holds as a table is
+too large to write into a program, so here its causal part becomes a flag.
 """
 
 import math
@@ -109,7 +109,8 @@ def attention(
     causal |= is_causal
     usual_scale = 1 / math.sqrt(q.shape[-1])
     scale = usual_scale if scale is None else scale
-    is_regular = q.rank == k.rank <= 4 and k.shape == v.shape and q.shape == tuple(out.shape)
+    is_regular = q.rank == k.rank <= 4 and k.shape[:-1] == v.shape[:-1]
+    is_regular &= q.shape[:-1] == tuple(out.shape[:-1])
     if not is_regular or (q.rank == 4 and q.shape[0] != k.shape[0]):
         return _unfused(q * scale, k, v, mask, causal, dropout_p)
 
@@ -118,5 +119,5 @@ def attention(
         q *= scale / usual_scale
     operands = [q, k, v] if mask is None else [q, k, v, mask]
     attrs = {"causal": causal, "p": float(dropout_p) or False}
-    result = Value("attention", q.shape, q.dtype, tuple(operands), attrs)
+    result = Value("attention", (*q.shape[:-1], v.shape[-1]), q.dtype, tuple(operands), attrs)
     return views.reshape(result, out.shape)

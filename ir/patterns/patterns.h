@@ -1,6 +1,6 @@
 /* The ops that models spell out by hand. As one op, each keeps less for its gradient. */
-#ifndef AP_IR_PATTERNS_H
-#define AP_IR_PATTERNS_H
+#ifndef AP_IR_PATTERNS_PATTERNS_H
+#define AP_IR_PATTERNS_PATTERNS_H
 
 #include "ir/builder.h"
 
