@@ -198,6 +198,14 @@ static ap_status parse_optimizer(parser *p, char *text) {
   return AP_OK;
 }
 
+static ap_status parse_context_method(parser *p, char *text) {
+  static const char *const words[] = {"gather", "heads", "ring"};
+  int index;
+  AP_TRY(parse_word(p, text, words, AP_COUNT(words), &index));
+  p->values->context_method = (ap_context_method)(AP_CONTEXT_GATHER + index);
+  return AP_OK;
+}
+
 static ap_status parse_target(parser *p, char *text) {
   static const char *const words[] = {[AP_TARGET_CPU] = "cpu", [AP_TARGET_CUDA] = "cuda"};
   int index;
@@ -269,6 +277,7 @@ COUNT_PARSER(zero, 0, 3)
 COUNT_PARSER(micro_batches, 1, AP_MAX_MICRO_BATCHES)
 COUNT_PARSER(chunks, 1, AP_MAX_CHUNKS)
 COUNT_PARSER(overlap_pieces, 1, AP_MAX_OVERLAP_PIECES)
+COUNT_PARSER(loss_chunks, 1, AP_MAX_LOSS_CHUNKS)
 COUNT_PARSER(rank, 0, AP_MAX_RANKS - 1)
 
 #define NAME_PARSER(field)                                                                         \
@@ -277,6 +286,7 @@ COUNT_PARSER(rank, 0, AP_MAX_RANKS - 1)
   }
 NAME_PARSER(zero_axis)
 NAME_PARSER(sequence_axis)
+NAME_PARSER(context_axis)
 NAME_PARSER(pipeline_axis)
 
 enum { SPREADS_WORK = 1, REPEATS = 2 };
@@ -310,12 +320,26 @@ static const option_row rows[] = {
     {{"zero-axis", "dp+cp", "the axes that ZeRO splits over (the batch's)"},
      parse_zero_axis,
      SPREADS_WORK},
-    {{"keep-gathered", NULL, "ZeRO-3 keeps gathered weights for the backward pass"},
+    {{"keep-gathered", NULL,
+      "ZeRO-3 keeps gathered weights for the backward pass, and sequence parallelism all its "
+      "gathered activations"},
      parse_keep_gathered,
      SPREADS_WORK},
     {{"sequence-parallel", "AXIS",
       "split the sequence wherever activations are copies over this axis"},
      parse_sequence_axis,
+     SPREADS_WORK},
+    {{"context-parallel", "AXIS",
+      "split the sequence everywhere, attention included (an axis cp that has no other use)"},
+     parse_context_axis,
+     SPREADS_WORK},
+    {{"context-method", "gather|heads|ring",
+      "how the queries meet the other ranks' keys (the one with the least traffic)"},
+     parse_context_method,
+     SPREADS_WORK},
+    {{"loss-chunks", "N",
+      "compute the logits and their loss in up to N chunks of rows (by their size)"},
+     parse_loss_chunks,
      SPREADS_WORK},
     {{"micro-batches", "M", "cut the batch into M parts, and accumulate (1)"},
      parse_micro_batches,
@@ -374,6 +398,14 @@ const ap_option_info *ap_any_option_at(int index) {
 
 const ap_option_info *ap_option_info_at(int index) {
   return index < AP_COUNT(rows) - 2 ? ap_any_option_at(index) : NULL;
+}
+
+bool ap_offers_context_axis(const ap_option_values *values) {
+  const char *const others[] = {values->pipeline_axis, values->sequence_axis};
+  for (int i = 0; i < AP_COUNT(others); i++)
+    if (others[i] && strcmp(others[i], AP_CONTEXT_AXIS) == 0)
+      return false;
+  return values->mesh && ap_mesh_axis(values->mesh, AP_CONTEXT_AXIS, strlen(AP_CONTEXT_AXIS)) >= 0;
 }
 
 bool ap_option_spreads_work(const char *name) {

@@ -16,6 +16,13 @@ typedef enum ap_optimizer {
   AP_OPTIMIZER_OWN,
 } ap_optimizer;
 
+typedef enum ap_context_method {
+  AP_CONTEXT_CHEAPEST,
+  AP_CONTEXT_GATHER,
+  AP_CONTEXT_HEADS,
+  AP_CONTEXT_RING,
+} ap_context_method;
+
 /* One --shard. Axes stay names until the program's meshes are known. */
 typedef struct ap_shard_rule {
   const char *text, *glob;
@@ -24,7 +31,7 @@ typedef struct ap_shard_rule {
   const char *axes[AP_MAX_DIMS][AP_MAX_AXES];
 } ap_shard_rule;
 
-enum { AP_MAX_MICRO_BATCHES = 4096, AP_MAX_CHUNKS = 64 };
+enum { AP_MAX_MICRO_BATCHES = 4096, AP_MAX_CHUNKS = 64, AP_MAX_LOSS_CHUNKS = 32 };
 
 typedef struct ap_option_values {
   const ap_mesh *mesh; /* NULL if not given */
@@ -36,13 +43,14 @@ typedef struct ap_option_values {
   double clip_norm;    /* 0 for no clipping */
   double expert_capacity;
   int64_t zero;
-  const char *zero_axis, *sequence_axis, *pipeline_axis; /* NULL if not given */
+  const char *zero_axis, *sequence_axis, *context_axis, *pipeline_axis; /* NULL if not given */
+  ap_context_method context_method;
   bool keep_gathered, amp, grad_norm, independent;
   AP_VEC(const char *) recompute;
   int64_t micro_batches, chunks;
-  int64_t overlap_pieces; /* 0 if not given */
-  const char *schedule;   /* NULL for the default */
-  int64_t rank;           /* -1 if not given */
+  int64_t overlap_pieces, loss_chunks; /* 0 if not given */
+  const char *schedule;                /* NULL for the default */
+  int64_t rank;                        /* -1 if not given */
   ap_target target;
   bool tf32, deterministic;
 } ap_option_values;
@@ -63,6 +71,10 @@ const ap_option_info *ap_any_option_at(int index);
 /* The canonical value that means the same as leaving the option out, or NULL if none does.
  * `optimizer` is that option's value, or NULL. */
 const char *ap_option_default(const char *name, const char *optimizer);
+
+#define AP_CONTEXT_AXIS "cp"
+/* Whether --mesh has that axis, and no other flag has a use for it. */
+bool ap_offers_context_axis(const ap_option_values *values);
 
 /* Whether the option decides where work happens, rather than what is computed. */
 bool ap_option_spreads_work(const char *name);

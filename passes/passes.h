@@ -32,6 +32,9 @@ void ap_add_compilation(MlirPassManager manager, const ap_options *options, bool
  * micro-batch too. */
 #define AP_TRANSIENT "ap.transient"
 
+/* On a function whose sequence context parallelism has split: the name of the axis. */
+#define AP_SPLIT_CONTEXT "ap.context_axis"
+
 /* Gives the forward role to each op that has none. */
 void ap_stamp_roles(ap_program *program, MlirOperation function);
 

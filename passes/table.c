@@ -12,7 +12,8 @@ AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_au
     ap_partition, ap_lint, ap_decompose_reshard, ap_fold_reshard, ap_lower_reshard, ap_cut_stages,
     ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
     ap_overlap, ap_select_rank, ap_isolate_micro_batches, ap_keep_layouts, ap_simplify,
-    ap_route_experts, ap_expert_rounds;
+    ap_route_experts, ap_expert_rounds, ap_context_parallel, ap_chunk_loss, ap_lower_rotations,
+    ap_unmerge_tokens;
 
 typedef enum reach {
   EACH_FUNCTION, /* of straight-line code */
@@ -89,6 +90,11 @@ static bool lacks_jobs(ap_program *program, MlirOperation function, const ap_opt
   return !ap_get(function, "ap.schedule").ptr;
 }
 
+static bool splits_context(ap_program *program, MlirOperation function, const ap_options *options) {
+  (void)program, (void)options;
+  return ap_get(function, AP_SPLIT_CONTEXT).ptr;
+}
+
 static bool always(ap_program *program, MlirOperation function, const ap_options *options) {
   (void)program, (void)function, (void)options;
   return true;
@@ -99,6 +105,7 @@ static const struct {
   const char *pass, *needs;
   condition *when;
 } prerequisites[] = {
+    {"ap-context-parallel", "ap-propagate", lacks_layouts},
     {"ap-sequence-parallel", "ap-propagate", lacks_layouts},
     {"ap-autodiff", "ap-propagate", lacks_layouts_for_gradients},
     {"ap-recompute", "ap-autodiff", lacks_gradients},
@@ -109,12 +116,15 @@ static const struct {
     {"ap-partition", "ap-propagate", lacks_layouts},
     {"ap-lint", "ap-partition", is_unpartitioned},
     {"ap-micro-batch", "ap-partition", is_cut_unpartitioned},
+    {"ap-chunk-loss", "ap-partition", is_unpartitioned},
     {"ap-route-experts", "ap-partition", is_unpartitioned},
     /* Also in a partitioned function, where a later pass may have built an op that expands. */
     {"ap-schedule", "ap-partition", lacks_jobs},
     {"ap-schedule", "ap-route-experts", lacks_jobs},
     {"ap-schedule", "ap-reshard-op", lacks_jobs},
+    {"ap-lower-rotations", "ap-schedule", lacks_jobs},
     {"ap-expert-rounds", "ap-schedule", lacks_jobs},
+    {"ap-expert-rounds", "ap-lower-rotations", splits_context},
     {"ap-overlap", "ap-expert-rounds", always},
     {"ap-select-rank", "ap-propagate", lacks_layouts},
     {"ap-lower-to-plan", "ap-expert-rounds", always},
@@ -195,19 +205,26 @@ static bool run_verifier(const ap_pass_def *def, MlirOperation module, const ap_
 
 /* Those of the pipeline are in its order, which docs/passes.md then shows. */
 static const pass_row rows[] = {
-    PASS("ap-annotate", ap_annotate, ENTRY, "mesh shard pipeline-axis sequence-parallel",
+    PASS("ap-annotate", ap_annotate, ENTRY,
+         "mesh shard pipeline-axis sequence-parallel context-parallel",
          "Check the signature, and write a mesh and the arguments' layouts into the program"),
     PASS("ap-strip-layouts", ap_strip_layouts, ENTRY, "", "Remove every mesh, layout and reshard"),
     PASS("ap-simplify", ap_simplify, EACH_FUNCTION, "",
-         "Recognize norms, GELUs and grouped heads that are written by hand, and keep the channels "
-         "last between convolutions"),
+         "Recognize norms, GELUs, attention and its masks that are written by hand, and keep the "
+         "channels last between convolutions"),
+    PASS("ap-unmerge-tokens", ap_unmerge_tokens, EACH_FUNCTION, "",
+         "Give the batch and the sequence a dim each where a model has merged them into rows"),
     PASS("ap-isolate-micro-batches", ap_isolate_micro_batches, ENTRY, "micro-batches",
          "Make a program for one micro-batch pick its rows from a batch of several"),
     PASS("ap-cut-stages", ap_cut_stages, ENTRY, "pipeline-axis chunks held",
          "Give every op its chunk of a pipeline, by its mesh or by cutting the program"),
     PASS("ap-amp", ap_amp, EACH_FUNCTION, "", "Make matrix products and activations bf16"),
     PASS("ap-propagate", ap_propagate, EACH_FUNCTION, "", "Give every value a layout"),
-    PASS("ap-sequence-parallel", ap_sequence_parallel, EACH_FUNCTION, "sequence-parallel",
+    PASS("ap-context-parallel", ap_context_parallel, EACH_FUNCTION,
+         "context-parallel context-method mesh pipeline-axis sequence-parallel optimizer recompute",
+         "Split the sequence everywhere, in an order that gives all ranks equal causal work"),
+    PASS("ap-sequence-parallel", ap_sequence_parallel, EACH_FUNCTION,
+         "sequence-parallel keep-gathered micro-batches",
          "Split the sequence wherever activations are copies over an axis"),
     PASS("ap-autodiff", ap_autodiff, EACH_FUNCTION, "",
          "Append the backward ops and the param-grad list"),
@@ -232,6 +249,8 @@ static const pass_row rows[] = {
     PASS("ap-micro-batch", ap_micro_batch, EACH_FUNCTION, "micro-batches",
          "Build the ops again for each size of micro-batch, and accumulate what is summed over the "
          "batch"),
+    PASS("ap-chunk-loss", ap_chunk_loss, EACH_FUNCTION, "loss-chunks target",
+         "Compute large logits, their loss and their gradients a chunk of the rows at a time"),
     PASS("ap-route-experts", ap_route_experts, EACH_FUNCTION, "expert-capacity",
          "Sort the rows of grouped products by expert, and bring them to their experts and back"),
     PASS("ap-decompose-reshard", ap_decompose_reshard, MODULE, "",
@@ -242,6 +261,8 @@ static const pass_row rows[] = {
          "Turn each step into a collective or a local op"),
     PASS("ap-schedule", ap_schedule_jobs, EACH_FUNCTION, "schedule",
          "Sort the ops into the jobs of a schedule, by role and chunk"),
+    PASS("ap-lower-rotations", ap_lower_rotations, EACH_FUNCTION, "",
+         "Turn each hop of a ring into an exchange with the next rank"),
     PASS("ap-expert-rounds", ap_expert_rounds, EACH_FUNCTION, "target",
          "Add rounds for the rows that the experts' buffers cannot hold at once, and on CUDA move "
          "other work beside the exchanges"),
@@ -279,16 +300,20 @@ static const char *pipeline_pass(const ap_options *options, bool lint, int index
   static const ap_option_values none = {0};
   const ap_option_values *values = options ? &options->values : &none;
   bool trains = values->optimizer != AP_FORWARD_ONLY;
+  bool has_context = values->context_axis || values->context_method != AP_CONTEXT_CHEAPEST ||
+                     ap_offers_context_axis(values);
   const struct {
     const char *name;
     bool runs;
   } order[] = {
       {"ap-annotate", true},
       {"ap-simplify", true},
+      {"ap-unmerge-tokens", has_context},
       {"ap-isolate-micro-batches", values->independent && values->micro_batches > 1},
       {"ap-cut-stages", true},
       {"ap-amp", values->amp},
       {"ap-propagate", true},
+      {"ap-context-parallel", has_context},
       {"ap-sequence-parallel", values->sequence_axis},
       {"ap-autodiff", trains},
       {"ap-recompute", trains && values->recompute.count > 0},
@@ -298,11 +323,13 @@ static const char *pipeline_pass(const ap_options *options, bool lint, int index
       {"ap-partition", true},
       {"ap-lint", lint},
       {"ap-micro-batch", values->micro_batches > 1},
+      {"ap-chunk-loss", values->loss_chunks != 1},
       {"ap-route-experts", true},
       {"ap-decompose-reshard", true},
       {"ap-fold-reshard", true},
       {"ap-reshard-op", true},
       {"ap-schedule", true},
+      {"ap-lower-rotations", values->context_method == AP_CONTEXT_RING},
       {"ap-overlap", true},
       {"ap-lower-to-plan", true},
   };

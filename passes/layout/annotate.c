@@ -193,7 +193,8 @@ static bool is_axis(const char *name, const char *axis) { return name && strcmp(
 
 /* -1 unless --mesh has the axis and no other flag has a use for it. */
 static int spare_axis(const ap_option_values *values, const char *name) {
-  if (!values->mesh || is_axis(values->pipeline_axis, name) || is_axis(values->sequence_axis, name))
+  if (!values->mesh || is_axis(values->pipeline_axis, name) ||
+      is_axis(values->sequence_axis, name) || is_axis(values->context_axis, name))
     return -1;
   return ap_mesh_axis(values->mesh, name, strlen(name));
 }

@@ -45,8 +45,9 @@ static ap_status add_axes(ap_program *program, const ap_mesh *mesh, ap_axis_set 
   return AP_OK;
 }
 
-/* Those that split the first batch tensor that has any, or the only axis that there is. Sequence
- * parallelism splits only activations, between its tensor-parallel products. */
+/* Those that split the first batch tensor that has any, and that of context parallelism; or the
+ * only axis that there is. Sequence parallelism splits only activations, between its
+ * tensor-parallel products. */
 static ap_status default_axes(const ap_zero_state *zero, axis_names *names) {
   ap_program *program = zero->program;
   MlirBlock body = ap_body_of(zero->function);
@@ -56,6 +57,12 @@ static ap_status default_axes(const ap_zero_state *zero, axis_names *names) {
     if (ap_argument_is(zero->function, i, "ap.batch"))
       AP_TRY(add_axes(program, type->layout.mesh, ap_layout_split_axes(&type->layout),
                       zero->options->sequence_axis, names));
+  }
+  MlirStringRef context = ap_string_of(ap_get(zero->function, AP_SPLIT_CONTEXT));
+  for (int64_t i = 0; context.length > 0 && i < program->meshes.count; i++) {
+    const ap_mesh *mesh = program->meshes.items[i];
+    int axis = ap_mesh_axis(mesh, context.data, context.length);
+    AP_TRY(add_axes(program, mesh, axis < 0 ? 0 : 1U << axis, NULL, names));
   }
   if (names->count > 0)
     return AP_OK;

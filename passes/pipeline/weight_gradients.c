@@ -11,6 +11,7 @@ static bool leads_only_to_weights(ap_program *program, const ap_map *set, MlirOp
     AP_FOR_EACH_USE (use, mlirOperationGetResult(op, i)) {
       MlirOperation user = mlirOpOperandGetOwner(use);
       bool follows = ap_is_in(set, user) && !ap_is_heavy_op(program, user) &&
+                     !ap_row_of(program, user)->frees_terms &&
                      ap_job_of(user).chunk == ap_job_of(op).chunk;
       if (!follows && ap_job_of(user).role != AP_ROLE_OPTIMIZER)
         return false;

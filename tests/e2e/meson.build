@@ -14,7 +14,7 @@ foreach topic : [
   'optimizers', 'update_functions', 'overlap', 'pipeline', 'pitfalls', 'property', 'refusals',
   'aliases', 'buffers', 'choices', 'experts', 'stored_plans',
   'benchmark', 'kernel_cache', 'limits', 'names', 'tensor_files',
-  'interruption', 'model_folders', 'slips',
+  'interruption', 'model_folders', 'slips', 'long_sequences', 'loss_chunks',
 ]
   test(
     topic,
@@ -38,7 +38,7 @@ test(
 )
 
 if not has_cuda
-  foreach name : ['e2e_on_stand_ins', 'pieces', 'e2e_with_nvrtc']
+  foreach name : ['e2e_on_stand_ins', 'pieces', 'long_sequences_on_stand_ins', 'e2e_with_nvrtc']
     test(name, shell, args: skip + 'this build has no CUDA back end', suite: 'gpu')
   endforeach
   subdir_done()
@@ -80,6 +80,19 @@ test(
   args: [e2e_python.full_path()] + e2e_pytest + files('test_pieces.py'),
   suite: 'gpu',
   env: e2e_settings + {'AUTOPAR_FAKE_GPU': meson.project_build_root()},
+  depends: e2e_programs + stand_ins,
+  timeout: 1200,
+)
+test(
+  'long_sequences_on_stand_ins',
+  find_program(meson.project_source_root() / 'scripts/with-fake-gpu'),
+  args: [e2e_python.full_path()] + e2e_pytest + ['-k', 'on_tensor_cores or cap-sinks-and-padding-ring']
+    + files('test_long_sequences.py'),
+  suite: 'gpu',
+  env: e2e_settings + {
+    'AUTOPAR_FAKE_GPU': meson.project_build_root(),
+    'AUTOPAR_TEST_FLAGS': '--target cuda',
+  },
   depends: e2e_programs + stand_ins,
   timeout: 1200,
 )

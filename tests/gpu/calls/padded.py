@@ -10,4 +10,5 @@ SPLITS = {
     "uneven-batch": ["--mesh=x=2", "--shard=?=x,_,_,_"],
     "query-heads-alone": ["--mesh=x=4", "--shard=q=_,_,x,_"],
     "queries": ["--mesh=x=2", "--shard=q=_,x,_,_"],
+    "zigzag": ["--mesh=cp=2", "--context-method=gather"],
 }

@@ -29,6 +29,28 @@ LLAMAS = [
 ]
 
 
+# The depths of the keys and the values, the attributes, and the flags.
+LONG = [
+    ((128, 128, "causal, window = 512"), ["--mesh=cp=2", "--context-method=gather"]),
+    ((64, 64, "window = 65"), []),
+    ((128, 128, "causal, window = 512, softcap = 50.0"), []),
+    ((192, 128, "causal"), []),
+]
+
+
+def long_attention(depth, value_depth, attributes):
+    q, k, v, out = (
+        f"tensor<1x{heads}x4096x{size}xf32>"
+        for heads, size in ((8, depth), (2, depth), (2, value_depth), (8, value_depth))
+    )
+    return f"""func.func @main(%q: {q} {{ap.param}}, %k: {k} {{ap.param}}, %v: {v} {{ap.param}})
+    -> tensor<f32> {{
+  %0 = ap.attention %q, %k, %v {{{attributes}}} : ({q}, {k}, {v}) -> {out}
+  %1 = ap.reduce %0 {{kind = "sum", dims = [0, 1, 2, 3]}} : ({out}) -> tensor<f32>
+  return %1 : tensor<f32>
+}}"""
+
+
 def compile_graphs(capability, *plans):
     command = [os.environ["AUTOPAR_REAL_CUDNN"], str(capability), *plans]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
@@ -78,6 +100,16 @@ def test_llamas(llama_plans, capability):
 def test_the_program_with_padding(autopar, capability):
     plans = [write_plan(autopar, name, PROGRAM, *flags) for name, flags in SPLITS.items()]
     assert compiled(capability, *plans).count("compiled backward") >= len(plans)
+
+
+def test_windows_caps_depths_and_zigzag_pieces(autopar):
+    plans = [
+        write_plan(autopar, f"long{i}", autopar.write(long_attention(*sizes)), *flags)
+        for i, (sizes, flags) in enumerate(LONG)
+    ]
+    lines = compiled(90, *plans)
+    assert "compiled backward batch=1 heads=8/2 queries=1024 keys=1535 " in lines
+    assert lines.count("compiled backward") >= len(plans)
 
 
 @pytest.mark.parametrize("precision", [[], ["--tf32"], ["--amp=bf16"]])

@@ -3,6 +3,13 @@
 // RUN: autopar-opt %s --ap-sequence-parallel=sequence-parallel=tp \
 // RUN:   | autopar-opt --ap-partition %reshard-passes | FileCheck %s %no-other-collective
 // RUN: autopar-opt %s --ap-partition %reshard-passes | FileCheck %s --check-prefix=WITHOUT
+// The backward pass reads what was gathered, unless that is too large to keep.
+// RUN: autopar-opt %s --ap-sequence-parallel=sequence-parallel=tp | not grep ap.transient
+// RUN: sed s/2x8x/2x80000000x/g %s | autopar-opt --ap-sequence-parallel=sequence-parallel=tp \
+// RUN:   | grep ap.transient
+// RUN: sed s/2x8x/2x80000000x/g %s \
+// RUN:   | autopar-opt --ap-sequence-parallel='sequence-parallel=tp keep-gathered=true' \
+// RUN:   | not grep ap.transient
 // RUN: not autopar-opt %s --ap-sequence-parallel=sequence-parallel=sp 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=AXIS
 

@@ -1,12 +1,17 @@
 /* Sequence parallelism. An op that every rank on the axis would repeat, such as a norm or a
  * residual sum, takes its share of the sequence instead. The all-reduce before it becomes a
- * reduce-scatter, and an all-gather follows it, whose result the backward pass gathers again rather
- * than keeps. */
+ * reduce-scatter, and an all-gather follows it, for the same traffic. The backward pass needs what
+ * was gathered too: it is kept while that takes little memory, and is gathered again beyond. */
+#include "ir/ops/attention.h"
 #include "ir/placement.h"
 #include "passes/passes.h"
 
+/* For one micro-batch, on one rank: a fortieth of a GPU of 80 GB. */
+static const double MOST_KEPT_BYTES = 2e9;
+
 typedef struct splitting {
   ap_program *program;
+  const ap_option_values *options;
   const char *axis;
   ap_map sequence_dims; /* by value */
 } splitting;
@@ -26,6 +31,17 @@ static bool find_sequence(const splitting *s, const ap_op *op, ap_trail *out_tra
     const int *dim = ap_map_find(&s->sequence_dims, &operand, sizeof operand);
     if (dim && ap_follow_dim(op, i, *dim, out_trail))
       return true;
+  }
+  return false;
+}
+
+/* One number for each token, such as a statistic of split logits, is not worth a collective. */
+static bool has_features(const ap_op *op, const ap_trail *trail) {
+  for (int i = 0; i < op->num_operands + op->num_results; i++) {
+    const ap_type *type = op->tensors[i];
+    for (int dim = 1; trail->dims[i] >= 0 && dim < type->rank; dim++)
+      if (dim != trail->dims[i] && type->shape[dim] > 1)
+        return true;
   }
   return false;
 }
@@ -65,10 +81,15 @@ static ap_status place_ops(splitting *s, MlirOperation function) {
       if (trail.dims[op.num_operands + i] >= 0)
         AP_TRY(set_sequence_dim(s, mlirOperationGetResult(handle, i),
                                 trail.dims[op.num_operands + i]));
+    if (op.def->reorders)
+      AP_TRY(set_sequence_dim(s, mlirOperationGetResult(handle, 0),
+                              (int)ap_attr_of(&op, "dim")->number));
     if (ap_changes_layout(op.def))
       continue;
     AP_TRY(ap_read_placement(s->program, &op, layouts));
-    if (has_sequence)
+    /* A block of the zigzag order is not split further. */
+    if (has_sequence && has_features(&op, &trail) &&
+        !(op.def->attends && ap_attention_parts_of(&op, NULL).zigzag))
       split_sequence(s, &op, &trail, layouts);
     ap_record_placement(&op, layouts);
   }
@@ -90,7 +111,28 @@ static ap_status retype_results(ap_program *program, MlirOperation function) {
   return AP_OK;
 }
 
+/* The products that read one activation share its gather. */
+static ap_status decide_on_gather(splitting *s, const ap_op *gather, double *kept_bytes,
+                                  ap_map *decided) {
+  MlirValue source = ap_tensor_value(gather, 0);
+  bool added;
+  bool *is_kept =
+      ap_map_insert(decided, &s->program->arena, &source, sizeof source, sizeof *is_kept, &added);
+  if (!is_kept)
+    return ap_out_of_memory(&s->program->error);
+  if (added) {
+    *kept_bytes +=
+        (double)ap_type_block_bytes(gather->tensors[1]) / (double)s->options->micro_batches;
+    *is_kept = s->options->keep_gathered || *kept_bytes <= MOST_KEPT_BYTES;
+  }
+  if (!*is_kept)
+    ap_set(gather->handle, AP_TRANSIENT, mlirUnitAttrGet(s->program->context));
+  return AP_OK;
+}
+
 static ap_status mark_gathers(splitting *s, MlirOperation function) {
+  double kept_bytes = 0;
+  ap_map decided = {0};
   AP_FOR_EACH_OP (handle, ap_body_of(function)) {
     ap_op op;
     if (!ap_has_form(s->program, handle, AP_FORM_RESHARD))
@@ -101,13 +143,14 @@ static ap_status mark_gathers(splitting *s, MlirOperation function) {
     if (from->mesh == to->mesh && !from->pending &&
         ap_map_find(&s->sequence_dims, &source, sizeof source) &&
         ap_axis_named(from->mesh, s->axis) & ap_layout_split_axes(from) & ap_layout_copy_axes(to))
-      ap_set(handle, AP_TRANSIENT, mlirUnitAttrGet(s->program->context));
+      AP_TRY(decide_on_gather(s, &op, &kept_bytes, &decided));
   }
   return AP_OK;
 }
 
 AP_DEFINE_PASS(ap_sequence_parallel) {
-  splitting s = {.program = program, .axis = options->values.sequence_axis};
+  splitting s = {
+      .program = program, .options = &options->values, .axis = options->values.sequence_axis};
   if (!s.axis)
     return ap_fail(&program->error, AP_INVALID, "name an axis with the option sequence-parallel");
   AP_TRY(ap_require_axis(program, "sequence-parallel", s.axis));
