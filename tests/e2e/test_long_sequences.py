@@ -42,7 +42,7 @@ def layer(length, heads=(4, 2), value_depth=8, rows=2, mask=None, dropout=False,
     if attrs.get("sinks"):
         operands.append(weight(heads[0]))
     out = graph.op("attention", *operands, **attrs)
-    factors = graph.argument(random.standard_normal(out.shape), "ap.batch")
+    factors = graph.argument(random.random(out.shape), "ap.batch")
     graph.results = [sum_of(graph, graph.op("mul", graph.op("mul", out, out), factors)), out]
     for value in graph.values:
         value.scope = "layer"
@@ -52,10 +52,7 @@ def layer(length, heads=(4, 2), value_depth=8, rows=2, mask=None, dropout=False,
 def train(autopar, graph, *flags, tolerance=2e-5):
     text = str(graph).replace("-Infinity", "0xFF800000")
     run = autopar.run(autopar.write(text), *TRAIN, *flags, inputs=graph.inputs)
-    wanted = evaluate(graph, Training())
-    if tolerance > 1e-3:
-        del wanted["out0"], run.tensors["out0"]  # a sum that nearly cancels
-    assert_close(run.tensors, wanted, tolerance)
+    assert_close(run.tensors, evaluate(graph, Training()), tolerance)
     return run
 
 

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from itertools import count, islice, takewhile
+from itertools import count, islice
 from pathlib import Path
 
 import pytest
@@ -29,10 +29,11 @@ def test_random_program(autopar, seed):
 
 def test_seeds_reach_every_op():
     missing = {*OPS, "argument"}
-    for seed in takewhile(lambda _: missing, range(2000)):
+    for seed in range(2000):
         drawn = {value.op for value in draw(seed).graph.values}
         assert drawn <= {*OPS, "argument"}
-        missing -= drawn
+        if not (missing := missing - drawn):
+            break
     assert not missing
 
 
