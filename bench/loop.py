@@ -51,6 +51,7 @@ def lengths(folder: Path) -> list[Target]:
         for batch in batches:
             losses.append(trainer.step(**batch))
             times.append(time.perf_counter())
+        on_ranks = sum(x["seconds"] for x in trainer.report()["steps"][42:])
     optimizer, start = torch.optim.AdamW(twin.parameters(), fused=True), time.perf_counter()
     for batch, loss in zip(batches, losses, strict=True):
         wanted = twin(**batch).loss
@@ -70,6 +71,12 @@ def lengths(folder: Path) -> list[Target]:
         ),
         Target(
             "a step at a new length", "at most two steps", f"{new / known:.2f}", new <= 2 * known
+        ),
+        Target(
+            "the checks and the feeding around a step",
+            "under 1% of it",
+            f"{known / on_ranks - 1:.1%}: {(known - on_ranks) / 18 * 1e3:.1f} ms",
+            known < 1.01 * on_ranks,
         ),
     ]
 

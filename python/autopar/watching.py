@@ -12,13 +12,13 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 WATCHER, INNER = "_autopar_watcher", "_autopar_inner"
 # These say nothing of the values, so zero_grad() or a count of parameters fetches nothing.
@@ -48,7 +48,8 @@ def unwatched() -> AbstractContextManager[None]:
 @contextmanager
 def plain() -> Iterator[None]:
     """Also leaves any trace or device context of the caller's, and autograd."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    has_modes = torch._C._len_torch_dispatch_stack() or is_in_torch_dispatch_mode()
+    with torch._C.DisableTorchFunction(), _disable_current_modes() if has_modes else nullcontext():
         with torch.inference_mode(False), torch.no_grad():
             yield
 

@@ -1,5 +1,6 @@
 """A model's keyword arguments, as named tensors and the rest."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,12 +14,20 @@ from .outputs import LOSS, loss_of
 Loss: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor]
 
 
-def _leaves(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """By names such as "input_ids", or "images.0" inside a list."""
+@functools.lru_cache(maxsize=64)
+def _flat_structure(names: tuple[str, ...]) -> Any:
+    return pytree.tree_structure(dict.fromkeys(names, 0))
+
+
+def _flatten(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The leaves by names such as "input_ids", or "images.0" inside a list, and their structure."""
+    if all(type(name) is str and type(x) is Tensor for name, x in keywords.items()):
+        return dict(keywords), _flat_structure(tuple(keywords))  # as most often, and at each step
+    leaves, structure = pytree.tree_flatten_with_path(dict(keywords))
     return {
         ".".join(str(getattr(key, "key", getattr(key, "idx", key))) for key in path): leaf
-        for path, leaf in pytree.tree_flatten_with_path(dict(keywords))[0]
-    }
+        for path, leaf in leaves
+    }, structure
 
 
 def _named(x: Any) -> Hashable:
@@ -43,8 +52,7 @@ class Inputs:
     def __init__(self, keywords: Mapping[str, Any]) -> None:
         if not isinstance(keywords, Mapping):
             raise TypeError("the example must be the model's keyword arguments, as in {'x': x}")
-        self._structure = pytree.tree_structure(dict(keywords))
-        self._leaves = _leaves(keywords)
+        self._leaves, self._structure = _flatten(keywords)
         for name, x in self._leaves.items():
             if not isinstance(x, Tensor) and hasattr(x, "ndim") and x.ndim:
                 raise Error(f"'{name}' is a {type(x).__name__}; give it as a tensor")

@@ -23,6 +23,7 @@ from .tape import State
 # They choose among PyTorch's kernels for one arithmetic.
 KERNEL_OPTIONS = {"foreach": False, "fused": False, "capturable": False}
 OWN = ("state", "param_groups", "defaults", "step")
+HOOK_CALLER = Optimizer.profile_hook_step(print).__code__
 
 
 def is_pytorchs(optimizer: Optimizer) -> bool:
@@ -59,6 +60,12 @@ def _check(optimizer: Optimizer) -> None:
             raise Error(
                 f"{type(optimizer).__name__} wraps another optimizer, its '{name}'. Give that one"
             )
+
+
+def _step_of(kind: type[Optimizer]) -> Any:
+    """Without the wrapper that profiles it and calls its hooks, of which it has none."""
+    step: Any = kind.step
+    return step.__wrapped__ if getattr(step, "__code__", None) is HOOK_CALLER else step
 
 
 def _starts_from_zeros(optimizer: Optimizer, group: Mapping[str, Any], parameter: Tensor) -> bool:
@@ -116,7 +123,7 @@ class Rehearsal:
                     self._recorder.choosing_among_tensors(vars(module) if module else {})
                 )
                 stack.enter_context(self._recorder)
-                twin.step()
+                _step_of(type(twin))(twin)
             self.updates = self._recorder.updates(twin.state, parameters)
             self.changes = self._find_changes(twin)
         except Error:
