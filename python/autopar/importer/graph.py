@@ -116,6 +116,13 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+def leaves_of(x: Any) -> list[Any]:
+    """Of an op's arguments or results. Each new shape asks for every op, and pytree is slow."""
+    leaves: list[Any] = []
+    torch.fx.node.map_aggregate(x, leaves.append)
+    return leaves
+
+
 def held_as(dtype: torch.dtype) -> torch.dtype:
     if dtype not in HELD_AS:
         raise Unsupported(f"on {dtype}", "compute in float32 or bfloat16")

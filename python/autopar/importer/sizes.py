@@ -1,6 +1,7 @@
 """The sizes of a symbolic trace, for one batch."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import Max, Min
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Sympy's own would first try to simplify.
+INTEGER_RULES: dict[type, Any] = {sympy.Add: sum, sympy.Mul: math.prod, Min: min, Max: max}
 GEOMETRY = "_autopar_geometry"
 
 
@@ -92,6 +96,10 @@ def _geometry_of(x: Tensor) -> tuple[tuple[Any, ...], torch.dtype]:
 
 
 def _evaluate(bound: Mapping[Any, Any], expression: Any) -> Any:
+    if combine := INTEGER_RULES.get(type(expression)):
+        terms = [_evaluate(bound, x) for x in expression.args]
+        if all(x.is_Integer for x in terms):
+            return sympy.Integer(combine(map(int, terms)))
     value = expression.xreplace(bound)
     if value.free_symbols:
         raise _Unbound
