@@ -79,6 +79,27 @@ static ap_status add_collective_of(search *s, MlirValue value, int dim) {
              : AP_OK;
 }
 
+static bool has_wide_rows(const search *s, const ap_row_op *reader, int tensor) {
+  return reader->trail.dims[tensor] >= 0 &&
+         ap_type_elements(reader->op.tensors[tensor]) >= ap_type_elements(s->head.logits);
+}
+
+/* A gradient can be as large as the logits before it has read them, as that of a gather is. */
+static ap_status add_maker_of(search *s, MlirValue value, int dim) {
+  ap_program *program = s->head.program;
+  MlirOperation maker = ap_producer_of(value);
+  if (!maker.ptr || ap_role_of(maker) != AP_ROLE_BACKWARD ||
+      ap_map_find(&s->readers, &maker, sizeof maker) ||
+      ap_has_form(program, maker, AP_FORM_CONTRACT))
+    return AP_OK;
+  ap_row_op own;
+  AP_TRY(ap_read_op(program, maker, &own.op));
+  int result = own.op.num_operands + (int)mlirOpResultGetResultNumber(value);
+  return ap_follow_logit_rows(&s->head, &own.op, result, dim, &own.trail)
+             ? add_reader(s, &own, false)
+             : AP_OK;
+}
+
 static ap_status add_reader(search *s, const ap_row_op *reader, bool is_head) {
   ap_program *program = s->head.program;
   const ap_op *op = &reader->op;
@@ -90,10 +111,10 @@ static ap_status add_reader(search *s, const ap_row_op *reader, bool is_head) {
   if (op->def->form == AP_FORM_CONTRACT && !is_head)
     return add_collective_of(s, mlirOperationGetResult(op->handle, 0),
                              reader->trail.dims[op->num_operands]);
-  for (int i = op->num_operands; i < op->num_operands + op->num_results; i++)
-    if (reader->trail.dims[i] >= 0 &&
-        ap_type_elements(op->tensors[i]) >= ap_type_elements(s->head.logits))
-      AP_TRY(add_wide(s, ap_tensor_value(op, i), reader->trail.dims[i]));
+  for (int i = 0; i < op->num_operands + op->num_results; i++)
+    if (has_wide_rows(s, reader, i))
+      AP_TRY((i < op->num_operands ? add_maker_of : add_wide)(s, ap_tensor_value(op, i),
+                                                              reader->trail.dims[i]));
   return AP_OK;
 }
 

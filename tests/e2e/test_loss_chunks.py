@@ -6,22 +6,22 @@ from graph import Graph
 from harness import assert_close, each_rank
 from reference import Training, evaluate
 
-ROWS, LENGTH, WIDTH, CLASSES = 2, 23, 6, 17
+ROWS, WIDTH = 2, 6
 
 
-def model(loss, tied=False, cap=False, shifted=False):
+def model(loss, tied=False, cap=False, shifted=False, length=23, classes=17):
     graph, random = Graph(), np.random.default_rng(0)
-    ids, labels = random.integers(CLASSES, size=(2, ROWS, LENGTH))
-    table = graph.argument(random.standard_normal((CLASSES, WIDTH)), "ap.param")
+    ids, labels = random.integers(classes, size=(2, ROWS, length))
+    table = graph.argument(random.standard_normal((classes, WIDTH)), "ap.param")
     head = table if tied else graph.argument(random.standard_normal(table.shape), "ap.param")
     hidden = graph.op("embedding", table, graph.argument(ids, "ap.batch"))
     logits = graph.op("matmul", graph.op("tanh", hidden), head, transpose_b=True)
-    logits = graph.op("add", logits, graph.argument(random.standard_normal(CLASSES), "ap.param"))
+    logits = graph.op("add", logits, graph.argument(random.standard_normal(classes), "ap.param"))
     if cap:
         three = graph.op("constant", value=np.array(3.0))
         logits = graph.op("mul", graph.op("tanh", graph.op("div", logits, three)), three)
     if shifted:
-        logits = graph.op("slice", logits, starts=[0, 0, 0], ends=[ROWS, LENGTH - 1, CLASSES])
+        logits = graph.op("slice", logits, starts=[0, 0, 0], ends=[ROWS, length - 1, classes])
     graph.results = [loss(graph, logits, labels[:, shifted:])]
     return graph
 
@@ -73,6 +73,12 @@ def test_a_cross_entropy_takes_no_more_arithmetic(autopar, strategy, shifted):
 def test_a_loss_across_rows_computes_the_logits_twice(autopar, strategy):
     ratio = train(autopar, model(preference, shifted=True), *STRATEGIES[strategy])
     assert ratio == pytest.approx(4 / 3)
+
+
+def test_nothing_of_a_loss_across_rows_is_as_large_as_the_logits(autopar):
+    program = autopar.write(str(model(preference, length=1024, classes=1024)))
+    report = autopar.explain(program, "--optimizer=none", "--loss-chunks=16")
+    assert report["ranks"][0]["peak_bytes"] < 0.4 * (4 * ROWS * 1024 * 1024)
 
 
 def test_in_bf16(autopar):
