@@ -62,6 +62,12 @@ def assert_has_no_square(ops):
     assert not [line for lines in ops.values() for line in lines if f"{LENGTH}x{LENGTH}x" in line]
 
 
+def test_an_eager_mask_has_structure_on_the_meta_device(tmp_path):
+    with torch.device("meta"):
+        model = gemma2()
+    assert_has_no_square(exported_ops(tmp_path, model, padded()))
+
+
 @pytest.mark.filterwarnings("error::autopar.LayoutWarning")  # no rank repeats another's work
 @pytest.mark.parametrize("name", MODELS)
 def test_a_decoder_has_no_scores_and_trains_on_a_split_sequence(tmp_path, name):

@@ -65,6 +65,14 @@ def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) 
     return terms.new_zeros(minlength).scatter_add(0, input.long(), terms)
 
 
+def _tensor(data: Any, **options: Any) -> Tensor:
+    """A literal that is made on the meta device would lose its value, as in an eager mask."""
+    is_meta = torch.device(options.get("device") or "cpu").type == "meta"
+    if not is_meta or isinstance(data, Tensor) or options.get("requires_grad"):
+        return torch.tensor(data, **options)
+    return torch.tensor(data, **options | {"device": "cpu"}).to("meta")
+
+
 class StandIns:
     def __init__(self) -> None:
         self._selections: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # each with its operands
@@ -72,6 +80,8 @@ class StandIns:
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if function is functional.ctc_loss:
             return self._ctc_loss(*args, **kwargs)
+        if function is torch.tensor:
+            return _tensor(*args, **kwargs)
         if function in (torch.narrow, Tensor.narrow):
             return _narrow(*args, **kwargs)
         if function in (torch.bincount, Tensor.bincount):
