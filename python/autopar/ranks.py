@@ -1,5 +1,6 @@
 """A session that follows the model and the optimizer as they change."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import IntEnum, IntFlag, auto
@@ -56,6 +57,7 @@ class Ranks:
         self._batch = batch  # that the step is for
         self.asked = step.request, batch  # by the call that needs Fit.STEP
         self._fit = Fit.NOTHING
+        self._unreached_steps = itertools.count(1 << 30)
         self._wished: set[str] = set()  # kept too, if the model allows it
         self._expected: Mapping[str, States] | None = None  # during a load
         self._bound: dict[str, Bound] = {}  # the model's part of the mirror
@@ -332,6 +334,8 @@ class Ranks:
         """A plan that does not train. Its steps do not count."""
         session, steps_done = self.session, self.session.steps_done
         session.use(step.plan)
+        if not self._recipe.trains:  # then the session takes it for a step, whose draws it has
+            session.steps_done = next(self._unreached_steps)
         try:
             self._feed_constants(step)
             yield

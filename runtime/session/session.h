@@ -59,7 +59,8 @@ struct ap_session {
   ap_executor *ranks;
   const ap_hosted_plan *has_results; /* in the arena; NULL if none has */
   ap_pool *pools;
-  bool trains; /* some plan does, or did: then only such plans' steps count */
+  bool trains;         /* some plan does, or did: then only such plans' steps count */
+  int64_t evaluations; /* the other plans' steps since the last that counted */
   bool is_traced;
 
   ap_turns turns;

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "runtime/host/elements.h"
 #include "runtime/host/machine.h"
 #include "runtime/plan/query.h"
@@ -165,6 +166,13 @@ static ap_status explain_fault(ap_session *session, int64_t rank, ap_error *err)
   return AP_INVALID;
 }
 
+/* An evaluation does not count as a step, yet must not draw as the one before it did. */
+static int64_t next_seed(ap_session *session) {
+  session->evaluations = session->plan->trains == session->trains ? 0 : session->evaluations + 1;
+  const uint64_t parts[] = {(uint64_t)session->config.seed, (uint64_t)session->evaluations};
+  return session->evaluations ? (int64_t)ap_hash(parts, sizeof parts) : session->config.seed;
+}
+
 ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *err,
                           double *out_loss) {
   *out_loss = NAN;
@@ -182,7 +190,7 @@ ap_status ap_session_step(ap_session *session, double learning_rate, ap_error *e
   AP_TRY(ap_plans_prepare(session, err));
   AP_TRY(ap_session_capture(session, err));
   ap_control control = {.step = ap_session_steps_done(session) + 1,
-                        .seed = session->config.seed,
+                        .seed = next_seed(session),
                         .learning_rate = learning_rate};
   AP_TRY(ap_session_each_rank(session, step_rank, &control, err));
   session->hosted->has_run = true;

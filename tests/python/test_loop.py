@@ -218,3 +218,16 @@ def test_an_index_of_the_weights_out_of_range_changes_nothing(strategy):
     assert held.equal(before["a.weight"]) and twins.trainer.steps == 1
     twins.trainer.step(**batch)
     assert not twins.trainer.state_dict()["a.weight"].equal(held)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", None])
+def test_each_evaluation_draws_anew_and_changes_no_steps_draws(optimizer):
+    def run(evaluations):
+        model = Loss(lambda m, x: (m.a(x) * 0 + torch.randn_like(x)).mean(), a=nn.Linear(6, 6))
+        trainer = autopar.parallelize(model, batch, optimizer=optimizer, mesh={"dp": 2})
+        losses = [trainer.evaluate(**batch).item() for _ in range(evaluations)]
+        return [*losses, trainer.step(**batch)]
+
+    batch = {"x": torch.ones(4, 6)}
+    losses = run(3)
+    assert len(set(losses)) == 4 and losses[-1:] == run(0)
