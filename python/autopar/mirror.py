@@ -275,7 +275,7 @@ class Mirror:
         sharers = torch._C._storage_Use_Count(storage) - 1  # less Python's storage object
         if sharers > self._sharers.get(storage, 1) or tensor._use_count() > 1:
             return True
-        return bool(tensor.is_cpu and tensor.is_shared())
+        return bool(tensor.is_cpu and tensor.is_shared()) or watching.is_weakly_held(tensor)
 
     def aliased(self) -> set[str]:
         watching.drop_proxies()

@@ -50,8 +50,21 @@ def plain() -> Iterator[None]:
     """Also leaves any trace or device context of the caller's, and autograd."""
     has_modes = torch._C._len_torch_dispatch_stack() or is_in_torch_dispatch_mode()
     with torch._C.DisableTorchFunction(), _disable_current_modes() if has_modes else nullcontext():
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _outside_torchscript():
             yield
+
+
+@contextmanager
+def _outside_torchscript() -> Iterator[None]:
+    trace = torch._C._get_tracing_state()
+    if trace is None or torch._C._dispatch_tls_is_dispatch_key_excluded("Tracer"):
+        yield
+        return
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(trace)
 
 
 def inner(tensor: Tensor) -> Tensor:
@@ -59,32 +72,60 @@ def inner(tensor: Tensor) -> Tensor:
     return vars(tensor).get(INNER, tensor)
 
 
+def is_weakly_held(tensor: Tensor) -> bool:
+    """By C++, as by autocast's cache or `torch.jit.trace`. PyTorch then refuses to swap it."""
+    try:
+        torch._C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError:
+        return True
+    return False
+
+
 def _set_aside(tensor: Tensor) -> None:
+    if is_weakly_held(tensor):
+        return
     _watch_assignments()
     with plain(), torch.enable_grad():
         proxy = _AsProxy.apply(tensor)
-    torch.clear_autocast_cache()  # a tensor with weak references cannot be swapped
     torch._C._swap_tensor_impl(tensor, proxy)
     proxy.__class__ = Tensor
     vars(tensor)[INNER] = proxy
 
 
-def _put_back(tensor: Tensor) -> None:
-    if (other := vars(tensor).pop(INNER, None)) is not None:
-        torch._C._swap_tensor_impl(tensor, other)
-        other.__class__, vars(other)[INNER] = _Proxy, tensor  # C++ may go on with it
+def _put_back(tensor: Tensor) -> Tensor | None:
+    """Gives the proxy, with which C++ may go on."""
+    if INNER not in vars(tensor) or is_weakly_held(tensor):
+        return None
+    proxy = vars(tensor).pop(INNER)
+    torch._C._swap_tensor_impl(tensor, proxy)
+    proxy.__class__, vars(proxy)[INNER] = _Proxy, tensor
+    return proxy
+
+
+def _lend_memory(proxy: Tensor, tensor: Tensor) -> None:
+    with plain(), torch._C._DisableTorchDispatch():
+        proxy.data = tensor.data
+
+
+def _fill_proxy(tensor: Tensor) -> None:
+    """A use that leaves the proxy in place, since C++ knows the tensor by it."""
+    watcher = vars(tensor)[WATCHER]
+    with watcher.turn(), plain():
+        watcher.on_use(inner(tensor), None)
+        _lend_memory(tensor, inner(tensor))
 
 
 @contextmanager
 def opened(tensor: Tensor) -> Iterator[None]:
     """As `plain`, and the tensor can be changed without a call of its watcher."""
-    had_proxy = INNER in vars(tensor)
-    _put_back(tensor)
+    proxy = _put_back(tensor)
     try:
         with plain():
             yield
     finally:
-        if had_proxy and WATCHER in vars(tensor):
+        if proxy is not None and proxy._use_count() > 1:  # as in a scripted module
+            _lend_memory(proxy, tensor)
+        if proxy is not None and WATCHER in vars(tensor):
             _set_aside(tensor)
 
 
@@ -101,7 +142,9 @@ def release(tensor: Tensor, new_values: Callable[[], object] | None = None) -> N
     if (watcher := vars(tensor).get(WATCHER)) is None:
         return
     with watcher.turn():
-        if WATCHER in vars(tensor):
+        if INNER in vars(tensor) and is_weakly_held(tensor):
+            _fill_proxy(tensor)
+        elif WATCHER in vars(tensor):
             with opened(tensor):
                 vars(tensor)[WATCHER].on_use(tensor, new_values)
                 forget(tensor)
@@ -146,16 +189,21 @@ def paused(tensors: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def release_all(arguments: Iterable[Any]) -> None:
+def _tensors_in(arguments: Iterable[Any]) -> Iterator[Tensor]:
     for x in arguments:
         if isinstance(x, Tensor):
-            release(x)
+            yield x
         elif isinstance(x, list | tuple):
-            release_all(x)
+            yield from _tensors_in(x)
         elif isinstance(x, Mapping):
-            release_all(x.values())
+            yield from _tensors_in(x.values())
         elif isinstance(x, slice):
-            release_all((x.start, x.stop, x.step))
+            yield from _tensors_in((x.start, x.stop, x.step))
+
+
+def release_all(arguments: Iterable[Any]) -> None:
+    for x in _tensors_in(arguments):
+        release(x)
 
 
 def _torch_function(
@@ -181,12 +229,16 @@ def _torch_function(
         release_all(args[1:])
         release(args[0], lambda: args[0].data.copy_(args[1]))
     release_all((args, kwargs))
-    return function(*args, **kwargs)
+    is_still_watched = any(WATCHER in vars(x) for x in _tensors_in((args, kwargs)))
+    with unwatched() if is_still_watched else nullcontext():
+        return function(*args, **kwargs)
 
 
 def _release_under_cpp(arguments: Iterable[Any]) -> list[tuple[Tensor, Tensor]]:
     """Gives the watched ones, each with its proxy. The caller has only borrowed that."""
-    pairs = [(x, inner(x)) for x in arguments if isinstance(x, Tensor) and WATCHER in vars(x)]
+    pairs = [
+        (x, inner(x)) for x in _tensors_in(arguments) if INNER in vars(x) and WATCHER in vars(x)
+    ]
     vars(_borrowed).setdefault("proxies", []).extend(proxy for _, proxy in pairs)
     release_all(x for x, _ in pairs)
     return pairs
@@ -200,8 +252,13 @@ def drop_proxies() -> None:
 def _torch_dispatch(
     kind: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
 ) -> Any:
-    _release_under_cpp(pytree.tree_leaves((args, kwargs)))
-    return op(*pytree.tree_map_only(_Proxy, inner, args), **(kwargs or {}))
+    if op is torch.ops.prim.layout.default:
+        if WATCHER in vars(args[0]):
+            _fill_proxy(args[0])
+        return torch.strided
+    _release_under_cpp((args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, inner, (args, kwargs or {}))
+    return op(*args, **kwargs)
 
 
 class _Proxy(Tensor):  # type: ignore[misc]
@@ -212,7 +269,9 @@ class _Proxy(Tensor):  # type: ignore[misc]
 class _AsProxy(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
-        proxy = Tensor._make_subclass(_Proxy, placeholder(x.shape, x.dtype, x.device))
+        data = placeholder(x.shape, x.dtype, x.device)
+        # torch.jit.save reads the memory without an op, but first asks for the layout.
+        proxy = Tensor._make_subclass(_Proxy, data, dispatch_layout=True)
         torch._C._set_throw_on_mutable_data_ptr(proxy)
         return proxy
 
@@ -229,8 +288,8 @@ def _watch_assignments() -> torch.library.Library:
 
     def kernel(*tensors: Tensor) -> Any:
         for tensor, proxy in _release_under_cpp(tensors):
-            with plain():
-                proxy.data = tensor.data
+            if proxy is not inner(tensor):
+                _lend_memory(proxy, tensor)
         return op.decompose(*tensors)
 
     library = torch.library.Library("aten", "IMPL")

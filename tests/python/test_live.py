@@ -351,13 +351,27 @@ def test_every_constructor_reads_the_trained_weight():
     twins.step().assert_alike()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_torchscript_takes_and_saves_the_trained_weights(is_traced):
+    twins, x, file = Twins().step(), torch.randn(2, 6), io.BytesIO()
+    net = twins.model.net
+    module = torch.jit.trace(net, x, check_trace=False) if is_traced else torch.jit.script(net)
+    torch.jit.save(module, file)
+    file.seek(0)
+    torch.testing.assert_close(torch.jit.load(file)(x), twins.twin.net(x))
+    twins.step(2)
+    torch.testing.assert_close(module(x), twins.twin.net(x))
+    twins.assert_alike()
+
+
 def test_a_step_may_follow_a_call_of_the_model_under_one_autocast():
     twins, (batch,) = Twins(amp="bf16"), regression_batches(1)
     with torch.autocast("cpu"):
-        for _ in range(2):
-            with torch.no_grad():
-                wanted = twins.model(**batch).item()
-            assert twins.trainer.step(**batch) == pytest.approx(wanted, rel=0.02)
+        with torch.no_grad():
+            wanted = twins.model(**batch).item()
+        assert twins.trainer.step(**batch) == pytest.approx(wanted, rel=0.02)
+    assert not torch.tensor(twins.model.net[0].weight).equal(twins.twin.net[0].weight)
 
 
 def test_an_argument_or_a_rate_that_the_model_reads_is_followed():
