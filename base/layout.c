@@ -42,6 +42,12 @@ ap_axis_set ap_layout_copy_axes(const ap_layout *layout) {
   return ((1U << layout->mesh->num_axes) - 1) & ~ap_layout_split_axes(layout) & ~layout->pending;
 }
 
+ap_layout ap_layout_without(ap_layout layout, ap_axis_set axes) {
+  for (int dim = 0; dim < AP_MAX_DIMS; dim++)
+    layout.dims[dim] = ap_axes_filter(layout.dims[dim], ~axes);
+  return ap_layout_with_pending(layout, layout.pending & ~axes, layout.reduction);
+}
+
 ap_layout ap_layout_with_pending(ap_layout layout, ap_axis_set pending, ap_reduction reduction) {
   layout.pending = pending;
   layout.reduction = pending ? reduction : AP_SUM;

@@ -50,6 +50,8 @@ ap_axis_set ap_layout_split_axes(const ap_layout *layout);
 ap_axis_set ap_layout_copy_axes(const ap_layout *layout);
 /* `layout` with only these axes pending. */
 ap_layout ap_layout_with_pending(ap_layout layout, ap_axis_set pending, ap_reduction reduction);
+/* Neither split nor pending over these. */
+ap_layout ap_layout_without(ap_layout layout, ap_axis_set axes);
 static inline ap_layout ap_layout_resolved(ap_layout layout) {
   return ap_layout_with_pending(layout, 0, AP_SUM);
 }

@@ -367,6 +367,7 @@ ap_status ap_emit_shared(ap_schedule *s) {
   insert_at_top(&e, create(start_op("plan.header", e.location),
                            FIELDS({"target", word(&e, ap_target_names[s->options.target])},
                                   {"learning_rate", ap_get(s->function, "ap.learning_rate")},
+                                  {"model_flops", ap_get(s->function, AP_MODEL_FLOPS)},
                                   {"tf32", flag(&e, s->options.allow_tf32)},
                                   {"deterministic", flag(&e, s->options.deterministic)})));
   for (int64_t i = 0; i < s->bindings.count; i++)

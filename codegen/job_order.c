@@ -2,7 +2,8 @@
  *
  * Each rank runs its part of that one order, so no two ranks can wait for each other, even where a
  * send blocks until it is received. The order is that of a simulation in which a forward job takes
- * one unit of time and a backward job two; a transfer comes as soon as its source is done. */
+ * one unit of time and a backward job two; a transfer comes as soon as its source is done and,
+ * if it would hold up other work, both its ends are between jobs. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -19,6 +20,10 @@ typedef struct lane {
   int64_t next, clock;
 } lane;
 
+typedef struct transfer {
+  int64_t job, from, to, latest;
+} transfer;
+
 typedef struct simulation {
   ap_schedule *schedule;
   const ap_job_schedule *kind;
@@ -26,7 +31,10 @@ typedef struct simulation {
   int64_t num_chunks, num_micro_batches;
   MlirAttribute sizes; /* of the micro-batches; null for a step that has one */
   AP_VEC(lane) lanes;
-  int64_t *ends; /* by role, chunk and micro-batch */
+  int64_t *lane_of; /* by chunk */
+  AP_VEC(transfer) transfers;
+  ap_map inside_jobs; /* pairs of a lane and a time */
+  int64_t *ends;      /* by role, chunk and micro-batch */
 } simulation;
 
 static int64_t *end_of(const simulation *s, ap_role role, int64_t chunk, int64_t micro_batch) {
@@ -75,7 +83,16 @@ static ap_status run_next(simulation *s, lane *l, int64_t ready) {
   *end_of(s, job.role, chunk, job.micro_batch) = l->clock;
   if (job.role != AP_ROLE_FORWARD && !s->has_backward)
     return AP_OK;
+  int64_t index = s->schedule->jobs.count, own = l - s->lanes.items;
   AP_TRY(add_job(s->schedule, key, NULL, job.micro_batch, ready));
+  int64_t source = job.role == AP_ROLE_FORWARD ? chunk - 1 : chunk + 1;
+  if (s->schedule->jobs.count > index && source >= 0 && source < s->num_chunks)
+    AP_TRY_PUSH(s->schedule->arena, &s->transfers, s->schedule->err,
+                (transfer){index, s->lane_of[source], own, start});
+  int64_t inside[] = {own, start + 1};
+  if (inside[1] < l->clock &&
+      !ap_map_insert(&s->inside_jobs, s->schedule->arena, inside, sizeof inside, 0, NULL))
+    return ap_out_of_memory(s->schedule->err);
   key.is_inbound = false;
   return add_job(s->schedule, key, l->mesh, job.micro_batch, start);
 }
@@ -123,6 +140,7 @@ static ap_status list_lanes(simulation *s) {
                    "%" PRId64 " chunks of %" PRId64
                    " micro-batches are over the limit of %d forward jobs",
                    s->num_chunks, s->num_micro_batches, MOST_FORWARD_JOBS);
+  AP_TRY_NEW(schedule->arena, s->lane_of, s->num_chunks, schedule->err);
   for (int64_t chunk = 0; chunk < s->num_chunks; chunk++) {
     const ap_mesh *mesh = chunks.count > 0 ? chunks.items[chunk] : NULL;
     int64_t i = 0;
@@ -130,6 +148,7 @@ static ap_status list_lanes(simulation *s) {
       i++;
     if (i == s->lanes.count)
       AP_TRY_PUSH(schedule->arena, &s->lanes, schedule->err, (lane){.mesh = mesh});
+    s->lane_of[chunk] = i;
     AP_TRY_PUSH(schedule->arena, &s->lanes.items[i].chunks, schedule->err, chunk);
   }
   for (int64_t i = 0; i < s->lanes.count; i++) {
@@ -140,6 +159,35 @@ static ap_status list_lanes(simulation *s) {
     s->kind->list(&l->jobs);
   }
   return AP_OK;
+}
+
+static bool is_inside_job(const simulation *s, int64_t stage, int64_t time) {
+  int64_t key[] = {stage, time};
+  return ap_map_find(&s->inside_jobs, key, sizeof key);
+}
+
+/* A send blocks the CPU, and on a GPU the stream that the jobs' own collectives need. */
+static bool transfers_hold_up_jobs(const ap_schedule *s) {
+  bool holds_up = s->options.target != AP_TARGET_CUDA;
+  for (int64_t i = 0; !holds_up && i < s->num_ops; i++) {
+    ap_job_key job = ap_job_of(s->ops[i].handle);
+    holds_up =
+        s->ops[i].def->form == AP_FORM_COLLECTIVE && !job.is_inbound && job.role == AP_ROLE_FORWARD;
+  }
+  return holds_up;
+}
+
+/* Of those at one time, every other pair of stages goes first, or each would wait for the last. */
+static void align_transfers(const simulation *s) {
+  bool must_align = transfers_hold_up_jobs(s->schedule);
+  for (const transfer *t = s->transfers.items; t < s->transfers.items + s->transfers.count; t++) {
+    ap_timed_job *job = &s->schedule->jobs.items[t->job];
+    int64_t time = job->time;
+    while (time <= t->latest && (is_inside_job(s, t->from, time) || is_inside_job(s, t->to, time)))
+      time++;
+    job->time = must_align && time <= t->latest ? time : job->time;
+    job->sequence += (t->from + t->to) / 2 % 2 * s->schedule->jobs.count;
+  }
 }
 
 static int by_time(const void *left, const void *right) {
@@ -183,6 +231,7 @@ ap_status ap_order_jobs(ap_schedule *schedule) {
   AP_TRY(simulate(&s));
   AP_TRY(
       add_job(schedule, (ap_job_key){.role = AP_ROLE_OPTIMIZER, .micro = -1}, NULL, 0, INT32_MAX));
+  align_transfers(&s);
   qsort(schedule->jobs.items, (size_t)schedule->jobs.count, sizeof(ap_timed_job), by_time);
   return check_all_run(schedule);
 }

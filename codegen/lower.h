@@ -14,4 +14,7 @@ typedef struct ap_lowering {
 AP_NODISCARD ap_status ap_lower_to_plan(ap_program *program, MlirOperation function,
                                         ap_lowering options);
 
+/* The function's attribute that becomes the plan's `model_flops`. */
+#define AP_MODEL_FLOPS "ap.model_flops"
+
 #endif

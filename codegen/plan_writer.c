@@ -107,6 +107,7 @@ static ap_status write_header(writer *w, MlirOperation op) {
   plan->target = (ap_target)choice_of(op, "target", ap_target_names, AP_COUNT(ap_target_names) - 1);
   plan->trains = ap_get(op, "learning_rate").ptr;
   plan->learning_rate = real_of(op, "learning_rate");
+  plan->model_flops = real_of(op, "model_flops");
   plan->allow_tf32 = ap_is_set(ap_get(op, "tf32"));
   plan->deterministic = ap_is_set(ap_get(op, "deterministic"));
   plan->prelude = ap_spelling_of(plan->target)->prelude(w->arena);

@@ -3,11 +3,15 @@
 #ifndef AP_CODEGEN_SCHEDULE_LIST_H
 #define AP_CODEGEN_SCHEDULE_LIST_H
 
+/* Its chunks go down the stages and back up. */
+#define AP_V_SCHEDULE "zbv"
+
 #define AP_SCHEDULES(ROW)                                                                          \
   ROW("fthenb", false, forwards_then_backwards)                                                    \
   ROW("1f1b", false, one_forward_one_backward)                                                     \
   ROW("vpp", false, one_forward_one_backward)                                                      \
-  ROW("zb", true, zero_bubble)
+  ROW("zb", true, zero_bubble)                                                                     \
+  ROW(AP_V_SCHEDULE, true, zero_bubble_v)
 
 #define AP_DEFAULT_SCHEDULE "1f1b"
 

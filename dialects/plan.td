@@ -17,6 +17,7 @@ class Plan_Op<string mnemonic, list<Trait> traits = []> : Op<Plan_Dialect, mnemo
 def Plan_HeaderOp : Plan_Op<"header"> {
   let summary = "The target; a plan that trains has a learning rate";
   let arguments = (ins StrAttr:$target, OptionalAttr<F64Attr>:$learning_rate,
+                       OptionalAttr<F64Attr>:$model_flops,
                        UnitAttr:$tf32, UnitAttr:$deterministic);
   let assemblyFormat = "$target attr-dict";
 }

@@ -12,6 +12,7 @@ enum {
 typedef struct draft {
   ap_route route;
   int num_exchanges;
+  double crossing_bytes; /* in large blocks between meshes, which are often on other nodes */
   ap_type at;
   bool impossible;
 } draft;
@@ -60,6 +61,8 @@ static void append(draft *d, const ap_layout *layout) {
   }
   if (step.kind < (int)AP_NUM_COLLECTIVES) {
     d->route.bytes += step_bytes(&step, &d->at, &to);
+    if (d->at.layout.mesh != layout->mesh && ap_type_block_bytes(&d->at) >= LARGE_FAN_OUT_BYTES)
+      d->crossing_bytes += step_bytes(&step, &d->at, &to);
     d->route.num_collectives++;
     d->num_exchanges += step.kind == AP_STEP_EXCHANGE;
   }
@@ -164,6 +167,8 @@ static bool is_better(const draft *a, const draft *b) {
     return !a->impossible;
   if (a->route.bytes != b->route.bytes)
     return a->route.bytes < b->route.bytes;
+  if (a->crossing_bytes != b->crossing_bytes)
+    return a->crossing_bytes < b->crossing_bytes;
   if (a->route.num_collectives != b->route.num_collectives)
     return a->route.num_collectives < b->route.num_collectives;
   if (a->num_exchanges != b->num_exchanges)

@@ -6,7 +6,7 @@ runtime_headers = files(
 )
 compiler_headers = files(
   header_folder / 'builder.h', header_folder / 'compiler.h', header_folder / 'embed.h',
-  header_folder / 'op.h', header_folder / 'options.h',
+  header_folder / 'op.h', header_folder / 'options.h', header_folder / 'search.h',
 )
 install_headers(runtime_headers, compiler_headers, subdir: 'autopar')
 
@@ -36,9 +36,9 @@ libautopar_runtime = shared_library(
 # -Bsymbolic keeps it on its own MLIR, even in a process that has another.
 libautopar = shared_library(
   'autopar',
-  link_whole: [compiler_lib, ir_lib, options_lib],
+  link_whole: [search_lib, compiler_lib, ir_lib, options_lib],
   link_with: libautopar_runtime,
-  dependencies: [mlir_project.get_variable('mlir_c_api'), codegen],
+  dependencies: [shared_jansson, mlir_project.get_variable('mlir_c_api'), codegen],
   link_args: ['-Wl,-Bsymbolic', '-Wl,--version-script=' + compiler_exports.full_path()],
   link_depends: compiler_exports,
   soversion: 0,

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "autopar/search.h"
 #include "codegen/schedule_list.h"
 
 typedef struct parser {
@@ -250,6 +251,15 @@ static ap_status parse_arch(parser *p, char *text) {
   return AP_OK;
 }
 
+static ap_status parse_cluster(parser *p, char *text) {
+  ap_cluster *cluster;
+  const char *name;
+  AP_TRY(parse_name(p, text, &name));
+  AP_TRY_NEW(p->arena, cluster, 1, p->err);
+  p->values->cluster = cluster;
+  return ap_cluster_read(name, p->err, cluster);
+}
+
 #define REAL_PARSER(field)                                                                         \
   static ap_status parse_##field(parser *p, char *text) {                                          \
     return parse_real(p, text, INFINITY, &p->values->field);                                       \
@@ -266,6 +276,7 @@ REAL_PARSER(weight_decay)
 SWITCH_PARSER(tf32)
 SWITCH_PARSER(deterministic)
 SWITCH_PARSER(keep_gathered)
+SWITCH_PARSER(recomputes_cheap)
 SWITCH_PARSER(grad_norm)
 SWITCH_PARSER(independent)
 
@@ -361,10 +372,15 @@ static const option_row rows[] = {
     {{"recompute", "GLOB", "recompute the scopes that match in the backward pass"},
      parse_recompute,
      SPREADS_WORK | REPEATS},
+    {{"recompute-cheap", NULL, "recompute norms and element-wise ops, but no product or attention"},
+     parse_recomputes_cheap,
+     SPREADS_WORK},
     {{"pipeline-axis", "AXIS", "cut the program into a stage for each rank on this axis"},
      parse_pipeline_axis,
      SPREADS_WORK},
-    {{"chunks", "V", "the parts of the model on each stage (1)"}, parse_chunks, SPREADS_WORK},
+    {{"chunks", "V", "the parts of the model on each stage (1; 2 under zbv)"},
+     parse_chunks,
+     SPREADS_WORK},
     {{"schedule", &AP_SCHEDULES(SCHEDULE_CHOICE)[1],
       "the order of pipeline jobs (" AP_DEFAULT_SCHEDULE ")"},
      parse_schedule,
@@ -377,6 +393,11 @@ static const option_row rows[] = {
     {{"tf32", NULL, "let cuBLAS round f32 products to TF32"}, parse_tf32, SPREADS_WORK},
     {{"deterministic", NULL, "on CUDA, use only kernels that repeat bit for bit"},
      parse_deterministic,
+     SPREADS_WORK},
+    {{"cluster", "NAME|FILE",
+      "the machines that times are predicted for: cpu, a100, h100, h200, b200 or a file (cpu, or "
+      "h100 on CUDA)"},
+     parse_cluster,
      SPREADS_WORK},
     /* Last, since only passes take them. */
     {{"held", "MESH:NAME=dp,_", "where a session holds a copy of a weight, a buffer or a state"},
@@ -446,13 +467,13 @@ const char *ap_options_get(const ap_options *options, const char *name) {
 
 const char *ap_option_default(const char *name, const char *optimizer) {
   static const ap_setting defaults[] = {
-      {"betas", "0.9,0.999"},    {"eps", "1e-08"},
-      {"momentum", "0"},         {"zero", "0"},
-      {"micro-batches", "1"},    {"chunks", "1"},
-      {"expert-capacity", "2"},  {"schedule", AP_DEFAULT_SCHEDULE},
-      {"tf32", "false"},         {"deterministic", "false"},
-      {"grad-norm", "false"},    {"independent-micro-batches", "false"},
-      {"keep-gathered", "false"}};
+      {"betas", "0.9,0.999"},     {"eps", "1e-08"},
+      {"momentum", "0"},          {"zero", "0"},
+      {"micro-batches", "1"},     {"chunks", "1"},
+      {"expert-capacity", "2"},   {"schedule", AP_DEFAULT_SCHEDULE},
+      {"tf32", "false"},          {"deterministic", "false"},
+      {"grad-norm", "false"},     {"independent-micro-batches", "false"},
+      {"keep-gathered", "false"}, {"recompute-cheap", "false"}};
   if (strcmp(name, "weight-decay") == 0)
     return optimizer && strcmp(optimizer, "adamw") == 0 ? "0.01" : "0";
   for (int i = 0; i < AP_COUNT(defaults); i++)
@@ -471,6 +492,25 @@ static ap_status parse_in_c_locale(const option_row *row, parser *p, char *text)
   uselocale(previous);
   freelocale(c_locale);
   return status;
+}
+
+bool ap_parse_bytes(const char *text, int64_t *out_bytes) {
+  static const char *const units[] = {"B", "KB", "KiB", "MB", "MiB", "GB", "GiB", "TB", "TiB"};
+  locale_t c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+  if (!c_locale)
+    return false;
+  char *unit;
+  double amount = strtod_l(text, &unit, c_locale);
+  freelocale(c_locale);
+  for (int i = 0; i < AP_COUNT(units); i++) {
+    int power = (i + 1) / 2;
+    double bytes = amount * pow(i % 2 ? 1000 : 1024, power);
+    if (strcasecmp(unit + (*unit == ' '), units[i]) == 0 && bytes >= 1 && bytes < 0x1p62) {
+      *out_bytes = (int64_t)bytes;
+      return true;
+    }
+  }
+  return false;
 }
 
 static ap_status refuse_unknown(const char *name, ap_error *err) {
@@ -505,7 +545,8 @@ ap_status ap_options_set(ap_options *options, const char *name, const char *valu
     is_kept = AP_PUSH(&options->arena, &canonical, spelling.data[i]);
   ap_text_release(&spelling);
   if (status != AP_OK) {
-    ap_error_prefix(err, "--%s '%.200s'", name, value);
+    /* What is wrong inside a file comes with the file's name. */
+    ap_error_prefix(err, status == AP_BAD_OPTION ? "--%s '%.200s'" : "--%s", name, value);
     return status;
   }
   if (!is_kept || !AP_PUSH(&options->arena, &options->given, given))
@@ -514,5 +555,11 @@ ap_status ap_options_set(ap_options *options, const char *name, const char *valu
     canonical.items[earlier - 1] = ' ';
   options->values = values;
   options->canonical[index] = canonical;
+  return AP_OK;
+}
+
+ap_status ap_options_extend(ap_options *options, const ap_options *more, ap_error *err) {
+  for (int64_t i = 0; i < more->given.count; i++)
+    AP_TRY(ap_options_set(options, more->given.items[i].name, more->given.items[i].value, err));
   return AP_OK;
 }

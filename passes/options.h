@@ -4,7 +4,7 @@
 
 #include "autopar/options.h"
 #include "base/layout.h"
-#include "runtime/plan/plan.h"
+#include "runtime/timing/cluster.h"
 
 enum { AP_MAX_OVERLAP_PIECES = 16 };
 
@@ -45,7 +45,7 @@ typedef struct ap_option_values {
   int64_t zero;
   const char *zero_axis, *sequence_axis, *context_axis, *pipeline_axis; /* NULL if not given */
   ap_context_method context_method;
-  bool keep_gathered, amp, grad_norm, independent;
+  bool keep_gathered, recomputes_cheap, amp, grad_norm, independent;
   AP_VEC(const char *) recompute;
   int64_t micro_batches, chunks;
   int64_t overlap_pieces, loss_chunks; /* 0 if not given */
@@ -53,6 +53,7 @@ typedef struct ap_option_values {
   int64_t rank;                        /* -1 if not given */
   ap_target target;
   bool tf32, deterministic;
+  const ap_cluster *cluster; /* NULL if not given */
 } ap_option_values;
 
 /* Terminated, or empty. It grows in place, since a large model may have a rule for each weight. */
@@ -64,6 +65,10 @@ struct ap_options {
   AP_VEC(ap_setting) given;  /* each accepted call of ap_options_set(), in order */
   ap_option_text *canonical; /* by index of the option */
 };
+
+/* Sets all that `more` was given, in its order. */
+AP_NODISCARD ap_status ap_options_extend(ap_options *options, const ap_options *more,
+                                         ap_error *err);
 
 /* As ap_option_info_at(), with the options that only a pass takes. */
 const ap_option_info *ap_any_option_at(int index);

@@ -13,7 +13,7 @@ AP_NODISCARD ap_function_pass ap_annotate, ap_strip_layouts, ap_propagate, ap_au
     ap_amp, ap_sequence_parallel, ap_recompute, ap_zero, ap_micro_batch, ap_schedule_jobs,
     ap_overlap, ap_select_rank, ap_isolate_micro_batches, ap_keep_layouts, ap_simplify,
     ap_route_experts, ap_expert_rounds, ap_context_parallel, ap_chunk_loss, ap_lower_rotations,
-    ap_unmerge_tokens;
+    ap_unmerge_tokens, ap_count_flops, ap_recompute_cheap;
 
 typedef enum reach {
   EACH_FUNCTION, /* of straight-line code */
@@ -109,6 +109,7 @@ static const struct {
     {"ap-sequence-parallel", "ap-propagate", lacks_layouts},
     {"ap-autodiff", "ap-propagate", lacks_layouts_for_gradients},
     {"ap-recompute", "ap-autodiff", lacks_gradients},
+    {"ap-recompute-cheap", "ap-autodiff", lacks_gradients},
     {"ap-zero", "ap-propagate", lacks_layouts},
     {"ap-optimizer", "ap-autodiff", lacks_gradients},
     {"ap-optimizer", "ap-propagate", lacks_layouts_on_mesh},
@@ -212,11 +213,15 @@ static const pass_row rows[] = {
     PASS("ap-simplify", ap_simplify, EACH_FUNCTION, "",
          "Recognize norms, GELUs, attention and its masks that are written by hand, and keep the "
          "channels last between convolutions"),
+    PASS("ap-count-flops", ap_count_flops, ENTRY,
+         "optimizer micro-batches independent-micro-batches",
+         "Note the arithmetic that a step needs, for its predicted utilisation"),
     PASS("ap-unmerge-tokens", ap_unmerge_tokens, EACH_FUNCTION, "",
          "Give the batch and the sequence a dim each where a model has merged them into rows"),
     PASS("ap-isolate-micro-batches", ap_isolate_micro_batches, ENTRY, "micro-batches",
          "Make a program for one micro-batch pick its rows from a batch of several"),
-    PASS("ap-cut-stages", ap_cut_stages, ENTRY, "pipeline-axis chunks held",
+    PASS("ap-cut-stages", ap_cut_stages, ENTRY,
+         "pipeline-axis chunks schedule amp target tf32 cluster held",
          "Give every op its chunk of a pipeline, by its mesh or by cutting the program"),
     PASS("ap-amp", ap_amp, EACH_FUNCTION, "", "Make matrix products and activations bf16"),
     PASS("ap-propagate", ap_propagate, EACH_FUNCTION, "", "Give every value a layout"),
@@ -230,6 +235,9 @@ static const pass_row rows[] = {
          "Append the backward ops and the param-grad list"),
     PASS("ap-recompute", ap_recompute, EACH_FUNCTION, "recompute",
          "Compute the activations of some scopes again in the backward pass"),
+    PASS("ap-recompute-cheap", ap_recompute_cheap, EACH_FUNCTION, "",
+         "Compute again in the backward pass what cheap ops can make from the activations that it "
+         "keeps"),
     PASS("ap-zero", ap_zero, EACH_FUNCTION,
          "zero zero-axis keep-gathered micro-batches amp sequence-parallel held",
          "Split the gradients on the list, and so the optimizer's state, over some axes; at stage "
@@ -266,7 +274,7 @@ static const pass_row rows[] = {
     PASS("ap-expert-rounds", ap_expert_rounds, EACH_FUNCTION, "target",
          "Add rounds for the rows that the experts' buffers cannot hold at once, and on CUDA move "
          "other work beside the exchanges"),
-    PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "target overlap-pieces",
+    PASS("ap-overlap", ap_overlap, EACH_FUNCTION, "target tf32 cluster overlap-pieces",
          "Bucket collectives, start them early enough to overlap compute, and on CUDA cut those of "
          "tensor parallelism into pieces"),
     PASS("ap-select-rank", ap_select_rank, EACH_FUNCTION, "rank",
@@ -308,6 +316,7 @@ static const char *pipeline_pass(const ap_options *options, bool lint, int index
   } order[] = {
       {"ap-annotate", true},
       {"ap-simplify", true},
+      {"ap-count-flops", true},
       {"ap-unmerge-tokens", has_context},
       {"ap-isolate-micro-batches", values->independent && values->micro_batches > 1},
       {"ap-cut-stages", true},
@@ -317,6 +326,7 @@ static const char *pipeline_pass(const ap_options *options, bool lint, int index
       {"ap-sequence-parallel", values->sequence_axis},
       {"ap-autodiff", trains},
       {"ap-recompute", trains && values->recompute.count > 0},
+      {"ap-recompute-cheap", trains && values->recomputes_cheap},
       {"ap-zero", values->zero > 0},
       {"ap-optimizer", trains},
       {"ap-keep-layouts", values->held.count > 0},

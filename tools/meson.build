@@ -24,9 +24,12 @@ command_parts = declare_dependency(
 
 autopar = executable(
   'autopar',
-  files('autopar/main.c', 'autopar/run.c', 'autopar/source.c', 'bytecode_trial.c'),
+  files(
+    'autopar/main.c', 'autopar/probe.c', 'autopar/probe_program.c', 'autopar/run.c',
+    'autopar/source.c', 'bytecode_trial.c',
+  ),
   c_args: '-DAP_VERSION="@0@"'.format(meson.project_version()),
-  dependencies: [command_parts, compiler],
+  dependencies: [command_parts, search],
   install: true,
 )
 

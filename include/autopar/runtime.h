@@ -228,6 +228,10 @@ AP_NODISCARD ap_status ap_session_write_trace(const ap_session *session, const c
 
 enum { AP_ALL_RANKS = -1 };
 
+/* Names the machines that the plan's times are predicted for, as the option "cluster" does: a
+ * preset or a JSON file. Reports then have "predicted". A plan's file does not keep this. */
+AP_NODISCARD ap_status ap_plan_set_cluster(ap_plan *plan, const char *name, ap_error *err);
+
 /* The report as JSON text, for one rank or AP_ALL_RANKS: what the plan predicts, and what the
  * session's last step counted. The caller owns `*out_json` and frees it with free(). */
 AP_NODISCARD ap_status ap_plan_report(const ap_plan *plan, int64_t rank, double compile_seconds,

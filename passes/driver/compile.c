@@ -59,6 +59,11 @@ static ap_status write_plan(MlirModule module, const ap_options *options, ap_pla
                             ap_error *err) {
   AP_TRY(ap_write_plan(mlirModuleGetOperation(module), plan, err));
   AP_TRY(record_settings(plan, options, err));
+  if (options && options->values.cluster) {
+    plan->cluster = ap_arena_copy(&plan->arena, options->values.cluster, 1, sizeof(ap_cluster));
+    if (!plan->cluster)
+      return ap_out_of_memory(err);
+  }
   return ap_plan_check(plan, err);
 }
 

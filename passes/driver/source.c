@@ -1,11 +1,11 @@
 #include "passes/driver/source.h"
 
-#include <iconv.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "passes/driver/text_limits.h"
+#include "runtime/io/encoding.h"
 #include "runtime/io/file_kind.h"
 #include "runtime/io/reader.h"
 #include "runtime/plan/format.h"
@@ -37,45 +37,8 @@ ap_status ap_read_source(const char *path, ap_error *err, ap_text *out_bytes) {
   return status;
 }
 
-/* By its mark, or by the zero bytes that go with a first character in ASCII. NULL for UTF-8. */
-static const char *wide_encoding(const char *bytes, size_t size) {
-  if (size < 2)
-    return NULL;
-  bool is_little = memcmp(bytes, "\xFF\xFE", 2) == 0 || (bytes[0] && !bytes[1]);
-  bool is_big = memcmp(bytes, "\xFE\xFF", 2) == 0 || (!bytes[0] && bytes[1]);
-  if (size >= 4 && is_little && !bytes[2] && !bytes[3])
-    return "UTF-32LE";
-  if (size >= 4 && !bytes[0] && !bytes[1] && bytes[3])
-    return "UTF-32BE";
-  return is_little ? "UTF-16LE" : is_big ? "UTF-16BE" : NULL;
-}
-
-static ap_status decode(const char *bytes, size_t size, const char *encoding, ap_error *err,
-                        ap_text *text) {
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if ((intptr_t)converter == -1)
-    return ap_fail(err, AP_UNAVAILABLE, "this system cannot read %s; save it as UTF-8", encoding);
-  char *in = (char *)bytes;
-  for (size_t before = 0; size > 0 && size != before;) {
-    char chunk[4096], *out = chunk;
-    size_t room = sizeof chunk;
-    before = size;
-    iconv(converter, &in, &size, &out, &room);
-    ap_text_append(text, chunk, sizeof chunk - room);
-  }
-  iconv_close(converter);
-  return size == 0 ? AP_OK
-                   : ap_fail(err, AP_INVALID, "it starts as %s text, but byte %td is not", encoding,
-                             in - bytes);
-}
-
-static void tidy(ap_text *text) {
-  static const char mark[] = "\xEF\xBB\xBF";
-  if (strncmp(text->data, mark, strlen(mark)) == 0) {
-    text->length -= strlen(mark);
-    memmove(text->data, text->data + strlen(mark), text->length + 1);
-  }
-  /* MLIR counts lines by their line feeds. */
+/* MLIR counts lines by their line feeds. */
+static void end_lines_with_feeds(ap_text *text) {
   if (!memchr(text->data, '\n', text->length))
     for (char *at = text->data; (at = strchr(at, '\r'));)
       *at = '\n';
@@ -102,18 +65,14 @@ static ap_status prepare(const char *bytes, size_t size, const char *name, ap_er
   if (size > MAX_PROGRAM_BYTES)
     return ap_fail(err, AP_INVALID, "%s: the program is over the limit of %d bytes", name,
                    MAX_PROGRAM_BYTES);
-  const char *encoding = wide_encoding(bytes, size);
-  ap_text_append(text, bytes, encoding ? 0 : size);
-  ap_status status = encoding ? decode(bytes, size, encoding, err, text) : AP_OK;
-  if (status == AP_OK && text->failed)
-    status = ap_out_of_memory(err);
+  ap_status status = ap_decode_text(bytes, size, err, text);
   if (status != AP_OK) {
     ap_error_prefix(err, "%s", name);
     return status;
   }
   if (ap_is_bytecode(bytes, size))
     return AP_OK;
-  tidy(text);
+  end_lines_with_feeds(text);
   return check_text(text, name, err);
 }
 

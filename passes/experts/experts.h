@@ -43,8 +43,6 @@ MlirValue ap_build_unsort(ap_builder *builder, MlirValue sorted, MlirValue place
 /* Whether the op is cheap, and gives the same result wherever it is built again. */
 bool ap_is_light(const ap_op *op);
 
-/* Without these axes, in its dims or pending. */
-ap_layout ap_layout_without(ap_layout layout, ap_axis_set axes);
 /* The value gathered over these axes, and the bytes of the blocks that are gathered for it. */
 MlirValue ap_build_gathered(ap_builder *builder, MlirValue value, ap_axis_set axes);
 double ap_gathered_bytes(ap_program *program, MlirValue value, ap_axis_set axes);

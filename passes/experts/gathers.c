@@ -14,12 +14,6 @@ bool ap_is_light(const ap_op *op) {
           def->form == AP_FORM_RESHAPE || def->form == AP_FORM_REDUCE);
 }
 
-ap_layout ap_layout_without(ap_layout layout, ap_axis_set axes) {
-  for (int dim = 0; dim < AP_MAX_DIMS; dim++)
-    layout.dims[dim] = ap_axes_filter(layout.dims[dim], ~axes);
-  return ap_layout_with_pending(layout, layout.pending & ~axes, layout.reduction);
-}
-
 static bool read_producer(ap_program *program, MlirValue value, ap_op *out_op) {
   return ap_row_of(program, ap_producer_of(value)) &&
          ap_read_op(program, ap_producer_of(value), out_op) == AP_OK;

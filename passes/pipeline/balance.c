@@ -6,6 +6,7 @@
 
 #include "base/checked.h"
 #include "passes/pipeline/pipeline.h"
+#include "passes/work.h"
 
 /* One more tensor across a cut is worth this share of a chunk's work, and a cut inside a layer a
  * little, since it splits a recomputed segment. */
@@ -17,16 +18,23 @@ typedef struct position {
   bool starts_layer;
 } position;
 
-static double work_of(const ap_op *op) {
-  return op->def->flops ? op->def->flops(op) : 1 + (double)ap_type_elements(ap_result_of(op));
+/* In nanoseconds. The op is not yet split, so its own size says nothing of its rate. One that fuses
+ * with others counts only its arithmetic, so dropout does not move the cuts from evaluation's. */
+static double work_of(const ap_op *op, const ap_option_values *options) {
+  ap_work work = ap_work_of(op, options);
+  if (!op->def->flops && op->def->form != AP_FORM_COMPOSITE && op->def->form != AP_FORM_KERNEL)
+    work = (ap_work){.kind = AP_WORK_PRODUCT,
+                     .precision = ap_precision_of(options->amp ? AP_BF16 : AP_F32, options->tf32),
+                     .flops = 1 + (double)ap_type_elements(ap_result_of(op))};
+  return 1e9 * ap_least_seconds(ap_cluster_in(options), work);
 }
 
 static double bytes_of(const ap_type *type) {
   return (double)ap_type_elements(type) * (double)ap_dtype_bytes(type->dtype);
 }
 
-static ap_status measure(const ap_graph *graph, const bool *counts, position *positions,
-                         int64_t *out_count) {
+static ap_status measure(const ap_graph *graph, const ap_option_values *options, const bool *counts,
+                         position *positions, int64_t *out_count) {
   int64_t *place, *last_use, count = 0;
   MlirOperation previous = {0};
   AP_TRY_NEW(&graph->program->arena, place, graph->num_ops, &graph->program->error);
@@ -38,7 +46,7 @@ static ap_status measure(const ap_graph *graph, const bool *counts, position *po
     last_use[i] = place[i] = count;
     positions[count].starts_layer =
         !previous.ptr || !mlirStringRefEqual(ap_layer_of(previous), ap_layer_of(node->op.handle));
-    positions[count + 1].work_before = positions[count].work_before + work_of(&node->op);
+    positions[count + 1].work_before = positions[count].work_before + work_of(&node->op, options);
     for (int j = 0; j < node->op.num_operands; j++)
       if (node->values[j]->born >= 0)
         last_use[node->values[j]->born] = count;
@@ -63,14 +71,14 @@ typedef struct limits {
 
 /* Each op that is tied to a stage joins the first chunk there that is not before the last op's. */
 static ap_status find_limits(const ap_graph *graph, const bool *counts, const int64_t *stages,
-                             int64_t num_stages, int64_t num_chunks, limits *ends) {
-  int64_t chunk = 0, place = 0;
+                             ap_chunk_order placement, limits *ends) {
+  int64_t chunk = 0, place = 0, num_chunks = placement.num_chunks;
   for (int64_t i = 0; i < num_chunks; i++)
     ends[i] = (limits){0, INT64_MAX};
   for (int64_t i = 0; i < graph->num_ops; place += counts[i++]) {
     if (!counts[i] || stages[i] < 0)
       continue;
-    for (; chunk < num_chunks && chunk % num_stages != stages[i]; chunk++)
+    for (; chunk < num_chunks && ap_stage_of_chunk(placement, chunk) != stages[i]; chunk++)
       ends[chunk].last = place;
     if (chunk == num_chunks)
       return ap_fail_at(graph->program, mlirOperationGetLocation(graph->ops[i].op.handle),
@@ -110,22 +118,22 @@ static int64_t choose_cut(const position *positions, int64_t count, int64_t star
 }
 
 /* The stages that have chunks to come should end with equal work. */
-static double share_of(double total, const double *given, int64_t num_stages, int64_t chunk,
-                       int64_t num_chunks) {
-  int64_t open = ap_min(num_stages, num_chunks - chunk);
-  for (int64_t stage = 0; stage < num_stages - open; stage++)
-    total -= given[stage];
-  double lacking = total / (double)open - given[chunk % num_stages];
-  return fmax(lacking / (double)ap_ceil_div(num_chunks - chunk, num_stages), 1);
+static double share_of(double total, const double *given, ap_chunk_order p, int64_t chunk) {
+  for (int64_t last = p.num_chunks - p.num_stages; last < chunk; last++)
+    total -= given[ap_stage_of_chunk(p, last)];
+  double lacking = total / (double)ap_min(p.num_stages, p.num_chunks - chunk) -
+                   given[ap_stage_of_chunk(p, chunk)];
+  return fmax(lacking / (double)ap_ceil_div(p.num_chunks - chunk, p.num_stages), 1e-9);
 }
 
-ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, const int64_t *stages,
-                            int64_t num_stages, int64_t num_chunks, int64_t *out_chunks) {
+ap_status ap_balance_chunks(const ap_graph *graph, const ap_option_values *options,
+                            const bool *counts, const int64_t *stages, ap_chunk_order placement,
+                            int64_t *out_chunks) {
   ap_program *program = graph->program;
   position *positions;
-  int64_t count;
+  int64_t count, num_chunks = placement.num_chunks;
   AP_TRY_NEW(&program->arena, positions, graph->num_ops + 2, &program->error);
-  AP_TRY(measure(graph, counts, positions, &count));
+  AP_TRY(measure(graph, options, counts, positions, &count));
   if (count < num_chunks)
     return ap_fail(&program->error, AP_INVALID,
                    "the pipeline has %" PRId64 " chunks, but the program only %" PRId64
@@ -133,18 +141,19 @@ ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts, const int
                    num_chunks, count);
   limits *ends;
   AP_TRY_NEW(&program->arena, ends, num_chunks, &program->error);
-  AP_TRY(find_limits(graph, counts, stages, num_stages, num_chunks, ends));
+  AP_TRY(find_limits(graph, counts, stages, placement, ends));
   double *given; /* by stage */
-  AP_TRY_NEW(&program->arena, given, num_stages, &program->error);
+  AP_TRY_NEW(&program->arena, given, placement.num_stages, &program->error);
   int64_t chunk = -1, end = 0, place = 0;
   for (int64_t i = 0; i < graph->num_ops; i++) {
     if (!counts[i])
       continue;
     if (place++ == end) {
       int64_t start = end, left = num_chunks - ++chunk;
-      double share = share_of(positions[count].work_before, given, num_stages, chunk, num_chunks);
+      double share = share_of(positions[count].work_before, given, placement, chunk);
       end = left == 1 ? count : choose_cut(positions, count, start, left, share, ends[chunk]);
-      given[chunk % num_stages] += positions[end].work_before - positions[start].work_before;
+      given[ap_stage_of_chunk(placement, chunk)] +=
+          positions[end].work_before - positions[start].work_before;
     }
     out_chunks[i] = chunk;
   }

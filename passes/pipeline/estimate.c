@@ -1,13 +1,6 @@
-/* A rough model of an H100 in a machine of eight. It only has to tell which of two orders is
- * quicker. docs/strategies.md states these numbers. */
-#include <math.h>
-
+/* Partitioned ops, as work for the model of time. */
 #include "ir/rule.h"
 #include "passes/pipeline/overlap.h"
-
-static const double bf16_flops = 798e12, f32_flops = 400e12; /* a second; f32 as if in TF32 */
-static const double memory_bytes = 3e12, link_bytes = 360e9; /* a second */
-static const double launch_seconds = 5e-6, call_seconds = 10e-6;
 
 static double block_flops(const ap_op *product) {
   ap_rule rule;
@@ -23,13 +16,14 @@ static double block_flops(const ap_op *product) {
 }
 
 /* Each piece reads the second operand again, which is usually the weight. */
-double ap_product_seconds(const ap_op *product, int64_t num_pieces) {
-  double bytes = 0;
+double ap_product_seconds(const ap_ordering *o, const ap_op *product, int64_t num_pieces) {
+  double pieces = (double)num_pieces;
+  ap_work piece = {.kind = AP_WORK_PRODUCT,
+                   .precision = ap_precision_of(product->tensors[0]->dtype, o->allows_tf32),
+                   .flops = block_flops(product) / pieces};
   for (int i = 0; i <= product->num_operands; i++)
-    bytes += (double)ap_type_block_bytes(product->tensors[i]) * (double)(i == 1 ? num_pieces : 1);
-  double rate = product->tensors[0]->dtype == AP_BF16 ? bf16_flops : f32_flops;
-  return fmax(block_flops(product) / rate, bytes / memory_bytes) +
-         (double)num_pieces * launch_seconds;
+    piece.bytes += (double)ap_type_block_bytes(product->tensors[i]) / (i == 1 ? 1 : pieces);
+  return pieces * ap_work_seconds(o->cluster, piece);
 }
 
 int64_t ap_received_bytes(const ap_op *collective, const ap_type *from, const ap_type *to) {
@@ -38,11 +32,20 @@ int64_t ap_received_bytes(const ap_op *collective, const ap_type *from, const ap
   return ap_step_received_bytes(&step, from, to, ap_mesh_rank(to->layout.mesh, 0));
 }
 
-double ap_collective_seconds(const ap_op *collective, int64_t num_pieces) {
-  int64_t bytes = ap_received_bytes(collective, collective->tensors[0], collective->tensors[1]);
-  return (double)bytes / link_bytes + (double)num_pieces * call_seconds;
+double ap_collective_seconds(const ap_ordering *o, const ap_op *collective, int64_t num_pieces) {
+  const ap_type *from = collective->tensors[0], *to = collective->tensors[1];
+  double pieces = (double)num_pieces;
+  double bytes = (double)ap_received_bytes(collective, from, to) / pieces;
+  ap_step step;
+  ap_step_match(collective->def->step, from, to, &step);
+  if (step.kind == AP_STEP_EXCHANGE)
+    return pieces * ap_messages_time(o->cluster, bytes, 0);
+  ap_spread spread = ap_spread_of(o->cluster, to->layout.mesh, step.group);
+  return pieces * ap_collective_time(o->cluster, step.kind, spread, bytes);
 }
 
-double ap_copy_seconds(const ap_type *type, int64_t num_pieces) {
-  return 2 * (double)ap_type_block_bytes(type) / memory_bytes + (double)num_pieces * launch_seconds;
+double ap_copy_seconds(const ap_ordering *o, const ap_type *type, int64_t num_pieces) {
+  double pieces = (double)num_pieces;
+  ap_work piece = {.kind = AP_WORK_KERNEL, .bytes = 2 * (double)ap_type_block_bytes(type) / pieces};
+  return pieces * ap_work_seconds(o->cluster, piece);
 }

@@ -61,7 +61,7 @@ static ap_status release(ap_ordering *o, reserve *r, double seconds, ap_operatio
       return AP_OK;
     }
     if (op.def->form == AP_FORM_CONTRACT)
-      seconds -= ap_product_seconds(&op, 1);
+      seconds -= ap_product_seconds(o, &op, 1);
     AP_TRY_APPEND(o, order, op.handle);
   }
   *r = (reserve){0};
@@ -87,8 +87,8 @@ static ap_status sink_weight_gradients(ap_ordering *o, ap_operations *job) {
       continue;
     ap_op collective;
     AP_TRY(ap_read_op(o->program, op, &collective));
-    AP_TRY(
-        release(o, &r, o->has_streams ? ap_collective_seconds(&collective, 1) : INFINITY, &order));
+    AP_TRY(release(o, &r, o->has_streams ? ap_collective_seconds(o, &collective, 1) : INFINITY,
+                   &order));
   }
   *job = order;
   return release(o, &r, INFINITY, job);
@@ -252,6 +252,8 @@ AP_DEFINE_PASS(ap_overlap) {
   ap_ordering o = {.program = program,
                    .function = function,
                    .has_streams = options->values.target == AP_TARGET_CUDA,
+                   .cluster = ap_cluster_in(&options->values),
+                   .allows_tf32 = options->values.tf32,
                    .num_pieces = options->values.overlap_pieces};
   ap_operations ops;
   AP_TRY(list_ops(&o, &ops));

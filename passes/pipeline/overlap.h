@@ -4,18 +4,21 @@
  *   buckets.c    collectives that share a call; those of gradients wait for their layer
  *   prefetch.c   weights are gathered ahead of their use
  *   pieces.c     an activation's collective and the products beside it run in turns
- *   estimate.c   how long those take on a GPU */
+ *   estimate.c   how long those take on the cluster */
 #ifndef AP_PASSES_PIPELINE_OVERLAP_H
 #define AP_PASSES_PIPELINE_OVERLAP_H
 
 #include "passes/memory/zero.h"
 #include "passes/pipeline/pipeline.h"
+#include "passes/work.h"
 
 typedef struct ap_ordering {
   ap_program *program;
   MlirOperation function;
-  MlirOperation end;       /* the first op after those that may move */
-  bool has_streams;        /* collectives run beside compute, which is worth some memory */
+  MlirOperation end; /* the first op after those that may move */
+  bool has_streams;  /* collectives run beside compute, which is worth some memory */
+  const ap_cluster *cluster;
+  bool allows_tf32;
   int64_t num_pieces;      /* 0 to go by the estimate */
   ap_map weights;          /* the ops that only move or convert a parameter */
   ap_map weight_gradients; /* see ap_find_weight_gradients() */
@@ -79,9 +82,9 @@ AP_NODISCARD ap_status ap_prefetch_weights(ap_ordering *o, const ap_operations *
 AP_NODISCARD ap_status ap_cut_into_pieces(ap_ordering *o, const ap_operations *job);
 
 /* Seconds on one rank, for the whole of an op that runs in that many pieces. */
-double ap_product_seconds(const ap_op *product, int64_t num_pieces);
-double ap_collective_seconds(const ap_op *collective, int64_t num_pieces);
-double ap_copy_seconds(const ap_type *type, int64_t num_pieces);
+double ap_product_seconds(const ap_ordering *o, const ap_op *product, int64_t num_pieces);
+double ap_collective_seconds(const ap_ordering *o, const ap_op *collective, int64_t num_pieces);
+double ap_copy_seconds(const ap_ordering *o, const ap_type *type, int64_t num_pieces);
 
 /* What the first rank of the mesh receives, were the collective between these types. */
 int64_t ap_received_bytes(const ap_op *collective, const ap_type *from, const ap_type *to);

@@ -24,6 +24,7 @@ typedef struct product {
 
 /* A collective, and the products that are cut with it. */
 typedef struct cut {
+  const ap_ordering *ordering;
   ap_op collective;
   bool gathers;
   int dim;
@@ -193,7 +194,7 @@ static ap_status find_hidden_seconds(const cutter *c, cut *k) {
     if (!ap_is_product(c->ordering, c->job->items[i]))
       continue;
     AP_TRY(ap_read_op(c->ordering->program, c->job->items[i], &op));
-    k->hidden_seconds += ap_product_seconds(&op, 1);
+    k->hidden_seconds += ap_product_seconds(k->ordering, &op, 1);
   }
   return AP_OK;
 }
@@ -206,7 +207,7 @@ static double copy_seconds(const cut *k, const ap_type *whole, int dim, int64_t 
   bool is_run = has_equal_blocks(whole) && ap_type_block_bytes(&piece) % AP_BUFFER_ALIGNMENT == 0;
   for (int outer = 0; outer < dim + (k->parts > 1); outer++)
     is_run &= ap_type_block_extent(&piece, outer) == 1;
-  return is_run ? 0 : ap_copy_seconds(whole, num_pieces);
+  return is_run ? 0 : ap_copy_seconds(k->ordering, whole, num_pieces);
 }
 
 /* The copies that pieces cost, of the tensors that are sliced or joined. */
@@ -227,10 +228,10 @@ static double all_copy_seconds(const cut *k, int64_t num_pieces) {
 
 /* Until both streams are done. The slower one works throughout, but for one piece of the other. */
 static double total_seconds(const cut *k, int64_t num_pieces) {
-  double moving = ap_collective_seconds(&k->collective, num_pieces);
+  double moving = ap_collective_seconds(k->ordering, &k->collective, num_pieces);
   double computing = all_copy_seconds(k, num_pieces);
   for (int i = 0; i < k->num_products; i++)
-    computing += ap_product_seconds(&k->products[i].op, num_pieces);
+    computing += ap_product_seconds(k->ordering, &k->products[i].op, num_pieces);
   return fmax(computing + k->hidden_seconds,
               fmax(moving, computing) + fmin(moving, computing) / (double)num_pieces);
 }
@@ -422,6 +423,7 @@ ap_status ap_cut_into_pieces(ap_ordering *o, const ap_operations *job) {
     AP_TRY(find_cut(&c, job->items[i], &k));
     if (k.num_products == 0)
       continue;
+    k.ordering = o;
     AP_TRY(find_hidden_seconds(&c, &k));
     k.num_pieces = count_pieces(&k, o->num_pieces);
     if (k.num_pieces > 1)

@@ -4,11 +4,21 @@
 
 #include "passes/layout/graph.h"
 
-/* Cuts the ops that `counts` marks into `num_chunks` runs, which go round the stages in turn, and
- * stores each op's chunk. `stages` has the stage that each op must be on, or -1. */
-AP_NODISCARD ap_status ap_balance_chunks(const ap_graph *graph, const bool *counts,
-                                         const int64_t *stages, int64_t num_stages,
-                                         int64_t num_chunks, int64_t *out_chunks);
+/* Chunks go round the stages in turn or, in a V, down them and back up. */
+typedef struct ap_chunk_order {
+  int64_t num_stages, num_chunks;
+  bool is_v;
+} ap_chunk_order;
+
+static inline int64_t ap_stage_of_chunk(ap_chunk_order p, int64_t chunk) {
+  return p.is_v && chunk >= p.num_stages ? p.num_chunks - 1 - chunk : chunk % p.num_stages;
+}
+
+/* Cuts the ops that `counts` marks into runs that give the stages equal time, and stores each op's
+ * chunk. `stages` has the stage that each op must be on, or -1. */
+AP_NODISCARD ap_status ap_balance_chunks(const ap_graph *graph, const ap_option_values *options,
+                                         const bool *counts, const int64_t *stages,
+                                         ap_chunk_order placement, int64_t *out_chunks);
 
 /* The set of backward ops that lead only to parameters' gradients: each product or sum that makes
  * one, and what follows it. Nothing else in the backward pass waits for them. */

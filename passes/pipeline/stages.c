@@ -1,13 +1,14 @@
 /* Gives every op its chunk: a run of the model on one mesh.
  *
  * Chunks come from the meshes that the program is written on, or from --pipeline-axis, which makes
- * one mesh for each stage and deals the chunks round to them. Cheap ops that need no activation are
+ * one mesh for each stage and deals the chunks to them. Cheap ops that need no activation are
  * built again in each chunk that uses them, and an argument gets a copy on each mesh that reads it.
  * The next value of a buffer is computed once and sent to each copy, so the copies never drift.
  */
 #include <inttypes.h>
 
 #include "base/checked.h"
+#include "codegen/schedule_list.h"
 #include "dialects/access.h"
 #include "ir/buffers.h"
 #include "passes/layout/held.h"
@@ -97,7 +98,7 @@ static ap_status chunks_from_meshes(staging *s, const bool *is_model) {
   return AP_OK;
 }
 
-static ap_status add_stage_meshes(staging *s, int64_t chunks_per_stage) {
+static ap_status add_stage_meshes(staging *s, ap_chunk_order placement) {
   ap_program *program = s->program;
   const ap_mesh *whole = program->meshes.items[0];
   ap_axes others = ap_axes_of(((1U << whole->num_axes) - 1) & ~(1U << s->axis));
@@ -106,18 +107,18 @@ static ap_status add_stage_meshes(staging *s, int64_t chunks_per_stage) {
     stage.axis_names[i] = whole->axis_names[ap_axes_at(others, i)];
     stage.shape[i] = whole->shape[ap_axes_at(others, i)];
   }
-  int64_t num_stages = whole->shape[s->axis], *ranks;
+  int64_t *ranks;
   AP_TRY_NEW(&program->arena, ranks, stage.size, &program->error);
   stage.ranks = ranks;
-  for (int64_t i = 0; i < num_stages; i++) {
+  for (int64_t i = 0; i < placement.num_stages; i++) {
     for (int64_t j = 0; j < stage.size; j++)
       ranks[j] = ap_mesh_rank(whole, ap_mesh_move(whole, i * whole->strides[s->axis], others, j));
     AP_TRY(
         ap_program_add_mesh(program, ap_arena_printf(&program->arena, "stage%" PRId64, i), &stage));
   }
-  for (int64_t i = 0; i < num_stages * chunks_per_stage; i++)
+  for (int64_t i = 0; i < placement.num_chunks; i++)
     AP_TRY_PUSH(&program->arena, &s->meshes, &program->error,
-                program->meshes.items[1 + i % num_stages]);
+                program->meshes.items[1 + ap_stage_of_chunk(placement, i)]);
   return AP_OK;
 }
 
@@ -402,6 +403,26 @@ static ap_status check_options(ap_program *program, MlirOperation function,
   return AP_OK;
 }
 
+static ap_status cut_by_axis(staging *s, const ap_options *options, const bool *is_model) {
+  ap_program *program = s->program;
+  const ap_option_values *values = &options->values;
+  ap_chunk_order placement = {.num_stages = program->meshes.items[0]->shape[s->axis],
+                              .is_v =
+                                  values->schedule && strcmp(values->schedule, AP_V_SCHEDULE) == 0};
+  if (placement.is_v && values->chunks != 2 && ap_options_get(options, "chunks"))
+    return ap_fail(&program->error, AP_INVALID,
+                   "--schedule " AP_V_SCHEDULE
+                   " has two chunks on each stage, but --chunks is %" PRId64,
+                   values->chunks);
+  placement.num_chunks = placement.num_stages * (placement.is_v ? 2 : values->chunks);
+  AP_TRY(add_stage_meshes(s, placement));
+  AP_TRY(ap_read_held_layouts(program, values, &s->held));
+  int64_t *stages;
+  AP_TRY_NEW(&program->arena, stages, s->graph.num_ops, &program->error);
+  AP_TRY(find_held_stages(s, is_model, stages));
+  return ap_balance_chunks(&s->graph, values, is_model, stages, placement, s->chunks);
+}
+
 AP_DEFINE_PASS(ap_cut_stages) {
   const ap_option_values *values = &options->values;
   staging s = {.program = program, .function = function, .axis = UNKNOWN};
@@ -437,13 +458,7 @@ AP_DEFINE_PASS(ap_cut_stages) {
     if (s.meshes.count < 2)
       return AP_OK;
   } else {
-    AP_TRY(add_stage_meshes(&s, values->chunks));
-    AP_TRY(ap_read_held_layouts(program, values, &s.held));
-    int64_t *stages;
-    AP_TRY_NEW(&program->arena, stages, s.graph.num_ops, &program->error);
-    AP_TRY(find_held_stages(&s, is_model, stages));
-    AP_TRY(ap_balance_chunks(&s.graph, is_model, stages, s.meshes.count / values->chunks,
-                             s.meshes.count, s.chunks));
+    AP_TRY(cut_by_axis(&s, options, is_model));
   }
   spread_chunks(&s, is_model);
   return rewrite(&s);

@@ -4,7 +4,6 @@
  * function's arguments and results, keep the whole sequence in its true order. */
 #include "ir/ops/sequences.h"
 #include "ir/placement.h"
-#include "passes/experts/experts.h"
 #include "passes/sequence/context.h"
 
 typedef struct member {

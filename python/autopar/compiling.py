@@ -181,9 +181,10 @@ class Step:
         sources = program.of_kind(Kind.PARAMETER, Kind.BUFFER)
         rows = rows_of({x.name: updates[x.name] for x in sources if x.name in updates})
         functions = write_functions(rows, sources)
-        settings = recipe.settings(program, is_step, calls or request.calls)
         text = write_program(program, inline_limit=0, functions=functions)
         start = time.perf_counter()
+        recipe.choose(program, text.mlir, calls or request.calls)
+        settings = recipe.settings(program, is_step, calls or request.calls)
         name = type(recipe.model).__name__
         self.plan: native.Plan = native.Plan(
             text.mlir, name, settings, sibling.plan if sibling else None

@@ -43,9 +43,15 @@ class _Transport(ctypes.Structure):
     ]
 
 
-def is_launched() -> bool:
+def launched_processes() -> int:
+    """0 without a launcher."""
     sizes = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    return any(os.environ.get(name, "") not in ("", "1") for name in sizes)
+    texts = (os.environ.get(name, "") for name in sizes)
+    return max((int(x) for x in texts if x.isdecimal()), default=0)
+
+
+def is_launched() -> bool:
+    return launched_processes() > 1
 
 
 def is_under_torchrun() -> bool:

@@ -107,13 +107,12 @@ def shard_rules(
     model: nn.Module,
     program: Program,
     shard: Mapping[str, Layout],
-    axes: Sequence[str],
+    axes: Sequence[str] | None,
     tensor_axis: str,
     example: Inputs,
+    follows_own_plan: bool,
 ) -> dict[str, str]:
-    """By argument, as --shard takes them. `axes` are those of a pipeline stage."""
-    if not isinstance(shard, Mapping):
-        raise TypeError("shard must map globs to layouts, as in {'*q_proj.weight': ('tp', None)}")
+    """By argument, as --shard takes them. `axes` are those of a pipeline stage, if known yet."""
     layouts = _Layouts(model, program, tensor_axis)
     absent = example.tensors.keys() - layouts.sources.keys()  # as the labels may be, in evaluate()
     for pattern, layout in shard.items():
@@ -123,21 +122,21 @@ def shard_rules(
 
     # An axis with one of the usual names, and no other use, gets the usual layouts.
     written = dict(layouts.chosen)
-    if tensor_axis in axes and not layouts.names_axis(tensor_axis):
+    if follows_own_plan and tensor_axis in (axes or ()) and not layouts.names_axis(tensor_axis):
         for pattern, style in layouts.own_plan.items():
             layouts.apply(pattern, style)
-    if spare := tuple(x for x in BATCH_AXES if x in axes and not layouts.names_axis(x)):
+    if spare := tuple(x for x in BATCH_AXES if x in (axes or ()) and not layouts.names_axis(x)):
         for source in program.of_kind(Kind.BATCH):
             layouts.chosen[source] = [spare, *[()] * (source.tensor.dim() - 1)]
 
     rules: dict[str, str] = {}
     for source, dims in (layouts.chosen | written).items():
         text = ",".join("+".join(dim) or "_" for dim in dims)
-        for axis in (axis for dim in dims for axis in dim if axis not in axes):
+        for axis in (axis for dim in dims for axis in dim if axes is not None and axis not in axes):
             hint = "; tp_axis= names the axis of a tp_plan" if axis == tensor_axis else ""
             raise Error(
                 f"shard: '{source.name}' is split over '{axis}', "
-                f"but the axes are {list(axes)}{hint}"
+                f"but the axes are {list(axes or ())}{hint}"
             )
         rules |= dict.fromkeys(source.parts, text)
     return rules

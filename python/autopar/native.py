@@ -154,7 +154,7 @@ def made_by(name: str, *arguments: Any) -> c_void_p:
     return made
 
 
-def _text_from(name: str, *arguments: Any) -> str:
+def text_from(name: str, *arguments: Any) -> str:
     text = made_by(name, *arguments)
     try:
         return ctypes.string_at(text).decode(errors="replace")
@@ -186,18 +186,18 @@ def checksum(tensor: Tensor) -> str:
 
 
 @contextmanager
-def _options(settings: Iterable[tuple[str, str]]) -> Iterator[c_void_p]:
-    options = made_by("ap_options_create")
+def options(settings: Iterable[tuple[str, str]]) -> Iterator[c_void_p]:
+    made = made_by("ap_options_create")
     try:
         for option, value in settings:
-            call("ap_options_set", options, to_bytes(option), to_bytes(value))
-        yield options
+            call("ap_options_set", made, to_bytes(option), to_bytes(value))
+        yield made
     finally:
-        call("ap_options_destroy", options)
+        call("ap_options_destroy", made)
 
 
 def check_settings(settings: Iterable[tuple[str, str]]) -> None:
-    with _options(settings):
+    with options(settings):
         pass
 
 
@@ -212,10 +212,10 @@ class Plan:
         """It holds its state where `sibling` does."""
         self.name, self.is_for_gpus = name, ("target", "cuda") in settings
         text = source.encode()
-        with _options(settings) as options:
+        with options(settings) as given:
             if sibling:
-                call("ap_options_share_state", options, sibling.handle)
-            self.handle: c_void_p = made_by("ap_compile", text, len(text), to_bytes(name), options)
+                call("ap_options_share_state", given, sibling.handle)
+            self.handle: c_void_p = made_by("ap_compile", text, len(text), to_bytes(name), given)
         weakref.finalize(self, call, "ap_plan_destroy", self.handle)
 
         self.tensors: dict[tuple[int, str], tuple[int, _TensorInfo]] = {}  # by role and name
@@ -231,10 +231,10 @@ class Plan:
         return [text.decode(errors="replace") for text in itertools.takewhile(bool, texts)]
 
     def explain(self, rank: int) -> str:
-        return _text_from("ap_plan_explain", self.handle, to_bytes(self.name), rank)
+        return text_from("ap_plan_explain", self.handle, to_bytes(self.name), rank)
 
     def report(self, rank: int, compile_seconds: float) -> dict[str, Any]:
-        return dict(json.loads(_text_from("ap_plan_report", self.handle, rank, compile_seconds)))
+        return dict(json.loads(text_from("ap_plan_report", self.handle, rank, compile_seconds)))
 
 
 def _close(session: c_void_p, borrowed: list[Any], process: int) -> None:
@@ -406,7 +406,7 @@ class Session:
         call("ap_session_set_steps_done", self.handle, steps)
 
     def report(self, rank: int, compile_seconds: float) -> dict[str, Any]:
-        text = _text_from("ap_session_report", self.handle, rank, compile_seconds)
+        text = text_from("ap_session_report", self.handle, rank, compile_seconds)
         return dict(json.loads(text))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool) -> None:

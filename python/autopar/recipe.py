@@ -15,9 +15,10 @@ from .importer.graph import in_order
 from .importer.inputs import Inputs
 from .importer.observers import Observer
 from .importer.outputs import Wanted
-from .importer.program import Program
+from .importer.program import Kind, Program
 from .layouts import Layout, example_row_axes, row_axes, shard_rules
 from .optimizers import Optimizers
+from .search import AUTO, Choice, Search
 
 HYPERPARAMETERS = ("lr", "betas", "eps", "momentum", "weight_decay")
 AnyOptimizer: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | str | None
@@ -49,18 +50,37 @@ def _checkpointed_scopes(program: Program) -> list[str]:
     ]
 
 
+def _search_for(
+    mesh: object, shard: object, ranks: int | None, memory: int | str | None, local_batches: bool
+) -> Search | None:
+    if AUTO not in (mesh, shard):
+        if ranks is not None or memory is not None:
+            raise TypeError("ranks and memory are for mesh='auto' or shard='auto'")
+        return None
+    has_mesh = isinstance(mesh, Mapping) and bool(mesh)
+    if local_batches and not has_mesh:
+        raise TypeError(
+            "under local_batches the mesh decides the batch, so give it, with shard='auto'"
+        )
+    return Search(has_mesh, ranks, memory)
+
+
 class Recipe:
+    choice: Choice | None  # once a search has run
+
     def __init__(
         self,
         model: nn.Module,
         example: Mapping[str, Any],
         optimizer: AnyOptimizer,
-        mesh: Mapping[str, int] | None,
-        shard: Mapping[str, Layout] | None,
+        mesh: Mapping[str, int] | str | None,
+        shard: Mapping[str, Layout] | str | None,
         tp_axis: str,
         outputs: Sequence[str],
         local_batches: bool,
         pad: Mapping[str, float] | None,
+        ranks: int | None,
+        memory: int | str | None,
         strategy: Mapping[str, Any],
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -74,16 +94,22 @@ class Recipe:
         self.local_batches = local_batches
         self.is_lazy = False  # the model came from the meta device, and its weights are the ranks'
         self.observers: set[Observer] = set()  # that have had a part in a trace
-        self._shard = dict(shard) if isinstance(shard, Mapping) else shard or {}
+        self._search, self.choice = _search_for(mesh, shard, ranks, memory, local_batches), None
+        mesh, shard = (None if mesh == AUTO else mesh), (None if shard == AUTO else shard)
+        if not isinstance(shard, Mapping | None):
+            raise TypeError(
+                "shard must be 'auto', or map globs to layouts, "
+                "as in {'*q_proj.weight': ('tp', None)}"
+            )
+        self._shard = dict(shard or {})
         self._settings, self._tp_axis = list(_settings_of(strategy)), tp_axis
         if not isinstance(mesh, Mapping | None):
-            raise TypeError("the mesh must map axes to sizes, as in {'dp': 2, 'tp': 2}")
+            raise TypeError(
+                "the mesh must be 'auto', or map axes to sizes, as in {'dp': 2, 'tp': 2}"
+            )
         if mesh:
             self._settings.append(("mesh", ",".join(f"{axis}={n}" for axis, n in mesh.items())))
         native.check_settings(self._settings)
-        self._mesh = {
-            k: int(n) for k, n in (mesh or {}).items() if k != strategy.get("pipeline_axis")
-        }
         self._follows_checkpointing = self.trains and strategy.get("recompute") is None
         self._reports_norm = self.trains and strategy.get("grad_norm") is not False
         for keyword in HYPERPARAMETERS:
@@ -99,6 +125,26 @@ class Recipe:
 
     def setting(self, name: str) -> str | None:
         return dict(self._settings).get(name)
+
+    @property
+    def _mesh(self) -> dict[str, int]:
+        """Of a pipeline stage."""
+        axes = (x.split("=") for x in (self.setting("mesh") or "").split(",") if x)
+        return {axis: int(n) for axis, n in axes if axis != self.setting("pipeline-axis")}
+
+    def choose(self, program: Program, source: str, calls: int | None) -> None:
+        """Searches, if that was asked for, on the first program. Later ones follow its choice."""
+        if self._search is None or self.choice:
+            return
+        batches = {x.name: x.tensor.dim() for x in program.of_kind(Kind.BATCH)}
+        if self.local_batches and not self.row_axes:
+            self._shard = {glob.escape(x): [None] * n for x, n in batches.items()} | self._shard
+        arguments = [name for x in program.sources for name in x.parts]
+        given = self.settings(program, True, calls)
+        self.choice = self._search.run(source, type(self.model).__name__, given, arguments)
+        self._settings += self.choice.settings
+        rows = {glob.escape(x): dims for x, dims in self.choice.layouts.items() if x in batches}
+        self._shard = rows | self._shard
 
     @property
     def hyperparameters(self) -> dict[str, str]:
@@ -141,15 +187,20 @@ class Recipe:
             settings.append(("grad-norm", "true"))
         if is_step and self._follows_checkpointing:
             settings += [("recompute", scope) for scope in _checkpointed_scopes(program)]
+        is_open = self._search and not self.choice and not self.setting("mesh")
+        axes = None if is_open else list(self._mesh)
         layouts = shard_rules(
-            self.model, program, self._shard, list(self._mesh), self._tp_axis, self.example
+            self.model, program, self._shard, axes, self._tp_axis, self.example, not self._search
         )
+        if self.choice:
+            found = self.choice.layouts
+            layouts |= {x: found[x] for each in program.sources for x in each.parts if x in found}
         if calls is not None:
             settings += [("independent-micro-batches", "true"), ("micro-batches", str(calls))]
         elif self.micro_batches > 1:
             count, batched = self.micro_batches, program.inputs.batched
             for rows in (len(program.inputs.tensors[name]) for name in batched[:1]):
-                parts = math.prod(self._mesh[axis] for axis in row_axes(layouts, batched))
+                parts = math.prod(self._mesh.get(axis, 1) for axis in row_axes(layouts, batched))
                 count = min(count, -(-rows // parts))
             settings.append(("micro-batches", str(max(count, 1))))
         return settings + [

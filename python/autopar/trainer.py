@@ -209,6 +209,11 @@ class Trainer:
         """What a step does and costs: the text of `autopar explain`."""
         return self._step.plan.explain(native.ALL_RANKS if rank is None else rank)
 
+    @property
+    def ranking(self) -> str | None:
+        """After a search, the text of `autopar search`. The trainer runs its first row."""
+        return self._recipe.choice.ranking if self._recipe.choice else None
+
     def report(self, rank: int | None = None) -> dict[str, Any]:
         """What `autopar run --report` writes. Before the first step its figures are predicted."""
         which = native.ALL_RANKS if rank is None else rank
@@ -306,8 +311,10 @@ def parallelize(
     example: Mapping[str, Any],
     *,
     optimizer: AnyOptimizer = None,
-    mesh: Mapping[str, int] | None = None,
-    shard: Mapping[str, Layout] | None = None,
+    mesh: Mapping[str, int] | str | None = None,
+    shard: Mapping[str, Layout] | str | None = None,
+    ranks: int | None = None,
+    memory: int | str | None = None,
     tp_axis: str = TENSOR_AXIS,
     weights: str | os.PathLike[str] | None = None,
     outputs: Sequence[str] = (),
@@ -326,8 +333,12 @@ def parallelize(
         example: keyword arguments of the model, like those of a step.
         optimizer: any of PyTorch's or your own, or a list of them; or a value of `--optimizer`,
             with `lr` and the like as keywords; or None to only compute the loss.
-        mesh: the size of each axis, such as `{"dp": 2, "tp": 2}`.
-        shard: layouts by glob, such as `{"*q_proj.weight": ("tp", None)}`, or a `tp_plan`.
+        mesh: the size of each axis, such as `{"dp": 2, "tp": 2}`; or "auto", to search for it and
+            for all else that is not given.
+        shard: layouts by glob, such as `{"*q_proj.weight": ("tp", None)}`, or a `tp_plan`; or
+            "auto", to search for all but the mesh.
+        ranks: for a search; by default the mesh's, or the launcher's.
+        memory: for a search, what a rank has, such as "70GB"; by default the cluster's.
         tp_axis: the axis that a `tp_plan` splits over.
         weights: a folder or a name on the Hugging Face hub, which fills a model on the meta device.
         outputs: the fields of the model's output that each step keeps in `Trainer.outputs`.
@@ -338,6 +349,17 @@ def parallelize(
         strategy: any strategy flag of the `autopar` command, such as `zero=3` or `amp="bf16"`.
     """
     recipe = Recipe(
-        model, example, optimizer, mesh, shard, tp_axis, outputs, local_batches, pad, strategy
+        model,
+        example,
+        optimizer,
+        mesh,
+        shard,
+        tp_axis,
+        outputs,
+        local_batches,
+        pad,
+        ranks,
+        memory,
+        strategy,
     )
     return Trainer(recipe, weights, seed, timeout or 0)

@@ -116,6 +116,7 @@ AP_ENTRY(ap_gpu_table, begin_capture) ap_cuda_begin_capture;
 AP_ENTRY(ap_gpu_table, end_capture) ap_cuda_end_capture;
 AP_ENTRY(ap_gpu_table, replay) ap_cuda_replay;
 AP_ENTRY(ap_gpu_table, drop_graph) ap_cuda_drop_graph;
+AP_ENTRY(ap_gpu_table, total_bytes) ap_cuda_total_bytes;
 AP_ENTRY(ap_gpu_table, check_address) ap_cuda_check_address;
 AP_ENTRY(ap_gpu_table, await_caller) ap_cuda_await_caller;
 AP_ENTRY(ap_gpu_table, release_caller) ap_cuda_release_caller;

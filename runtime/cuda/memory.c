@@ -28,6 +28,14 @@ ap_status ap_cuda_check_room(ap_device *base, int64_t bytes, ap_error *err) {
   return refuse_amount(cuda(base), bytes, false, err);
 }
 
+ap_status ap_cuda_total_bytes(ap_device *base, ap_error *err, int64_t *out_bytes) {
+  size_t free_bytes, total_bytes;
+  AP_TRY(ap_cuda_activate(cuda(base), err));
+  AP_TRY(AP_DRIVER_CALL(cuda(base)->driver, err, cuMemGetInfo, &free_bytes, &total_bytes));
+  *out_bytes = (int64_t)total_bytes;
+  return AP_OK;
+}
+
 void ap_cuda_deallocate(ap_device *base, char *memory, int64_t bytes) {
   (void)bytes;
   ap_cuda_device *device = cuda(base);

@@ -36,6 +36,7 @@ typedef struct ap_gpu_table {
   ap_status (*replay)(ap_device *device, ap_step_graph *graph, ap_error *err);
   void (*drop_graph)(ap_device *device, ap_step_graph *graph);
 
+  ap_status (*total_bytes)(ap_device *device, ap_error *err, int64_t *out_bytes);
   /* Refuses bytes that are not memory of this GPU. Any thread may call it. */
   ap_status (*check_address)(const ap_device *device, const void *data, int64_t bytes,
                              ap_error *err);

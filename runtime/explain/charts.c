@@ -65,8 +65,8 @@ static const char *role_name(char kind) {
   return roles[role].name;
 }
 
-static void draw_stretch(const survey *s, ap_text *page, const ap_job *job, const stretch *part,
-                         int height) {
+static void draw_job(const survey *s, ap_text *page, const ap_job *job, const ap_job_time *part,
+                     int height) {
   const double thinnest = 3, digit_width = 6.5, scale = PLOT / s->schedule.length;
   double width = (part->end - part->start) * scale, x = part->start * scale;
   bool is_once = job->kind == 'P' || job->kind == 'O';
@@ -83,7 +83,7 @@ static void draw_stretch(const survey *s, ap_text *page, const ap_job *job, cons
                  width, height, role_name(job->kind));
   if (!is_once)
     ap_text_printf(page, ", micro-batch %" PRId64 ", chunk %" PRId64 ", %s", job->micro_batch,
-                   job->chunk, amount_phrase(part->end - part->start, "FLOP").text);
+                   job->chunk, seconds_phrase(part->end - part->start).text);
   ap_text_puts(page, "</title></rect>");
   ap_phrase label = phrase("%" PRId64, job->micro_batch);
   if (!is_once && width > digit_width * (double)strlen(label.text) + 1)
@@ -97,11 +97,10 @@ void chart_timeline(const survey *s, ap_text *page) {
   begin_chart(s, page, "The jobs of each stage over the step", HEIGHT);
   for (int64_t i = 0; i < s->plan->num_programs; i++) {
     const lane *l = &s->schedule.lanes[i];
-    double idle = fmax(1 - l->busy / s->schedule.length, 0);
+    double idle = fmax(1 - l->times->busy / s->schedule.length, 0);
     begin_lane(s, page, i, HEIGHT, phrase("%.0f%% idle", 100 * idle).text);
-    for (int64_t j = 0; j < l->stretches.count; j++)
-      draw_stretch(s, page, &l->program->jobs[l->stretches.items[j].job], &l->stretches.items[j],
-                   HEIGHT);
+    for (int64_t j = 0; j < l->program->num_jobs; j++)
+      draw_job(s, page, &l->program->jobs[j], &l->times->jobs[j], HEIGHT);
     ap_text_puts(page, "</g>\n");
   }
   ap_text_puts(page, "</svg>\n");

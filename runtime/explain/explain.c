@@ -5,12 +5,12 @@
 #include "autopar/runtime.h"
 #include "runtime/explain/survey.h"
 
-static ap_status print_to_text(const survey *found, ap_error *err, char **out_text) {
+ap_status print_to_text(printer *print, const void *subject, ap_error *err, char **out_text) {
   size_t length;
   FILE *stream = open_memstream(out_text, &length);
   if (!stream)
     return ap_out_of_memory(err);
-  survey_print(found, stream);
+  print(subject, stream);
   bool failed = ferror(stream);
   if (fclose(stream) == 0 && !failed)
     return AP_OK;
@@ -18,6 +18,8 @@ static ap_status print_to_text(const survey *found, ap_error *err, char **out_te
   *out_text = NULL;
   return ap_out_of_memory(err);
 }
+
+static void print_survey(const void *found, FILE *stream) { survey_print(found, stream); }
 
 ap_status ap_plan_explain(const ap_plan *plan, const char *name, int64_t rank, ap_error *err,
                           char **out_text) {
@@ -28,7 +30,7 @@ ap_status ap_plan_explain(const ap_plan *plan, const char *name, int64_t rank, a
   survey found;
   ap_status status = survey_plan(plan, name, rank, err, &found);
   if (status == AP_OK)
-    status = print_to_text(&found, err, out_text);
+    status = print_to_text(print_survey, &found, err, out_text);
   ap_arena_release(&found.arena);
   return status;
 }

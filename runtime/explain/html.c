@@ -66,8 +66,12 @@ static void put_head(const survey *s, ap_text *page) {
   ap_text_puts(page, " ");
   put_element(page, "code", "", s->flags);
   ap_text_puts(page, "</p>\n<dl>\n");
-  if (s->plan->num_programs > 1 && s->schedule.length > 0)
-    put_figure(page, "bubble", phrase("%.1f%%", 100 * s->schedule.bubble));
+  const ap_prediction *p = &s->schedule.prediction;
+  put_figure(page, "predicted step", seconds_phrase(p->step_seconds));
+  put_figure(page, "predicted utilisation", phrase("%.1f%%", 100 * p->mfu));
+  if (s->plan->num_programs > 1 && p->step_seconds > 0)
+    put_figure(page, "predicted bubble",
+               phrase("%.1f%%", 100 * p->bubble_seconds / p->step_seconds));
   put_figure(page, "most received by a rank", bytes_phrase(s->most.received_bytes));
   put_figure(page, "most state on a rank", bytes_phrase(s->most.state_bytes));
   put_figure(page, "highest peak", bytes_phrase(s->most.peak_bytes));
@@ -86,7 +90,7 @@ static ap_status put_charts(survey *s, ap_text *page, ap_error *err) {
   for (int role = 0; role < NUM_ROLES; role++)
     if (has_role(s, role))
       ap_text_printf(page, "<i class=\"%c\"></i>%s", roles[role].kind, roles[role].name);
-  ap_text_puts(page, "</span></h2>\n<p>Simulated: only matrix products take time. Numbers are "
+  ap_text_puts(page, "</span></h2>\n<p>A prediction. Numbers are "
                      "micro-batches, and a stage's later chunks are darker.</p>\n");
   chart_timeline(s, page);
   ap_text_puts(page, "<h2>Memory<span><i class=\"resident\"></i>inputs and state"

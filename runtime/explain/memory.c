@@ -114,15 +114,18 @@ static ap_status find_changes(const ap_plan *plan, tracker *t, ap_arena *arena, 
 /* Between two samples, the stage holds no more than the lower. */
 static void draw(const tracker *t, const lane *l, double length, memory_curve *curve) {
   int64_t number = 0, live = curve->resident, slice = 0;
-  for (int64_t i = 0; i < l->stretches.count; i++) {
-    const stretch *s = &l->stretches.items[i];
+  for (int64_t i = 0; i < l->program->num_jobs; i++) {
+    const ap_job *s = &l->program->jobs[i];
+    ap_job_time time = l->times->jobs[i];
+    double work = l->work_before[s->first + s->count] - l->work_before[s->first];
+    double scale = work > 0 ? (time.end - time.start) / work : 0;
     for (int64_t at = s->first; at < s->first + s->count; at++, number++) {
       if (number % t->stride != 0)
         continue;
       int64_t before = live;
       live += t->changes[number / t->stride];
-      double begins = s->start + l->work_before[at] - l->work_before[s->first];
-      double ends = begins + l->work_before[at + 1] - l->work_before[at];
+      double begins = time.start + scale * (l->work_before[at] - l->work_before[s->first]);
+      double ends = begins + scale * (l->work_before[at + 1] - l->work_before[at]);
       int64_t first = ap_min((int64_t)(begins / length * MEMORY_SLICES), MEMORY_SLICES - 1);
       int64_t last = ap_min((int64_t)(ends / length * MEMORY_SLICES), MEMORY_SLICES - 1);
       for (; slice < first; slice++)

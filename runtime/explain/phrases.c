@@ -51,3 +51,11 @@ ap_phrase line_phrase(const char *location) {
     *column = '\0';
   return made;
 }
+
+ap_phrase seconds_phrase(double seconds) {
+  if (seconds >= 999.5)
+    return phrase("%.0f s", seconds);
+  return seconds >= 0.9995 || seconds == 0 ? phrase("%.3g s", seconds)
+         : seconds >= 0.9995e-3            ? phrase("%.3g ms", seconds * 1e3)
+                                           : phrase("%.3g us", seconds * 1e6);
+}

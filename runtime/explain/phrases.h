@@ -13,6 +13,9 @@ AP_PRINTF(1, 2) ap_phrase phrase(const char *format, ...);
 ap_phrase amount_phrase(double amount, const char *unit);
 static inline ap_phrase bytes_phrase(int64_t bytes) { return amount_phrase((double)bytes, "B"); }
 
+/* As "1.25 s" or "380 us". */
+ap_phrase seconds_phrase(double seconds);
+
 /* For ascending ranks, as "0-7, 16" or "1-61 by 4". A long list ends with its count. */
 ap_phrase ranks_phrase(const rank_list *ranks);
 

@@ -1,30 +1,20 @@
-/* A step played in simulated time, with a lane for each program.
- *
- * A matrix product takes as long as it has operations, and all else takes no time. A sender never
- * waits; what it sends holds back the job that needs it. */
+/* The predicted step as lanes of jobs, one for each program. */
 #ifndef AP_RUNTIME_EXPLAIN_SCHEDULE_H
 #define AP_RUNTIME_EXPLAIN_SCHEDULE_H
 
-#include "runtime/plan/plan.h"
-
-/* Instructions of one job that run without a pause. A lane's stretches cover its step, in order. */
-typedef struct stretch {
-  int64_t job, first, count;
-  double start, end;
-} stretch;
+#include "runtime/timing/prediction.h"
 
 typedef struct lane {
   const ap_plan_program *program;
+  const ap_program_times *times;
   char *roles;         /* by job: its kind, or for a transfer the kind of the job that it feeds */
-  double *work_before; /* by instruction, and one past the last */
-  AP_VEC(stretch) stretches;
-  double busy;
+  double *work_before; /* by instruction, and one past the last: seconds of compute */
 } lane;
 
 typedef struct schedule {
+  ap_prediction prediction;
   lane *lanes; /* by program */
   double length;
-  double bubble; /* the part of all lanes' time that is idle */
 } schedule;
 
 /* For a checked plan. `arena` owns the result. */

@@ -195,6 +195,7 @@ ap_status survey_plan(const ap_plan *plan, const char *name, int64_t rank, ap_er
   ap_arena_release(&c.forecast.arena);
   AP_TRY(status);
   AP_TRY(tabulate_roles(s, c.busiest, err));
+  AP_TRY(survey_times(s, err));
   AP_TRY(survey_fallbacks(s, err));
   return survey_collectives(s, err);
 }

@@ -38,7 +38,7 @@ enum { NUM_ROLES = 5 };
 /* In the order of a step. */
 extern const role_info roles[NUM_ROLES];
 
-enum { RANK_TABLE, ROLE_TABLE, COLLECTIVE_TABLE, KERNEL_TABLE, NUM_TABLES };
+enum { TIME_TABLE, RANK_TABLE, ROLE_TABLE, COLLECTIVE_TABLE, KERNEL_TABLE, NUM_TABLES };
 
 typedef struct survey {
   ap_arena arena;
@@ -64,8 +64,17 @@ AP_NODISCARD ap_status survey_collectives(survey *s, ap_error *err);
 /* And the table of the ops that no library takes. */
 AP_NODISCARD ap_status survey_fallbacks(survey *s, ap_error *err);
 
+/* And the table of where the predicted time goes. */
+AP_NODISCARD ap_status survey_times(survey *s, ap_error *err);
+
 /* In 100 columns. */
+void table_print(FILE *stream, const table *t);
 void survey_print(const survey *s, FILE *stream);
+
+typedef void printer(const void *subject, FILE *stream);
+/* The caller frees the text. */
+AP_NODISCARD ap_status print_to_text(printer *print, const void *subject, ap_error *err,
+                                     char **out_text);
 
 /* One page that needs no other file. */
 AP_NODISCARD ap_status survey_write_html(survey *s, const char *path, ap_error *err);

@@ -56,14 +56,15 @@ static void put_row(FILE *stream, const table *t, const int *widths, const table
   fputc('\n', stream);
 }
 
-static void put_table(FILE *stream, const table *t) {
+void table_print(FILE *stream, const table *t) {
   int widths[MOST_COLUMNS] = {0};
   for (int i = 0; i < t->num_columns; i++) {
     widths[i] = (int)strlen(t->columns[i].heading);
     for (int64_t j = 0; j < t->rows.count; j++)
       widths[i] = (int)ap_max(widths[i], (int64_t)strlen(t->rows.items[j].cells[i].text));
   }
-  fprintf(stream, "\n%s\n", t->title.text);
+  fputc('\n', stream);
+  put_paragraph(stream, 0, 0, t->title.text);
   put_row(stream, t, widths, NULL);
   for (int64_t i = 0; i < t->rows.count; i++) {
     const table_row *row = &t->rows.items[i];
@@ -82,13 +83,9 @@ void survey_print(const survey *s, FILE *stream) {
   put_paragraph(stream, 0, 0, s->name);
   put_paragraph(stream, INDENT, 0, s->summary);
   put_paragraph(stream, INDENT, 0, s->flags);
-  if (plan->num_programs > 1 && s->schedule.length > 0)
-    fprintf(stream,
-            "%*sThe stages are idle for %.1f%% of the step, if only matrix products take time.\n",
-            INDENT, "", 100 * s->schedule.bubble);
   for (int i = 0; i < NUM_TABLES; i++)
     if (s->tables[i].rows.count > 0)
-      put_table(stream, &s->tables[i]);
+      table_print(stream, &s->tables[i]);
   if (plan->num_warnings > 0)
     fputs("\nWarnings\n", stream);
   for (int64_t i = 0; i < plan->num_warnings; i++)

@@ -25,7 +25,7 @@ enum { AP_MATMUL_ACCUMULATES, AP_MATMUL_NUMBERS };
 /* The buffers of these two are those of ap_attention in ir/kernel.h. Their letters are b for the
  * batch, h for the heads, g for the key/value heads, q for the queries, k for the keys, d for
  * the depth and e for that of the values, if it differs. A dim along which the mask broadcasts has
- * a capital letter, and m is the keys of its whole sequence. attention.h has their numbers. */
+ * a capital letter. attention.h has their numbers. */
 #define AP_ATTENTION "attention"
 #define AP_ATTENTION_BACKWARD "attention_backward"
 

@@ -343,6 +343,7 @@ static ap_status check_program(const ap_plan *plan, const ap_plan_program *progr
 
 ap_status ap_check_structure(const ap_plan *plan, ap_error *err) {
   REQUIRE(below(plan->target, AP_TARGET_CUDA + 1), "there is no such target");
+  REQUIRE(isfinite(plan->model_flops), "its count of operations is not a number");
   REQUIRE(plan->world_size >= 1 && plan->world_size <= AP_MAX_RANKS,
           "a world of %" PRId64 " ranks is outside the limits of 1 and %d", plan->world_size,
           AP_MAX_RANKS);

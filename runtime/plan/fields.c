@@ -234,5 +234,7 @@ void ap_code_shared_fields(ap_codec *c) {
 void ap_code_plan(ap_codec *c) {
   ap_code_shared_fields(c);
   AP_CODE_SMALL(c, c->plan->deterministic, 1);
+  if (c->version >= 4)
+    ap_code_real(c, &c->plan->model_flops);
   AP_CODE_LIST(c, c->plan->programs, c->plan->num_programs, program);
 }

@@ -211,12 +211,15 @@ typedef struct ap_plan_program {
   ap_job *jobs; /* one step, in order; both streams are drained after the last */
 } ap_plan_program;
 
+typedef struct ap_cluster ap_cluster;
+
 typedef struct ap_plan {
   ap_arena arena; /* owns all that the plan points to; the struct itself is from calloc() */
   ap_target target;
   bool trains;
   bool allow_tf32, deterministic;
   double learning_rate; /* the default for a run */
+  double model_flops;   /* of a step on one device with no recomputation; 0 if unknown */
   int64_t world_size;
   int64_t num_settings;
   ap_setting *settings; /* the options that it was compiled with, in their canonical spellings */
@@ -235,6 +238,8 @@ typedef struct ap_plan {
   ap_image *images;
   int64_t num_programs;
   ap_plan_program *programs;
+
+  const ap_cluster *cluster; /* that predictions are for; NULL if none was named. Not stored. */
 
   /* Derived by ap_plan_check(). The public interface numbers tensors, not bindings. */
   int64_t num_tensors;

@@ -6,6 +6,7 @@
 
 #include "runtime/plan/query.h"
 #include "runtime/session/expert_tokens.h"
+#include "runtime/session/report_parts.h"
 
 /* jansson's setters fail on a NULL container or value, so one flag catches every failure. */
 typedef struct report {
@@ -127,6 +128,8 @@ static json_t *describe_steps(report *r) {
 
 static ap_status compose(report *r, int64_t rank, double compile_seconds, ap_error *err) {
   AP_TRY_NEW(&r->forecast.arena, r->lists, r->plan->num_programs + 1, err);
+  ap_prediction prediction;
+  AP_TRY(r->plan->cluster ? ap_predict(r->plan, &r->forecast.arena, err, &prediction) : AP_OK);
   json_t *head = json_pack("{sf}", "compile_seconds", compile_seconds);
   if (r->session && r->session->steps_before > 0)
     r->failed |= json_object_set_new(head, "steps_before", json_integer(r->session->steps_before));
@@ -134,6 +137,9 @@ static ap_status compose(report *r, int64_t rank, double compile_seconds, ap_err
     r->failed |= json_object_set_new(head, "steps", describe_steps(r));
   if (r->session && r->session->hosted->tally_size > 0)
     r->failed |= json_object_set_new(head, "expert_tokens", ap_describe_expert_tokens(r->session));
+  r->failed |= json_object_set_new(head, "strategy", ap_describe_strategy(r->plan));
+  if (r->plan->cluster)
+    r->failed |= json_object_set_new(head, "predicted", ap_describe_prediction(&prediction));
   ap_text_puts(&r->text, "{");
   append_members(r, &r->text, head);
   ap_text_puts(&r->text, ", \"ranks\": [");

@@ -16,7 +16,7 @@ from random_graphs import Grower, Habit
 from random_layouts import AXES, draw_axes, draw_layout, draw_meshes, draw_shape, reductions_for
 from reference import Training, evaluate
 
-SCHEDULES = ("fthenb", "1f1b", "vpp", "zb")
+SCHEDULES = ("fthenb", "1f1b", "vpp", "zb", "zbv")
 ELEMENT_BYTES = {"f32": 4, "bf16": 2, "i64": 8, "i1": 1}
 
 
@@ -113,6 +113,7 @@ def draw_pipeline(random: Random) -> tuple[list[Mesh], list[str], int]:
         meshes = draw_meshes(random, random.choice((2, 2, 3, 4)))
         return meshes, schedule, len(meshes)
     stages, chunks = random.choice((1, 2, 2, 3, 4)), random.choice((1, 1, 2, 3))
+    chunks = 2 if schedule == ["--schedule=zbv"] else chunks
     axes = list(draw_axes(random, most=4).items())
     axes.insert(random.randint(0, len(axes)), ("pp", stages))
     world = math.prod(size for _, size in axes)
@@ -124,7 +125,8 @@ def draw_pipeline(random: Random) -> tuple[list[Mesh], list[str], int]:
 def draw_recomputation(random: Random, graph: Graph) -> list[str]:
     scopes = [value.scope for value in graph.live_values() if value.operands and value.scope]
     globs = ["model.layers.*", "model.layers.*", "model", random.choice(scopes or [""])]
-    return [f"--recompute={random.choice(globs)}"] if scopes else []
+    whole = [f"--recompute={random.choice(globs)}"] if scopes else []
+    return random.choice((whole, ["--recompute-cheap"], [*whole, "--recompute-cheap"]))
 
 
 def add_micro_batches(case: Case, habit: Habit, count: int) -> None:

@@ -102,7 +102,7 @@ class Autopar:
     folder: Path
     compiler: str = QUICK_COMPILER
     last_command: str = ""
-    launcher: Sequence[object] = ()  # the words that go before `autopar run`
+    launcher: Sequence[object] = ()  # the words that go before `autopar run` and `probe`
 
     def write(self, text: str | bytes, name: str = "program.mlir") -> Path:
         path = self.folder / name
@@ -111,7 +111,7 @@ class Autopar:
 
     def call(self, *words: object, stdin: bytes = b"") -> tuple[int, str, str]:
         """Returns the exit status, the standard output and the standard error."""
-        launcher = self.launcher if words[:1] == ("run",) else ()
+        launcher = self.launcher if words[:1] in [("run",), ("probe",)] else ()
         command = [*map(str, [*launcher, BINARY, *words]), *EXTRA_FLAGS]
         self.last_command = f"AUTOPAR_CC={self.compiler} {shlex.join(command)}"
         done = subprocess.run(

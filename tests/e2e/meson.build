@@ -14,7 +14,7 @@ foreach topic : [
   'optimizers', 'update_functions', 'overlap', 'pipeline', 'pitfalls', 'property', 'refusals',
   'aliases', 'buffers', 'choices', 'experts', 'stored_plans',
   'benchmark', 'kernel_cache', 'limits', 'names', 'tensor_files',
-  'interruption', 'model_folders', 'slips', 'long_sequences', 'loss_chunks',
+  'interruption', 'model_folders', 'slips', 'long_sequences', 'loss_chunks', 'prediction', 'search',
 ]
   test(
     topic,

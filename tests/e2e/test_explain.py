@@ -7,6 +7,7 @@ from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
+from clusters import cluster_file
 from harness import assert_same_bits
 
 TRAIN = ("--optimizer", "sgd")
@@ -155,10 +156,11 @@ def bubble(page):
 def test_the_bubble_is_that_of_the_schedule(autopar):
     """In products: F is 2 and B is 4, but the first layer has no input gradient."""
     busy = 8 * (4 * 6 - 1)
-    plain = bubble(pipeline_page(autopar, "1f1b")[1])
+    products = "--cluster", cluster_file(autopar, products_f32=1e9)
+    plain = bubble(pipeline_page(autopar, "1f1b", *products)[1])
     assert plain == pytest.approx(1 - busy / (4 * (6 * (8 + 3) - 1)), abs=1e-3)
-    assert 0 < bubble(pipeline_page(autopar, "zb")[1]) < 0.6 * plain
-    assert 0 < bubble(pipeline_page(autopar, "vpp", "--chunks", 2)[1]) < 0.7 * plain
+    assert 0 < bubble(pipeline_page(autopar, "zb", *products)[1]) < 0.6 * plain
+    assert 0 < bubble(pipeline_page(autopar, "vpp", "--chunks", 2, *products)[1]) < 0.7 * plain
 
 
 @pytest.mark.parametrize("flags", [("fthenb",), ("1f1b",), ("zb",), ("vpp", "--chunks", 2)])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from checkpoints import tensors_of
 from graph import Graph
-from harness import assert_same_bits
+from harness import assert_close, assert_same_bits, each_rank
 from layouts import Layout, Mesh
 from llama import DP, TP, Llama
 from models import network, tied_model
@@ -326,3 +326,34 @@ def test_a_bf16_gradient_is_summed_over_micro_batches_in_f32(autopar, flags):
     run = autopar.run(program, *flags, inputs=inputs)
     assert (run.tensors["v.grad"] == 1200).all() and (run.tensors["w.grad"] == 1200).all()
     assert run.tensors["out0"] == 2400
+
+
+@pytest.mark.parametrize("flags", [[], ["--amp=bf16"]], ids=str)
+def test_cheap_recomputation_saves_memory_and_repeats_no_product(autopar, flags):
+    program = Llama(layers=8, hidden=64, ffn=224, seq=256).write(autopar)
+    plain, cheap = (
+        autopar.explain(program, "--optimizer=sgd", *flags, *more)["ranks"][0]
+        for more in ([], ["--recompute-cheap"])
+    )
+    assert cheap["peak_bytes"] < 0.8 * plain["peak_bytes"]
+    for field in ("matmul_flops", "attention_flops"):
+        assert cheap[field] == plain[field]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--mesh=dp=2,tp=2", *DP, *TP, "--sequence-parallel=tp", "--zero=3"],
+        ["--mesh=pp=2", "--pipeline-axis=pp", "--micro-batches=3", "--recompute=model.layers.1"],
+    ],
+    ids=len,
+)
+def test_cheap_recomputation_keeps_the_numbers_and_the_traffic(autopar, flags):
+    model = Llama(layers=3)
+    program = model.write(autopar)
+    plain, cheap = (
+        autopar.run(program, "--optimizer=sgd", "--grads", *flags, *more, inputs=model.inputs())
+        for more in ([], ["--recompute-cheap"])
+    )
+    assert_close(cheap.tensors, plain.tensors, 1e-5)
+    assert each_rank(cheap.report, "received_bytes") == each_rank(plain.report, "received_bytes")

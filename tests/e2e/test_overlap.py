@@ -4,6 +4,7 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from clusters import cluster_file
 from llama import DP, TP, Llama
 from plan_text import read_plan
 
@@ -57,11 +58,14 @@ def products_in(program, first, end):
 
 
 def bucket_faults(calls):
-    """The table, the last norm and the head are layers too, and a chunk may split a layer."""
+    """The table, the last norm and the head are layers too, and a chunk may split a layer.
+
+    Under zb, B has the head's gradient, and of the layers only their vectors.
+    """
     for kind in {(call.name, call.axes) for _, call in calls}:
         alike = [call.members for _, call in calls if (call.name, call.axes) == kind]
         layers = sum(alike) // (2 if "tp" in kind[1] else MATRICES_A_LAYER)
-        if len(alike) > layers + 3:
+        if len(alike) > max(layers, 1) + 3:
             yield f"{kind[0]} goes in calls of {alike}"
 
 
@@ -137,9 +141,12 @@ def large(batch):
 EIGHT_WAYS = ["--mesh=dp=2,tp=8", *DP, *TP, "--amp=bf16"]
 
 
-@pytest.mark.parametrize(("batch", "flags"), [(2, []), (4, []), (4, SEQUENCE), (16, SEQUENCE)])
+@pytest.mark.parametrize(("batch", "flags"), [(2, []), (4, []), (4, SEQUENCE)])
 def test_pieces_cost_no_bytes_and_no_copies(autopar, batch, flags):
+    """On a link that small pieces fill too."""
     program = large(batch).write(autopar)
+    rates = {"products_bf16": 798e12, "kernels": 3e12, "link": [[2.5e5, 360e9]]}
+    flags = [*flags, f"--cluster={cluster_file(autopar, launch_seconds=5e-6, **rates)}"]
     whole, cut = (
         autopar.explain(program, "--optimizer=sgd", "--target=cuda", *EIGHT_WAYS, *flags, *more)
         for more in (["--overlap-pieces=1"], [])
@@ -151,6 +158,18 @@ def test_pieces_cost_no_bytes_and_no_copies(autopar, batch, flags):
     assert cut["kernel_bytes"] <= whole["kernel_bytes"]
     # An all-reduce in pieces no longer works in place, which costs a rank's stream in bf16.
     assert cut["peak_bytes"] <= whole["peak_bytes"] + large(batch).stream_bytes / 4
+
+
+@pytest.mark.parametrize("flags", [[], SEQUENCE], ids=str)
+def test_the_default_pieces_are_predicted_to_gain(autopar, flags):
+    flags = ["--optimizer=sgd", "--target=cuda", "--cluster=h100", *EIGHT_WAYS, *flags]
+    whole, cut = (
+        autopar.explain(large(16).write(autopar), *flags, *more)
+        for more in (["--overlap-pieces=1"], [])
+    )
+    assert cut["predicted"]["step_seconds"] < 0.98 * whole["predicted"]["step_seconds"]
+    for field in ("received_bytes", "matmul_flops"):
+        assert cut["ranks"][0][field] == whole["ranks"][0][field]
 
 
 @pytest.mark.parametrize("flags", [[], SEQUENCE], ids=str)

@@ -4,6 +4,7 @@ from collections import deque
 
 import numpy as np
 import pytest
+from clusters import cluster_file
 from graph import Graph
 from harness import Json, assert_close, each_rank
 from layouts import Layout, Mesh
@@ -59,6 +60,40 @@ def test_makespan_of_vpp(autopar, p, m, v):
 @pytest.mark.parametrize(("p", "m"), [(2, 2), (3, 7), (4, 4), (4, 16)])
 def test_makespan_of_zb(autopar, p, m):
     assert makespan(pipeline(autopar, "zb", p, m)) == 3 * m + p - 1
+
+
+@pytest.mark.parametrize(("p", "m"), [(2, 3), (3, 7), (4, 8), (4, 16)])
+def test_zbv_has_no_bubble_but_the_first_forwards(autopar, p, m):
+    assert makespan(pipeline(autopar, "zbv", p, m, 2)) == 6 * m + p - 1
+
+
+@pytest.mark.parametrize(("p", "m"), [(1, 2), (2, 1), (4, 2), (3, 4)])
+def test_zbv_goes_down_the_stages_and_back(autopar, p, m):
+    for stage, jobs in enumerate(each_rank(pipeline(autopar, "zbv", p, m, 2), "jobs")):
+        wanted = [[part, chunk] for part in range(m) for chunk in (stage, 2 * p - 1 - stage)]
+        for kind in "FBW":
+            assert sorted(job[1:] for job in jobs if job[0] == kind) == wanted
+
+
+@pytest.mark.parametrize(
+    "flags", [["--mesh=pp=3"], ["--mesh=pp=2,dp=2,tp=2", *DP, *TP, "--zero=2"]], ids=len
+)
+def test_zbv_keeps_the_numbers(autopar, flags):
+    program = Llama(layers=4).write(autopar)
+    flags = [*flags, "--optimizer=adamw", "--pipeline-axis=pp", "--schedule=zbv"]
+    assert "passed" in autopar.run(program, *flags, "--micro-batches=3", "--check").messages
+    assert "two chunks on each stage" in autopar.refuse("explain", program, *flags, "--chunks=3")
+
+
+def test_a_pending_sum_is_reduced_before_it_leaves_its_stage(autopar):
+    model = Llama(layers=8, hidden=256, seq=256)
+    flags = ["--mesh=pp=2,tp=2", *TP, "--pipeline-axis=pp", "--sequence-parallel=tp"]
+    cluster = cluster_file(autopar, ranks_per_node=2, network_bytes_per_second=1e6)
+    report = autopar.explain(
+        model.write(autopar), "--optimizer=sgd", f"--cluster={cluster}", *flags
+    )
+    there_and_back = 2 * model.stream_bytes / 2
+    assert report["predicted"]["step_seconds"] == pytest.approx(there_and_back / 1e6, rel=0.01)
 
 
 @pytest.mark.parametrize("schedule", ["fthenb", "1f1b", "vpp", "zb"])

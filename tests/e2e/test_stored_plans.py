@@ -20,6 +20,7 @@ PLANS = {
     "version-1-cuda": ["--micro-batches=2", "--zero=3", "--target=cuda"],
     "version-2": ["--micro-batches=4", "--schedule=vpp", "--chunks=2"],
     "version-3": ["--micro-batches=2", "--zero=1"],
+    "version-4": ["--micro-batches=4", "--schedule=zbv", "--recompute-cheap"],
 }
 TARGET = "cuda" if "cuda" in EXTRA_FLAGS else "cpu"
 RUNNABLE = [

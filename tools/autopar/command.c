@@ -9,9 +9,19 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "autopar/search.h"
 #include "base/text.h"
 
-typedef enum value_kind { SWITCH, PATH, INPUT, OUTPUT, INTEGER, SECONDS, LR_SCHEDULE } value_kind;
+typedef enum value_kind {
+  SWITCH,
+  PATH,
+  INPUT,
+  OUTPUT,
+  INTEGER,
+  BYTES,
+  SECONDS,
+  LR_SCHEDULE
+} value_kind;
 
 typedef struct flag {
   ap_option_info info;
@@ -67,13 +77,33 @@ static const flag flags[] = {
     {{"html", "FILE", "where explain writes a page with the schedule"}, OUTPUT, AT(html), 0},
     {{"rank", "N", "report on this rank only"}, INTEGER, AT(rank), 0},
     {{"timeout", "SECONDS", "how long to wait for a rank (600)"}, SECONDS, AT(timeout_seconds), 0},
-    {{"o", "PLAN", "where compile writes the plan"}, OUTPUT, AT(plan_path), 0},
+    {{"auto", NULL, "take the best strategy of search; the flags that are given stay"},
+     SWITCH,
+     AT(chooses),
+     0},
+    {{"ranks", "N", "for search, --auto and probe (the mesh's, or the launcher's)"},
+     INTEGER,
+     AT(ranks),
+     1},
+    {{"memory", "70GB", "what a rank has, for search and --auto (the cluster's)"},
+     BYTES,
+     AT(memory_bytes),
+     0},
+    {{"o", "FILE", "where compile writes the plan, and probe the cluster"},
+     OUTPUT,
+     AT(plan_path),
+     0},
     {{"help", NULL, "print this text"}, SWITCH, AT(help), 0},
     {{"version", NULL, "print the version"}, SWITCH, AT(version), 0},
 };
 
-static const char *const verbs[] = {
-    [VERB_RUN] = "run", [VERB_COMPILE] = "compile", [VERB_EXPLAIN] = "explain"};
+static const char *const verbs[] = {[VERB_RUN] = "run",
+                                    [VERB_COMPILE] = "compile",
+                                    [VERB_EXPLAIN] = "explain",
+                                    [VERB_SEARCH] = "search",
+                                    [VERB_PROBE] = "probe"};
+
+#define VERBS "run, compile, explain, search or probe"
 
 static int index_in(const char *const *names, int count, const char *name) {
   for (int i = 0; i < count; i++)
@@ -117,6 +147,10 @@ static ap_status store(command *c, const flag *f, const char *value, ap_error *e
       expected = f->least < 0 ? "a whole number"
                  : f->least   ? "a whole number, 1 or more"
                               : "a whole number, 0 or more";
+    break;
+  case BYTES:
+    expected =
+        ap_parse_bytes(value, field) ? NULL : "an amount with a unit, such as 70GB or 1.5GiB";
     break;
   case SECONDS:
     *(double *)field = strtod(value, &end);
@@ -186,7 +220,7 @@ static ap_status parse_flag(parser *p, const char *word, ap_error *err) {
 
 static ap_status parse_verb(const char *word, ap_error *err, verb *out_verb) {
   if (!word)
-    return ap_fail(err, AP_BAD_OPTION, "expected run, compile or explain");
+    return ap_fail(err, AP_BAD_OPTION, "expected " VERBS);
   int index = index_in(verbs, AP_COUNT(verbs), word);
   if (index >= 0) {
     *out_verb = (verb)index;
@@ -195,7 +229,7 @@ static ap_status parse_verb(const char *word, ap_error *err, verb *out_verb) {
   ap_nearest nearest = {.wanted = word};
   for (int i = 0; i < AP_COUNT(verbs); i++)
     ap_nearest_offer(&nearest, verbs[i]);
-  ap_error_set(err, "expected run, compile or explain, not '%.200s'", word);
+  ap_error_set(err, "expected " VERBS ", not '%.200s'", word);
   ap_nearest_suggest(&nearest, err);
   return AP_BAD_OPTION;
 }
@@ -226,6 +260,13 @@ ap_status command_parse(int argc, char **argv, ap_error *err, command *out_comma
 
   AP_TRY(parse_verb(words[0], err, &c->verb));
   c->source = words[1];
+  if (c->verb == VERB_PROBE)
+    return c->source
+               ? ap_fail(err, AP_BAD_OPTION, "probe takes no program, but got '%.200s'", c->source)
+           : !c->plan_path ? ap_fail(err, AP_BAD_OPTION, "probe needs -o CLUSTER")
+                           : AP_OK;
+  if (c->verb != VERB_SEARCH && !c->chooses && (c->ranks || c->memory_bytes))
+    return ap_fail(err, AP_BAD_OPTION, "--%s needs --auto", c->ranks ? "ranks" : "memory");
   if (!c->source)
     return ap_fail(err, AP_BAD_OPTION, "%s needs a program", verbs[c->verb]);
   if (words[2])
@@ -257,7 +298,9 @@ void command_print_help(FILE *stream) {
   fputs("autopar turns a training step for one device into a plan for many, and runs it.\n\n"
         "  autopar run     PROGRAM|PLAN [flags]      compile if needed, then run\n"
         "  autopar compile PROGRAM -o PLAN [flags]   a plan runs without the compiler\n"
-        "  autopar explain PROGRAM|PLAN [flags]      what a run would do and cost\n\n"
+        "  autopar explain PROGRAM|PLAN [flags]      what a run would do and cost\n"
+        "  autopar search  PROGRAM [flags]           the best strategies that fit, fastest first\n"
+        "  autopar probe   -o CLUSTER [flags]        measure these ranks, for --cluster\n\n"
         "PROGRAM is an .mlir file, or - for standard input.\n\nRunning:\n",
         stream);
   for (int i = 0; info_at(i); i++) {

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "tools/autopar/lr_schedule.h"
 
-typedef enum verb { VERB_RUN, VERB_COMPILE, VERB_EXPLAIN } verb;
+typedef enum verb { VERB_RUN, VERB_COMPILE, VERB_EXPLAIN, VERB_SEARCH, VERB_PROBE } verb;
 
 enum { MOST_INPUTS = 256 };
 
@@ -21,11 +21,12 @@ typedef struct command {
   int num_inputs;
   const char *output, *report, *trace, *html, *plan_path, *checkpoint, *resume;
   int64_t steps, seed, rank;
-  int64_t checkpoint_every; /* 0 for only after the last step */
+  int64_t checkpoint_every;    /* 0 for only after the last step */
+  int64_t ranks, memory_bytes; /* 0 if not given */
   double timeout_seconds;
   lr_schedule lr_schedule;
   bool has_lr_schedule; /* one was given, be it constant */
-  bool grads, check, overwrite, json, help, version;
+  bool chooses, grads, check, overwrite, json, help, version;
   bool is_follower; /* a launcher's rank other than 0, which writes and prints nothing but errors */
   ap_options *options; /* the strategy */
 } command;

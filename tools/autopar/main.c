@@ -1,4 +1,4 @@
-/* autopar: runs, compiles and explains programs. */
+/* autopar: runs, compiles and explains programs, and finds their strategies. */
 #include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -9,6 +9,7 @@
 #include "runtime/explain/survey.h"
 #include "tools/autopar/clashes.h"
 #include "tools/autopar/launch.h"
+#include "tools/autopar/probe.h"
 #include "tools/autopar/run.h"
 
 enum { EXIT_WRONG_COMMAND_LINE = 2, EXIT_BY_SIGNAL = 128 };
@@ -43,6 +44,18 @@ static ap_status explain_plan(const command *c, const source *s, ap_error *err) 
   return AP_OK;
 }
 
+static ap_status list_strategies(const command *c, ap_error *err) {
+  ap_search *found;
+  char *text;
+  AP_TRY(source_search(c, err, &found));
+  ap_status status = (c->json ? ap_search_report : ap_search_explain)(found, err, &text);
+  ap_search_destroy(found);
+  AP_TRY(status);
+  printf("%s%s", text, c->json ? "\n" : "");
+  free(text);
+  return AP_OK;
+}
+
 static ap_status apply_verb(const command *c, const source *s, ap_error *err, int *out_signal) {
   if (ap_options_get(c->options, "arch") && s->plan->target != AP_TARGET_CUDA)
     return ap_fail(err, AP_BAD_OPTION, "--arch needs --target cuda");
@@ -60,6 +73,10 @@ static ap_status obey(command *c, ap_error *err, int *out_signal) {
     command_print_help(stdout);
   } else if (c->version) {
     puts("autopar " AP_VERSION);
+  } else if (c->verb == VERB_SEARCH) {
+    status = list_strategies(c, err);
+  } else if (c->verb == VERB_PROBE) {
+    status = probe_cluster(c, err);
   } else {
     AP_TRY(clashes_check_flags(c, err));
     source s;
@@ -87,8 +104,8 @@ int main(int argc, char **argv) {
   if (status == AP_OK)
     return stopped_by ? EXIT_BY_SIGNAL + stopped_by : EXIT_SUCCESS;
   if (!understood)
-    launch_print_failure(&err, "See 'autopar --help'.\n");
-  else if (c.verb == VERB_RUN)
+    launch_print_failure(&err, status == AP_BAD_OPTION ? "See 'autopar --help'.\n" : "");
+  else if (c.verb == VERB_RUN || c.verb == VERB_PROBE)
     launch_print_failure(&err, launch_advice(&c));
   else
     fprintf(stderr, "autopar: %s\n", err.message);

@@ -9,6 +9,7 @@
 #include "runtime/host/machine.h"
 #include "runtime/plan/format.h"
 #include "runtime/plan/query.h"
+#include "runtime/transport/launcher.h"
 #include "tools/autopar/resume.h"
 #include "tools/bytecode_trial.h"
 
@@ -39,7 +40,8 @@ static const char *value_in(const ap_plan *plan, const char *name) {
   return ap_option_default(name, ap_plan_setting(plan, "optimizer"));
 }
 
-/* The learning rate is an input of a step. Every other option is part of the plan. */
+/* The learning rate is an input of a step, and any cluster can be asked about. Every other option
+ * is part of the plan. */
 static ap_status apply_options(const command *c, source *s, ap_error *err) {
   const ap_option_info *option;
   for (int i = 0; (option = ap_option_info_at(i)); i++) {
@@ -47,6 +49,8 @@ static ap_status apply_options(const command *c, source *s, ap_error *err) {
     const char *compiled = value_in(s->plan, option->name);
     if (given && strcmp(option->name, "lr") == 0)
       s->plan->learning_rate = strtod(given, NULL);
+    else if (given && strcmp(option->name, "cluster") == 0)
+      AP_TRY(ap_plan_set_cluster(s->plan, given, err));
     else if (given && (!compiled || strcmp(given, compiled) != 0))
       return ap_fail(err, AP_BAD_OPTION,
                      "--%s %.500s contradicts %s, which was compiled %s --%s%s%.500s", option->name,
@@ -58,10 +62,50 @@ static ap_status apply_options(const command *c, source *s, ap_error *err) {
   return AP_OK;
 }
 
-ap_status source_open(command *c, ap_error *err, source *out_source) {
-  source *s = out_source;
+static ap_status read_file(const command *c, source *s, ap_error *err) {
   *s = (source){.name = strcmp(c->source, "-") == 0 ? "<stdin>" : c->source};
   AP_TRY(ap_read_source(c->source, err, &s->program));
+  if (!is_plan(s->name, &s->program))
+    return try_bytecode(&s->program, s->name, err);
+  if (c->chooses || c->verb == VERB_SEARCH)
+    return ap_fail(err, AP_BAD_OPTION, "%s needs the program, but %s is a plan",
+                   c->verb == VERB_SEARCH ? "search" : "--auto", s->name);
+  return AP_OK;
+}
+
+static ap_status search(const command *c, const source *s, ap_error *err, ap_search **out_search) {
+  ap_launcher launcher = {0};
+  AP_TRY(c->verb == VERB_RUN ? ap_launcher_detect(err, &launcher) : AP_OK);
+  return ap_search_strategies(s->program.data, s->program.length, s->name, c->options,
+                              c->ranks ? c->ranks : launcher.world_size, c->memory_bytes, err,
+                              out_search);
+}
+
+ap_status source_search(const command *c, ap_error *err, ap_search **out_search) {
+  source s;
+  *out_search = NULL;
+  ap_status status = read_file(c, &s, err);
+  if (status == AP_OK)
+    status = search(c, &s, err, out_search);
+  source_close(&s);
+  return status;
+}
+
+static ap_status choose_strategy(command *c, const source *s, ap_error *err) {
+  ap_search *found;
+  ap_options *best;
+  AP_TRY(search(c, s, err, &found));
+  ap_status status = ap_search_best(found, err, &best);
+  ap_search_destroy(found);
+  AP_TRY(status);
+  ap_options_destroy(c->options);
+  c->options = best;
+  return AP_OK;
+}
+
+ap_status source_open(command *c, ap_error *err, source *out_source) {
+  source *s = out_source;
+  AP_TRY(read_file(c, s, err));
   if (is_plan(s->name, &s->program)) {
     AP_TRY(ap_plan_decode(s->program.data, s->program.length, s->name, err, &s->plan));
     ap_text_release(&s->program);
@@ -69,8 +113,8 @@ ap_status source_open(command *c, ap_error *err, source *out_source) {
     return apply_options(c, s, err);
   }
   AP_TRY(resume_inherit_flags(c, NULL, err));
-  AP_TRY(try_bytecode(&s->program, s->name, err));
   double start = ap_seconds_now();
+  AP_TRY(c->chooses ? choose_strategy(c, s, err) : AP_OK);
   AP_TRY(ap_compile(s->program.data, s->program.length, s->name, c->options, err, &s->plan));
   s->compile_seconds = ap_seconds_now() - start;
   return AP_OK;

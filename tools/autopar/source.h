@@ -2,6 +2,7 @@
 #ifndef AP_TOOLS_AUTOPAR_SOURCE_H
 #define AP_TOOLS_AUTOPAR_SOURCE_H
 
+#include "autopar/search.h"
 #include "runtime/plan/plan.h"
 #include "tools/autopar/command.h"
 
@@ -13,8 +14,10 @@ typedef struct source {
 } source;
 
 /* Whether or not it fails, the caller ends with source_close(). Completes `c` with the
- * settings of the checkpoint that it resumes. */
+ * settings of the checkpoint that it resumes, and the strategy that --auto chooses. */
 AP_NODISCARD ap_status source_open(command *c, ap_error *err, source *out_source);
+/* For the verb `search`. The caller destroys `*out_search`. */
+AP_NODISCARD ap_status source_search(const command *c, ap_error *err, ap_search **out_search);
 void source_close(source *s);
 
 #endif

@@ -11,7 +11,8 @@
 // RUN:   %{zero} sequence-parallel=tp recompute=model.layers.* schedule=vpp'
 // RUN: autopar-opt %llama --ap-annotate='%{layouts}' \
 // RUN:   | autopar-opt --ap-simplify \
-// RUN:   | autopar-opt --ap-cut-stages='%{stages}' \
+// RUN:   | autopar-opt --ap-count-flops=optimizer=adamw \
+// RUN:   | autopar-opt --ap-cut-stages='%{stages} amp=bf16' \
 // RUN:   | autopar-opt --ap-amp \
 // RUN:   | autopar-opt --ap-propagate \
 // RUN:   | autopar-opt --ap-sequence-parallel=sequence-parallel=tp \

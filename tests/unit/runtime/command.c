@@ -35,7 +35,7 @@ END_TEST
 
 START_TEST(wrong_command_lines_say_why) {
   static const char *const cases[][2] = {
-      {"", "expected run, compile or explain"},
+      {"", "expected run, compile, explain, search or probe"},
       {"explian a", "did you mean 'explain'"},
       {"run", "needs a program"},
       {"run a b", "one program"},

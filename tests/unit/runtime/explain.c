@@ -7,6 +7,14 @@
 
 enum { SIDE = 8, BYTES = 4 * SIDE * SIDE, FLOPS = 2 * SIDE * SIDE * SIDE, MICRO_BATCHES = 3 };
 
+/* A product takes a second, and all else next to no time. */
+static const ap_cluster cluster = {.ranks_per_node = 2,
+                                   .memory_bytes = 1e9,
+                                   .peak_flops = {FLOPS},
+                                   .products = {{1, {{1, FLOPS}}}},
+                                   .kernels = {1, {{1, 1e24}}},
+                                   .link = {1, {{1, 1e24}}}};
+
 /* Two stages, whose F and B are one product each. The first runs a forward job before it needs the
  * gradient that it has just been sent. */
 static ap_plan *two_stages(void) {
@@ -39,6 +47,7 @@ static ap_plan *two_stages(void) {
       program->jobs[program->num_jobs] = (ap_job){job[0], 0, stage, job[1] - '0', 1};
     }
   }
+  plan->cluster = &cluster;
   ap_error err;
   ASSERT_OK(ap_plan_check(plan, &err));
   return plan;
@@ -51,20 +60,20 @@ static survey survey_of(const ap_plan *plan) {
   return s;
 }
 
-START_TEST(a_transfer_holds_back_only_the_job_that_it_feeds) {
-  static const char *const timelines[] = {"FF.BF.B..B", ".FB.FB.FB."};
+START_TEST(a_transfer_waits_for_both_its_ends) {
+  static const char *const timelines[] = {"F..FB..FB..B", ".FB..FB..FB."};
   ap_plan *plan = two_stages();
   survey s = survey_of(plan);
   for (int stage = 0; stage < 2; stage++) {
     const lane *l = &s.schedule.lanes[stage];
-    char timeline[] = "..........";
-    for (const stretch *at = l->stretches.items; at < l->stretches.items + l->stretches.count; at++)
-      if (at->end > at->start)
-        timeline[(int)(at->start / FLOPS) % 10] = l->program->jobs[at->job].kind;
+    char timeline[] = "............";
+    for (int64_t i = 0; i < l->program->num_jobs; i++)
+      if (l->times->jobs[i].end > l->times->jobs[i].start)
+        timeline[(int)(l->times->jobs[i].start + 0.5) % 12] = l->program->jobs[i].kind;
     ck_assert_str_eq(timeline, timelines[stage]);
   }
-  ck_assert_double_eq(s.schedule.length, 10 * FLOPS);
-  ck_assert_double_eq_tol(s.schedule.bubble, 0.4, 1e-12);
+  ck_assert_double_eq_tol(s.schedule.length, 12, 1e-9);
+  ck_assert_double_eq_tol(s.schedule.prediction.bubble_seconds, 6, 1e-9);
   ap_arena_release(&s.arena);
   ap_plan_destroy(plan);
 }
@@ -89,7 +98,7 @@ END_TEST
 
 /* While the second stage waits, it holds its weight and the buffer of the receive. */
 START_TEST(a_buffer_is_live_only_from_its_write_to_its_last_use) {
-  static const int tensors_held[] = {2, 3, 3, 2, 3, 3, 2, 3, 3, 1};
+  static const int tensors_held[] = {2, 3, 3, 2, 2, 3, 3, 2, 2, 3, 3, 1};
   ap_plan *plan = two_stages();
   survey s = survey_of(plan);
   ap_error err;
@@ -126,7 +135,7 @@ END_TEST
 Suite *test_suite(void) {
   Suite *suite = suite_create("explain");
   TCase *tests = tcase_create("explain");
-  tcase_add_test(tests, a_transfer_holds_back_only_the_job_that_it_feeds);
+  tcase_add_test(tests, a_transfer_waits_for_both_its_ends);
   tcase_add_test(tests, a_transfer_has_the_role_of_the_job_that_it_feeds);
   tcase_add_test(tests, a_buffer_is_live_only_from_its_write_to_its_last_use);
   tcase_add_test(tests, figures_are_short);

@@ -102,7 +102,8 @@ START_TEST(the_report_has_each_ranks_figures) {
   ap_plan *plan = sample_plan();
   ASSERT_OK(ap_plan_report(plan, 1, 0.5, &err, &json));
   ck_assert_str_eq(
-      json, "{\"compile_seconds\": 0.5, \"ranks\": [{\"rank\": 1, \"received_bytes\": "
+      json, "{\"compile_seconds\": 0.5, \"strategy\": [\"--optimizer=none\"], "
+            "\"ranks\": [{\"rank\": 1, \"received_bytes\": "
             "32, \"collectives\": {\"all_reduce\": 1, \"exchange\": 1}, \"matmul_flops\": 16, "
             "\"library_calls\": {\"matmul\": 1, \"attention\": 0, \"convolution\": 0}, "
             "\"launches\": 0, \"kernel_bytes\": 0, "
