@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .graph import HELD_AS, Value, binary, broadcast, compact, filled, positions
+from .graph import HELD_AS, Value, binary, broadcast, compact, filled, leaves_of, positions
 from .ops import LOWERINGS
 from .ops.table import aten
 
@@ -69,7 +69,7 @@ def _goes_on(op: Any, fake: Any, operands: list[Value]) -> bool:
 
 def lower_mask(op: Any, fake: Any, args: Any, kwargs: Any, lower: Step, fold: Step) -> Value | None:
     """None unless the op makes such a mask, or a further step of one."""
-    operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
+    operands = [x for x in leaves_of((args, kwargs)) if isinstance(x, Value)]
     if op is aten.full.default and not operands and fake.dtype in HELD_AS:
         return filled(fake.shape, args[1], fake.dtype)
     is_known = all(x.is_constant or isinstance(x, Deferred) for x in operands)
@@ -86,5 +86,8 @@ def lower_mask(op: Any, fake: Any, args: Any, kwargs: Any, lower: Step, fold: St
 
 def operands_for(op: Any, fake: Any, args: Any, kwargs: Any) -> Any:
     """The args and kwargs, with tables for the masks that the op cannot take as ops."""
-    operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
-    return (args, kwargs) if _goes_on(op, fake, operands) else _folded((args, kwargs))
+    operands = [x for x in leaves_of((args, kwargs)) if isinstance(x, Value)]
+    has_masks = any(isinstance(x, Deferred) for x in operands)
+    return (
+        (args, kwargs) if not has_masks or _goes_on(op, fake, operands) else _folded((args, kwargs))
+    )

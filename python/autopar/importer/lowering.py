@@ -23,6 +23,7 @@ from .graph import (
     constant,
     filled,
     held_as,
+    leaves_of,
     reduce_all,
     stamp,
 )
@@ -111,7 +112,7 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
         if not isinstance(args[0], _Unknown) and args[0][args[1]] is None:
             raise Unsupported(f"for its result {args[1]}")
         return _placeholder(fake) if isinstance(args[0], _Unknown) else args[0][args[1]]
-    leaves = pytree.tree_leaves((args, kwargs))
+    leaves = leaves_of((args, kwargs))
     has_unknowns = any(isinstance(x, _Unknown) for x in leaves)
     if not isinstance(op, torch._ops.OpOverload):
         if has_unknowns:
@@ -124,7 +125,7 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
         return reduce_all(
             "sum", Value("assert", args[0].shape, torch.float32, (cast(args[0], torch.bool),))
         )
-    if not all(map(_is_fixed, pytree.tree_leaves(fake))) and not (has_unknowns and op in LOWERINGS):
+    if not all(map(_is_fixed, leaves_of(fake))) and not (has_unknowns and op in LOWERINGS):
         raise Unsupported("whose result is no tensor of a fixed shape", NO_FIXED_SHAPE)
     if op is aten.as_strided.default:  # as pooling to one element does, to keep channels last
         if _placement(fake) == _placement(sizes.result_of(node.all_input_nodes[0])):
@@ -137,7 +138,7 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
         if mask := lower_mask(op, fake, args, kwargs, translate, partial(_fold, op, fake)):
             return mask
         args, kwargs = operands_for(op, fake, args, kwargs)
-        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
+        operands = [x for x in leaves_of((args, kwargs)) if isinstance(x, Value)]
         if _is_foldable(op, operands):
             return _fold(op, fake, args, kwargs)
     if op not in LOWERINGS:
@@ -146,7 +147,7 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
         return _placeholder(fake)
     if isinstance(fake, Tensor) and fake.numel() == 0:
         return filled(fake.shape, 0, fake.dtype)
-    for each in pytree.tree_leaves(fake)[:1]:
+    for each in leaves_of(fake)[:1]:
         held_as(each.dtype)
     return translate(args, kwargs)
 
@@ -204,7 +205,7 @@ def lower_graph(
             values[node] = _placeholder(sizes.result_of(node))
         except _Rejected as error:
             raise Error(f"{origin.file}:{origin.line}: {_name_of(node)}: {error}") from error
-        for value in pytree.tree_leaves(values[node]):
+        for value in leaves_of(values[node]):
             if isinstance(value, Value):
                 stamp(value, origin)
     if unsupported:
