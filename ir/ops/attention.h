@@ -50,8 +50,8 @@ ap_attention_parts ap_attention_parts_of(const ap_op *op, const MlirValue *opera
 MlirValue ap_build_attention_of(ap_builder *builder, const ap_attention_parts *parts);
 
 /* The hooks of the rows. */
-void ap_attention_expand(ap_expansion *expansion);
-void ap_attention_gradient(ap_backward *backward);
+void ap_attention_expand(ap_expansion *x);
+void ap_attention_gradient(ap_backward *g);
 void ap_attention_kernel(ap_element *element, const ap_op *op, ap_own_kernel *out_kernel);
 void ap_attention_request(const ap_op *op, ap_call_request *request);
 

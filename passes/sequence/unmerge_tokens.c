@@ -106,7 +106,7 @@ static MlirValue unmerge(unmerging *u, const ap_op *op) {
   int operand = 0;
   while (operand < op->num_operands && merged_dims(u, ap_tensor_value(op, operand)).count == 0)
     operand++;
-  if (operand == op->num_operands || ap_result_of(op)->layout.mesh)
+  if (operand >= op->num_operands || ap_result_of(op)->layout.mesh)
     return (MlirValue){0};
   if (op->def->form == AP_FORM_RESHAPE)
     return reshaped(u, ap_tensor_value(op, 0), ap_result_of(op));

@@ -86,8 +86,8 @@ test(
 test(
   'long_sequences_on_stand_ins',
   find_program(meson.project_source_root() / 'scripts/with-fake-gpu'),
-  args: [e2e_python.full_path()] + e2e_pytest + ['-k', 'on_tensor_cores or cap-sinks-and-padding-ring']
-    + files('test_long_sequences.py'),
+  args: [e2e_python.full_path()] + e2e_pytest + files('test_long_sequences.py')
+    + ['-k', 'on_tensor_cores or cap-sinks-and-padding-ring'],
   suite: 'gpu',
   env: e2e_settings + {
     'AUTOPAR_FAKE_GPU': meson.project_build_root(),

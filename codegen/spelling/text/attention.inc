@@ -8,7 +8,7 @@ typedef struct ap_heads {
   ap_i64 count, depth, batch_stride, head_stride, row_stride;
 } ap_heads;
 
-/* Token i of a rank stands at `first` + i in the sequence, and `gap` later from token `split` on. */
+/* A rank's token i stands at `first` + i in the sequence, and `gap` later from `split` on. */
 typedef struct ap_order {
   ap_i64 first, split, gap;
 } ap_order;

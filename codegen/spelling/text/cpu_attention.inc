@@ -176,7 +176,8 @@ AP_SHARED_CODE void ap_hide_by_position(const ap_attention *a, const ap_bench *b
   }
   float *scores = b->scores;
   for (int j = 0; j < count; j++, scores += AP_QUERIES)
-    AP_FOR_QUERIES(i) scores[i] = ap_select((j < begin[i]) | (j >= end[i]), -AP_INFINITY, scores[i]);
+    AP_FOR_QUERIES(i)
+      scores[i] = ap_select((j < begin[i]) | (j >= end[i]), -AP_INFINITY, scores[i]);
 }
 
 AP_SHARED_CODE void ap_hide_other_documents(const ap_attention *a, const ap_bench *b, ap_i64 key,

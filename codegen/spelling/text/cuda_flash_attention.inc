@@ -2,8 +2,8 @@
  * dk and dv, and streams the other side past them. Scores never leave the registers, and each
  * result is summed by one warp, in order.
  *
- * The larger depth is WIDTH squares. A block sums SLAB of them, and a deeper result takes several blocks.
- * A warp takes COUNT squares of scores at a time. */
+ * The larger depth is WIDTH squares. A block sums SLAB of them, and a deeper result takes several
+ * blocks. A warp takes COUNT squares of scores at a time. */
 #ifdef AP_HAS_BF16
 #define AP_OWN_ROWS 128
 #define AP_LOG2_E 1.44269502f
@@ -326,7 +326,8 @@ AP_INLINE void ap_flash_dkv(const ap_attention *a, const ap_flash_facts *all_fac
     if constexpr (DK)
       ap_read_fragments<WIDTH>(v, ap_plane_of(a, a->v, task.plane, a->keys), task.row);
     ap_square dk[SLAB] = {}, dv[SLAB] = {};
-    const ap_span needed = ap_needed(a, true, task.plane / a->kv_heads, task.block_row, AP_OWN_ROWS);
+    const ap_span needed =
+        ap_needed(a, true, task.plane / a->kv_heads, task.block_row, AP_OWN_ROWS);
     const ap_i64 end = ap_reader_plane(a, task.plane, 1);
     AP_NO_UNROLL for (ap_i64 plane = ap_reader_plane(a, task.plane, 0); plane < end; plane++) {
       const ap_stream stream = ap_query_stream(a, task, plane, needed, all_facts);
