@@ -75,7 +75,8 @@ static void join_families(const ap_model_op *node, const ap_rule *rule) {
         continue;
       int factor = __builtin_ctz(rule->dims[i][dim]);
       int64_t size = rule->sizes[factor];
-      ap_family *first = firsts[factor] = firsts[factor] ? root_of(firsts[factor]) : own;
+      ap_family *first = root_of(firsts[factor]);
+      first = firsts[factor] = first ? first : own;
       first->least_size = ap_min(ap_min(first->least_size, own->least_size), size);
       first->divisor = ap_gcd(ap_gcd(first->divisor, own->divisor),
                               size == node->op.tensors[i]->shape[dim] ? 0 : size);

@@ -206,7 +206,7 @@ static ap_status repeat_all(repeater *r, const ap_operations *ops) {
     AP_TRY(fill_batch(r, op, &b));
     for (int64_t j = 0; j < b.ends.count; j++)
       AP_TRY(ap_put_in(r->program, &done, b.ends.items[j]));
-    MlirOperation last = b.ends.items[b.ends.count - 1];
+    MlirOperation last = b.ends.count > 0 ? b.ends.items[b.ends.count - 1] : op;
     b.builder = ap_builder_at(r->program, last);
     b.builder.before = mlirOperationGetNextInBlock(last);
     AP_TRY(add_rounds(r, &b, rounds));

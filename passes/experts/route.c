@@ -68,6 +68,7 @@ typedef struct ragged_op {
 static void describe_ragged(const ap_routing *r, const ap_op *op, ragged_op *there) {
   bool keeps_rows = ap_changes_layout(op->def) || op->def->form == AP_FORM_RESHAPE;
   there->operands = 0;
+  there->op = *op;
   if ((!keeps_rows && !ap_is_light(op)) || op->num_operands > MOST_OPERANDS)
     return;
   int row_dims = ap_row_dims(r, ap_result_of(op));
@@ -82,7 +83,6 @@ static void describe_ragged(const ap_routing *r, const ap_op *op, ragged_op *the
     there->tensors[i] = &there->types[i];
     layouts[i] = there->types[i].layout;
   }
-  there->op = *op;
   there->op.tensors = there->tensors;
   there->op.attrs = memcpy(there->attrs, op->attrs, sizeof there->attrs);
   for (int dim = 0; op->def->resize && dim < row_dims; dim++)

@@ -23,11 +23,13 @@ typedef struct field {
 } field;
 
 #define FIELD(name, kind) {#name, (kind), offsetof(ap_cluster, name)}
+#define IN(name, kind, suffix, precision)                                                          \
+  {#name suffix, (kind),                                                                           \
+   offsetof(ap_cluster, name) +                                                                    \
+       (precision) * ((kind) == CURVE ? sizeof(ap_curve) : sizeof(double))}
 #define BY_PRECISION(name, kind)                                                                   \
-  {#name "_f32", (kind), offsetof(ap_cluster, name[AP_IN_F32])},                                   \
-      {#name "_tf32", (kind), offsetof(ap_cluster, name[AP_IN_TF32])}, {                           \
-    #name "_bf16", (kind), offsetof(ap_cluster, name[AP_IN_BF16])                                  \
-  }
+  IN(name, kind, "_f32", AP_IN_F32), IN(name, kind, "_tf32", AP_IN_TF32),                          \
+      IN(name, kind, "_bf16", AP_IN_BF16)
 
 static const field fields[] = {
     FIELD(ranks_per_node, COUNT),
@@ -176,8 +178,11 @@ ap_status ap_cluster_read(const char *name, ap_error *err, ap_cluster *out_clust
     ap_nearest_suggest(&nearest, err);
     status = AP_BAD_OPTION;
   }
-  if (status == AP_OK && (status = ap_decode_text(bytes.data, bytes.length, err, &text)) != AP_OK)
-    ap_error_prefix(err, "%s", name);
+  if (status == AP_OK) {
+    status = ap_decode_text(bytes.data, bytes.length, err, &text);
+    if (status != AP_OK)
+      ap_error_prefix(err, "%s", name);
+  }
   if (status == AP_OK)
     status = read_text(name, &text, err, out_cluster);
   ap_text_release(&bytes);

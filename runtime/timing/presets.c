@@ -37,8 +37,8 @@
 
 /* The peaks are the datasheet's. Attention in f32 has no tensor cores, and is taken to reach the
  * same share of that peak as in bf16. */
-#define GPU(title, gigabytes, f32, tf32, bf16, attends, bandwidth, network_gigabits)               \
-  .name = title, .ranks_per_node = 8, .memory_bytes = (gigabytes) * 1e9,                           \
+#define GPU(gigabytes, f32, tf32, bf16, attends, bandwidth, network_gigabits)                      \
+  .ranks_per_node = 8, .memory_bytes = (gigabytes) * 1e9,                                          \
   .reserved_bytes = 2e9, /* an allowance for the CUDA context, NCCL and cuBLAS */                  \
       .peak_flops = {(f32), (tf32), (bf16)},                                                       \
   .products = {PRODUCTS(f32), PRODUCTS(tf32), PRODUCTS(bf16)},                                     \
@@ -70,13 +70,15 @@ static const ap_cluster presets[] = {
      .network_seconds = 50e-6},
     /* FlashAttention-2 gets 50% to 73%. A DGX has a port of 200 Gb/s for each GPU, and later 400.
      */
-    {GPU("a100", 80, 19.5e12, 156e12, 312e12, 180e12, 2.0e12, 200),
+    {.name = "a100",
+     GPU(80, 19.5e12, 156e12, 312e12, 180e12, 2.0e12, 200),
      .link = LINK(1.31, 18.0, 106.2, 176.9, 229.0, 234.6)},
     /* FlashAttention-2 gets 35%, and FlashAttention-3 up to 75%. */
-    {GPU("h100", 80, 67e12, 494.5e12, 989e12, 480e12, 3.35e12, 400), .link = HOPPER_LINK},
-    {GPU("h200", 141, 67e12, 494.5e12, 989e12, 480e12, 4.8e12, 400), .link = HOPPER_LINK},
+    {.name = "h100", GPU(80, 67e12, 494.5e12, 989e12, 480e12, 3.35e12, 400), .link = HOPPER_LINK},
+    {.name = "h200", GPU(141, 67e12, 494.5e12, 989e12, 480e12, 4.8e12, 400), .link = HOPPER_LINK},
     /* Attention is taken to reach the H100's share of the peak. */
-    {GPU("b200", 180, 80e12, 1125e12, 2250e12, 1090e12, 8.0e12, 400),
+    {.name = "b200",
+     GPU(180, 80e12, 1125e12, 2250e12, 1090e12, 8.0e12, 400),
      .link = LINK(1.20, 36.1, 255.0, 568.4, 682.2, 682.2)},
 };
 
