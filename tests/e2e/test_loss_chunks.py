@@ -15,7 +15,11 @@ def model(loss, tied=False, cap=False, shifted=False, length=23, classes=17):
     table = graph.argument(random.standard_normal((classes, WIDTH)), "ap.param")
     head = table if tied else graph.argument(random.standard_normal(table.shape), "ap.param")
     hidden = graph.op("embedding", table, graph.argument(ids, "ap.batch"))
-    logits = graph.op("matmul", graph.op("tanh", hidden), head, transpose_b=True)
+    # A pipeline's first stage needs work, or the cut would fall between the head and its loss.
+    heads = graph.op("reshape", graph.op("tanh", hidden), shape=[ROWS, 1, length, WIDTH])
+    heads = graph.op("attention", heads, heads, heads, causal=True)
+    hidden = graph.op("reshape", heads, shape=[ROWS, length, WIDTH])
+    logits = graph.op("matmul", hidden, head, transpose_b=True)
     logits = graph.op("add", logits, graph.argument(random.standard_normal(classes), "ap.param"))
     if cap:
         three = graph.op("constant", value=np.array(3.0))
