@@ -46,6 +46,15 @@ static bool has_features(const ap_op *op, const ap_trail *trail) {
   return false;
 }
 
+/* Split, a lookup would spare no arithmetic, and its whole table's gradient would be summed. */
+static bool reads_large_table(const ap_op *op, const ap_trail *trail) {
+  for (int i = 0; op->def->form != AP_FORM_CONTRACT && i < op->num_operands; i++)
+    if (trail->dims[i] < 0 && op->tensors[i]->rank > 1 &&
+        ap_type_elements(op->tensors[i]) > ap_type_elements(ap_result_of(op)) / 2)
+      return true;
+  return false;
+}
+
 /* Changes `layouts` only if the op leaves the axis idle and its rule lets the sequence take it. */
 static void split_sequence(const splitting *s, const ap_op *op, const ap_trail *trail,
                            ap_layout *layouts) {
@@ -88,7 +97,7 @@ static ap_status place_ops(splitting *s, MlirOperation function) {
       continue;
     AP_TRY(ap_read_placement(s->program, &op, layouts));
     /* A block of the zigzag order is not split further. */
-    if (has_sequence && has_features(&op, &trail) &&
+    if (has_sequence && has_features(&op, &trail) && !reads_large_table(&op, &trail) &&
         !(op.def->attends && ap_attention_parts_of(&op, NULL).zigzag))
       split_sequence(s, &op, &trail, layouts);
     ap_record_placement(&op, layouts);

@@ -173,3 +173,15 @@ def test_the_default_method_has_the_least_traffic(autopar, ranks, cheapest):
 )
 def test_refusals(autopar, flags, words):
     assert words in autopar.refuse("explain", autopar.write(attention_only(8, 1, 1)), *flags)
+
+
+def test_sequence_parallelism_sums_no_gradient_of_a_whole_table(autopar):
+    graph, random = Graph(), np.random.default_rng(0)
+    table = graph.argument(random.standard_normal((500, 4)), "ap.param")
+    ids = graph.argument(random.integers(500, size=(2, 7)), "ap.batch")
+    hidden = graph.op("tanh", graph.op("embedding", table, ids))
+    graph.results = [graph.op("reduce", hidden, kind="mean", dims=[0, 1, 2])]
+    flags = "--optimizer=none", "--mesh=tp=2", "--sequence-parallel=tp", "--grads"
+    run = autopar.run(autopar.write(str(graph)), *flags, inputs=graph.inputs)
+    assert_close(run.tensors, evaluate(graph, Training()), 2e-5)
+    assert 0 < max(each_rank(run.report, "received_bytes")) < 4 * 2 * 7 * 4
