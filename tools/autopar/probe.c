@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "autopar/compiler.h"
+#include "base/checked.h"
 #include "passes/work.h"
 #include "runtime/host/machine.h"
 #include "runtime/io/file.h"
@@ -16,7 +17,9 @@
 #include "tools/autopar/launch.h"
 #include "tools/autopar/probe_program.h"
 
-enum { NUM_TIMED_STEPS = 7, LONG_ENOUGH_MICROSECONDS = 30000 };
+/* At the last size of a layer, each sample is a run of steps, since a core's speed comes and goes.
+ */
+enum { NUM_SAMPLES = 7, LONG_STEP_MICROSECONDS = 30000, LONG_SAMPLE_MICROSECONDS = 250000 };
 
 typedef struct prober {
   const command *command;
@@ -28,7 +31,7 @@ typedef struct prober {
 
 /* Of one kind of work in a step. */
 typedef struct reading {
-  double amount, squares, seconds[NUM_TIMED_STEPS];
+  double amount, squares, seconds[NUM_SAMPLES];
 } reading;
 
 typedef struct experiment {
@@ -63,25 +66,48 @@ static ap_status find_nodes(prober *p, ap_session *session) {
   return AP_OK;
 }
 
-static void read_step(const ap_executor *rank, const ap_price *prices, int step, experiment *e) {
-  const double *time = rank->times;
-  for (const ap_job *job = rank->program->jobs; job < rank->program->jobs + rank->program->num_jobs;
-       job++)
-    for (int64_t i = job->first; i < job->first + job->count; i++, time++) {
-      ap_work work = prices[i].work;
-      double amount =
-          work.kind == AP_WORK_PRODUCT || work.kind == AP_WORK_ATTENTION ? work.flops : work.bytes;
-      reading *r = &e->readings[work.kind];
-      r->amount += step == 0 ? amount : 0;
-      r->squares += step == 0 ? amount * amount : 0;
-      r->seconds[step] += amount > 0 ? time[1] - time[0] : 0;
-    }
+static double amount_of(ap_work work) {
+  return work.kind == AP_WORK_PRODUCT || work.kind == AP_WORK_ATTENTION ? work.flops : work.bytes;
+}
+
+/* Ranks wait for each other in a real step, so the slowest counts. */
+static ap_status add_step(const prober *p, ap_session *session, const ap_price *prices, int sample,
+                          double share, experiment *e) {
+  double loss, slowest[AP_NUM_WORK_KINDS] = {0};
+  AP_TRY(ap_session_step(session, 0, p->err, &loss));
+  for (const ap_executor *rank = session->ranks; rank < session->ranks + session->num_ranks;
+       rank++) {
+    const ap_plan_program *program = rank->program;
+    const double *time = rank->times;
+    double own[AP_NUM_WORK_KINDS] = {0};
+    for (const ap_job *job = program->jobs; job < program->jobs + program->num_jobs; job++)
+      for (int64_t i = job->first; i < job->first + job->count; i++, time++)
+        own[prices[i].work.kind] += amount_of(prices[i].work) > 0 ? time[1] - time[0] : 0;
+    for (int kind = 0; kind < AP_NUM_WORK_KINDS; kind++)
+      slowest[kind] = fmax(slowest[kind], own[kind]);
+  }
+  for (int kind = 0; kind < AP_NUM_WORK_KINDS; kind++) {
+    int64_t nanoseconds;
+    AP_TRY(ap_session_agree(session, (int64_t)(slowest[kind] * 1e9), p->err, &nanoseconds));
+    e->readings[kind].seconds[sample] += share * 1e-9 * (double)nanoseconds;
+  }
+  return AP_OK;
+}
+
+/* The first step pays for page faults and for the libraries' first calls. */
+static ap_status warm_up(const prober *p, ap_session *session, int64_t *out_microseconds) {
+  double loss, least = INFINITY;
+  for (int step = 0; step < 3; step++) {
+    double start = ap_seconds_now();
+    AP_TRY(ap_session_step(session, 0, p->err, &loss));
+    least = fmin(least, ap_seconds_now() - start);
+  }
+  return ap_session_agree(session, (int64_t)(least * 1e6), p->err, out_microseconds);
 }
 
 static ap_status time_steps(prober *p, ap_session *session, experiment *e) {
   const ap_plan *plan = session->plan;
   ap_price *prices;
-  double loss;
   AP_TRY(p->knows_nodes ? AP_OK : find_nodes(p, session));
   AP_TRY(ap_price_program(plan, session->ranks->program, &p->cluster, &session->arena, p->err,
                           &prices));
@@ -90,18 +116,20 @@ static ap_status time_steps(prober *p, ap_session *session, experiment *e) {
     if (role == AP_BINDING_PARAM || role == AP_BINDING_INPUT)
       AP_TRY(ap_session_feed_seeded(session, i, p->err));
   }
-  AP_TRY(ap_session_start_trace(session, p->err));
-  /* The first step pays for page faults and for the libraries' first calls. */
-  AP_TRY(ap_session_step(session, 0, p->err, &loss));
-  double start = ap_seconds_now();
-  for (int step = 0; step < NUM_TIMED_STEPS; step++) {
-    AP_TRY(ap_session_step(session, 0, p->err, &loss));
-    read_step(session->ranks, prices, step, e);
+  for (int64_t i = 0; i < session->ranks->program->num_instructions; i++) {
+    double amount = amount_of(prices[i].work);
+    e->readings[prices[i].work.kind].amount += amount;
+    e->readings[prices[i].work.kind].squares += amount * amount;
   }
-  int64_t longest;
-  AP_TRY(ap_session_agree(session, (int64_t)((ap_seconds_now() - start) / NUM_TIMED_STEPS * 1e6),
-                          p->err, &longest));
-  e->is_long = longest >= LONG_ENOUGH_MICROSECONDS;
+  int64_t microseconds;
+  AP_TRY(ap_session_start_trace(session, p->err));
+  AP_TRY(warm_up(p, session, &microseconds));
+  e->is_long = microseconds >= LONG_STEP_MICROSECONDS;
+  int64_t steps = e->is_long && e->write == probe_write_layer
+                      ? ap_ceil_div(LONG_SAMPLE_MICROSECONDS, microseconds)
+                      : 1;
+  for (int64_t step = 0; step < NUM_SAMPLES * steps; step++)
+    AP_TRY(add_step(p, session, prices, (int)(step / steps), 1 / (double)steps, e));
   return AP_OK;
 }
 
@@ -151,8 +179,8 @@ static int by_size(const void *left, const void *right) {
 }
 
 static double median_seconds(reading *r) {
-  qsort(r->seconds, NUM_TIMED_STEPS, sizeof *r->seconds, by_size);
-  return fmax(r->seconds[NUM_TIMED_STEPS / 2], 1e-9);
+  qsort(r->seconds, NUM_SAMPLES, sizeof *r->seconds, by_size);
+  return fmax(r->seconds[NUM_SAMPLES / 2], 1e-9);
 }
 
 /* The size is that of the instructions that have most of the work, each in that many parts. */
@@ -162,6 +190,12 @@ static void add_point(ap_curve *curve, reading *r, double parts) {
     return;
   curve->points[curve->count].size = size;
   curve->points[curve->count++].rate = fmax(r->amount / median_seconds(r), 1);
+}
+
+/* Small work beats large work only in a cache, where a real model's does not stay. */
+static void level(ap_curve *curve) {
+  for (int i = curve->count - 2; i >= 0; i--)
+    curve->points[i].rate = fmin(curve->points[i].rate, curve->points[i + 1].rate);
 }
 
 static ap_status measure_arithmetic(prober *p, ap_precision precision) {
@@ -175,6 +209,8 @@ static ap_status measure_arithmetic(prober *p, ap_precision precision) {
     add_point(&attention, &e.readings[AP_WORK_ATTENTION], 1);
     add_point(&kernels, &e.readings[AP_WORK_KERNEL], 1);
   }
+  level(&products);
+  level(&attention);
   cluster->products[precision] = products;
   cluster->attention[precision] = attention;
   cluster->kernels = precision == AP_IN_F32 ? kernels : cluster->kernels;
@@ -191,6 +227,7 @@ static ap_status measure_memory(prober *p, bool is_gpu) {
     AP_TRY(run_experiment(p, &e));
     add_point(&p->cluster.kernels, &e.readings[AP_WORK_KERNEL], 1);
   }
+  level(&p->cluster.kernels);
   return AP_OK;
 }
 
@@ -204,6 +241,7 @@ static ap_status measure_ring(prober *p, probe_writer *write, double members, in
     AP_TRY(run_experiment(p, &e));
     add_point(out_curve, &e.readings[AP_WORK_COLLECTIVE], 2 * (members - 1));
   }
+  level(out_curve);
   return AP_OK;
 }
 
