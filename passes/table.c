@@ -204,7 +204,7 @@ static bool run_verifier(const ap_pass_def *def, MlirOperation module, const ap_
 #define PASS(name, function, reach, options, summary)                                              \
   {{(name), (summary), option_of_row, run_row, NULL}, (function), (reach), " " options " "}
 
-/* Those of the pipeline are in its order, which docs/passes.md then shows. */
+/* Those of the pipeline are in its order, which docs/internals/passes.md then shows. */
 static const pass_row rows[] = {
     PASS("ap-annotate", ap_annotate, ENTRY,
          "mesh shard pipeline-axis sequence-parallel context-parallel",

@@ -1,4 +1,4 @@
-# The Python package, for meson-python. See docs/python.md.
+# The Python package, for meson-python. See docs/install.md.
 python = import('python').find_installation()
 package_dir = python.get_install_dir() / 'autopar'
 library_dir = package_dir / 'lib'

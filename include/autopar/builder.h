@@ -2,7 +2,7 @@
  *
  * A builder remembers its first error. From then on every call does nothing and gives a null value,
  * so a model is written without checks and ap_builder_finish() reports the mistake. Values belong
- * to their builder. A builder is for one thread at a time. docs/ops.md describes the ops. */
+ * to their builder. A builder is for one thread at a time. docs/reference/ops.md lists the ops. */
 #ifndef AUTOPAR_BUILDER_H
 #define AUTOPAR_BUILDER_H
 

@@ -1,8 +1,8 @@
 /* SGD and AdamW as update functions of scalars, with PyTorch's arithmetic. */
 #include "passes/train/update.h"
 
-/* The settings of a group, which docs/optimizers.md describes. They hold 1 - beta, of which f32
- * keeps the digits that matter. */
+/* The settings of a group, which docs/reference/optimizers.md describes. They hold 1 - beta, of
+ * which f32 keeps the digits that matter. */
 enum {
   RATE,
   DECAY,

@@ -1,5 +1,5 @@
-/* A checkpoint's index: what was saved, and which shard holds each piece. docs/checkpoints.md gives
- * the format. */
+/* A checkpoint's index: what was saved, and which shard holds each piece.
+ * docs/reference/checkpoints.md gives the format. */
 #ifndef AP_RUNTIME_CHECKPOINT_INDEX_H
 #define AP_RUNTIME_CHECKPOINT_INDEX_H
 

@@ -1,4 +1,4 @@
-/* A plan as bytes; docs/plan-format.md describes them. */
+/* A plan as bytes; docs/reference/plan-format.md describes them. */
 #ifndef AP_RUNTIME_PLAN_FORMAT_H
 #define AP_RUNTIME_PLAN_FORMAT_H
 

@@ -1,4 +1,4 @@
-/* The machines that times are predicted for. docs/clusters.md describes the file. */
+/* The machines that times are predicted for. docs/reference/clusters.md describes the file. */
 #ifndef AP_RUNTIME_TIMING_CLUSTER_H
 #define AP_RUNTIME_TIMING_CLUSTER_H
 

@@ -1,4 +1,4 @@
-/* docs/clusters.md links the sources, which are named here by a word each.
+/* docs/reference/clusters.md links the sources, which are named here by a word each.
  *
  *   datasheet     NVIDIA's figures for the SXM parts, without sparsity
  *   Bekman        measured all-reduces, from "Machine Learning Engineering"

@@ -1,4 +1,4 @@
-"""Reads a checkpoint as docs/checkpoints.md describes it."""
+"""Reads a checkpoint as docs/reference/checkpoints.md describes it."""
 
 import json
 from pathlib import Path

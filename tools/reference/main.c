@@ -15,10 +15,10 @@ typedef struct place {
 } place;
 
 static const place places[] = {
-    {"running.md", "tools/autopar/command.c", write_running_flags},
-    {"running.md", "passes/options.c", write_strategy_flags},
-    {"passes.md", "passes/table.c", write_passes},
-    {"ops.md", "ir/ops/", write_ops},
+    {"reference/command.md", "tools/autopar/command.c", write_running_flags},
+    {"reference/command.md", "passes/options.c", write_strategy_flags},
+    {"internals/passes.md", "passes/table.c", write_passes},
+    {"reference/ops.md", "ir/ops/", write_ops},
 };
 
 static ap_status compose(const place *p, const ap_text *old, ap_error *err, ap_text *page) {
