@@ -252,7 +252,7 @@ static const pass_row rows[] = {
     PASS("ap-partition", ap_partition, EACH_FUNCTION, "",
          "Insert a reshard wherever an op needs another layout, and expand softmax, norms, argmax, "
          "attention and the loss into local ops"),
-    PASS("ap-lint", ap_lint, EACH_FUNCTION, "",
+    PASS("ap-lint", ap_lint, EACH_FUNCTION, "sequence-parallel",
          "Warn of repeated matrix work and of gathers that nobody asked for"),
     PASS("ap-micro-batch", ap_micro_batch, EACH_FUNCTION, "micro-batches",
          "Build the ops again for each size of micro-batch, and accumulate what is summed over the "

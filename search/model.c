@@ -207,8 +207,8 @@ static bool is_major_in(const ap_rule *rule, const ap_op *op, int tensor, ap_fac
 }
 
 /* What the op costs and moves if the family of that dim is split. Gathering a tensor moves half as
- * much as summing it, but happens in both passes. */
-static void weigh_dim(ap_model *m, const ap_model_op *node, const ap_rule *rule, int tensor,
+ * much as summing it, but happens in both passes. Returns whether the op is divided. */
+static bool weigh_dim(ap_model *m, const ap_model_op *node, const ap_rule *rule, int tensor,
                       int dim) {
   const ap_op *op = &node->op;
   ap_family *family = node->values[tensor]->dims[dim];
@@ -218,10 +218,10 @@ static void weigh_dim(ap_model *m, const ap_model_op *node, const ap_rule *rule,
     has[i] = is_major_in(rule, op, i, factor, &is_minor);
   if (!factor || is_minor) {
     family->traffic_bytes += ap_value_bytes(node->values[tensor]);
-    return;
+    return false;
   }
   if (op->def->flops)
-    family->seconds += ap_work_seconds(m->cluster, node->work) * (1 + node->backward_factor);
+    family->seconds += ap_least_seconds(m->cluster, node->work) * (1 + node->backward_factor);
   for (int i = 0; i < op->num_operands + op->num_results && !(factor & rule->statistics); i++) {
     ap_model_value *value = node->values[i];
     bool is_summed = i >= op->num_operands || (value->has_gradient && !value->is_weight &&
@@ -231,6 +231,7 @@ static void weigh_dim(ap_model *m, const ap_model_op *node, const ap_rule *rule,
     value->viewed->summed_over = i < op->num_operands ? family : NULL;
     family->traffic_bytes += ap_value_bytes(value);
   }
+  return true;
 }
 
 static ap_status weigh_op(reader *r, ap_model_op *node) {
@@ -239,11 +240,11 @@ static ap_status weigh_op(reader *r, ap_model_op *node) {
   for (int i = 0; i < node->op.num_operands + node->op.num_results; i++)
     for (int dim = 0; dim < node->op.tensors[i]->rank; dim++) {
       ap_family *family = node->values[i]->dims[dim];
-      if (!family || family->weights.count == 0 ||
-          (family->ops.count > 0 && family->ops.items[family->ops.count - 1] == node))
+      if (!family || family->weights.count == 0 || family->last_weighed == node)
         continue;
-      AP_TRY_PUSH(r->arena, &family->ops, r->err, node);
-      weigh_dim(r->model, node, &rule, i, dim);
+      family->last_weighed = node;
+      if (weigh_dim(r->model, node, &rule, i, dim))
+        AP_TRY_PUSH(r->arena, &family->ops, r->err, node);
     }
   return AP_OK;
 }

@@ -17,7 +17,8 @@ typedef struct ap_family {
   bool is_in_input, is_batch, is_experts, is_twice_in_a_tensor;
   double weight_bytes;
   double seconds, traffic_bytes; /* of the work that a split of it divides, and what that moves */
-  AP_VEC(struct ap_model_op *) ops;
+  AP_VEC(struct ap_model_op *) ops; /* that a split of it divides */
+  const struct ap_model_op *last_weighed;
   AP_VEC(struct ap_model_value *) weights;
 } ap_family;
 

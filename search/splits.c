@@ -7,6 +7,8 @@
 
 /* A family that moves this many times more for its work than the best is left whole. */
 static const double WORST_RATIO = 32;
+/* So is one with this part of the work of the largest, such as a router's. */
+static const double LEAST_WORK = 0.001;
 /* So is a table that is only looked up, unless it has this part of all weights. */
 static const double LEAST_TABLE = 0.002;
 
@@ -44,10 +46,12 @@ static int verdict_of_user(const ap_family *family, const char *axis) {
   return verdict;
 }
 
-static bool can_split(const ap_family *f, int64_t degree, double all_weight_bytes) {
+static bool can_split(const ap_family *f, int64_t degree, double all_weight_bytes,
+                      double most_seconds) {
   return !f->is_in_input && !f->is_experts && !f->is_twice_in_a_tensor && f->least_size >= degree &&
          f->divisor % degree == 0 &&
-         (f->seconds > 0 || f->weight_bytes >= LEAST_TABLE * all_weight_bytes);
+         (f->seconds > LEAST_WORK * most_seconds ||
+          f->weight_bytes >= LEAST_TABLE * all_weight_bytes);
 }
 
 static bool looks_up_rows(const ap_family *family) {
@@ -80,13 +84,17 @@ ap_status ap_choose_splits(const ap_model *model, const char *axis, int64_t degr
   double weight_bytes = 0, best = INFINITY;
   for (int64_t i = 0; i < model->num_arguments; i++)
     weight_bytes += model->values.items[i]->is_weight ? ap_value_bytes(model->values.items[i]) : 0;
+  double most_seconds = 0;
+  for (int64_t i = 0; i < model->families.count; i++)
+    if (can_split(model->families.items[i], degree, weight_bytes, 0))
+      most_seconds = fmax(most_seconds, model->families.items[i]->seconds);
   entry *entries;
   int64_t count = 0;
   AP_TRY_NEW(&program->arena, entries, model->families.count, &program->error);
   for (int64_t i = 0; degree > 1 && i < model->families.count; i++) {
     const ap_family *family = model->families.items[i];
     int verdict = verdict_of_user(family, axis);
-    if (verdict < 0 || (verdict == 0 && !can_split(family, degree, weight_bytes)))
+    if (verdict < 0 || (verdict == 0 && !can_split(family, degree, weight_bytes, most_seconds)))
       continue;
     double cost = family->seconds > 0 ? family->traffic_bytes / family->seconds : INFINITY;
     entries[count++] = (entry){family, verdict > 0 ? -1 : cost, i};

@@ -62,6 +62,13 @@ static bool is_asked_for_as(ap_program *program, MlirValue value, MlirType type)
   return false;
 }
 
+/* Those are what the flag asks for. */
+static bool gathers_sequence(const ap_type *from, const char *axis) {
+  const ap_mesh *mesh = from->layout.mesh;
+  int index = axis ? ap_mesh_axis(mesh, axis, strlen(axis)) : -1;
+  return index >= 0 && from->rank > 2 && ap_axes_set(from->layout.dims[1]) >> index & 1;
+}
+
 static ap_status check_gather(ap_program *program, const ap_op *op, findings *found) {
   const ap_type *from = op->tensors[0], *to = op->tensors[1];
   if (was_asked_for(op->handle) || ap_type_block_elements(to) < ap_type_elements(to) ||
@@ -90,7 +97,6 @@ static ap_status check_gather(ap_program *program, const ap_op *op, findings *fo
 }
 
 AP_DEFINE_PASS(ap_lint) {
-  (void)options;
   findings found = {0};
   AP_FOR_EACH_OP (handle, ap_body_of(function)) {
     const ap_op_def *def = ap_row_of(program, handle);
@@ -100,6 +106,8 @@ AP_DEFINE_PASS(ap_lint) {
       continue;
     ap_op op;
     AP_TRY(ap_read_op(program, handle, &op));
+    if (!multiplies && gathers_sequence(op.tensors[0], options->values.sequence_axis))
+      continue;
     AP_TRY(multiplies ? check_repeated_work(program, &op, &found)
                       : check_gather(program, &op, &found));
   }

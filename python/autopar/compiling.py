@@ -190,7 +190,9 @@ class Step:
             text.mlir, name, settings, sibling.plan if sibling else None
         )
         self.compile_seconds = time.perf_counter() - start
-        for warning in self.plan.warnings() if trace.uses == 1 and not sibling else ():
+        # A search has weighed what these warn of.
+        is_news = trace.uses == 1 and not sibling and not recipe.choice
+        for warning in self.plan.warnings() if is_news else ():
             warnings.warn(warning, LayoutWarning, stacklevel=5)
 
         self.constants = text.constants

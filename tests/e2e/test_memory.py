@@ -357,3 +357,9 @@ def test_cheap_recomputation_keeps_the_numbers_and_the_traffic(autopar, flags):
     )
     assert_close(cheap.tensors, plain.tensors, 1e-5)
     assert each_rank(cheap.report, "received_bytes") == each_rank(plain.report, "received_bytes")
+
+
+def test_sequence_parallelism_gets_no_warning_for_its_own_gathers(autopar):
+    flags = ["--mesh=tp=2", *TP, "--sequence-parallel=tp"]
+    out, err = autopar.succeed("explain", Llama().write(autopar), *flags)
+    assert "all_gather" in out and "no annotation asks" not in out + err

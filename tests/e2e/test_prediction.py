@@ -2,9 +2,9 @@
 
 import json
 import os
-import shutil
 
 import pytest
+from background import two_machines
 from clusters import cluster_file
 from harness import BINARY, each_rank
 from llama import DP, TP, Llama
@@ -167,18 +167,20 @@ def test_probe_writes_a_cluster_that_explain_takes(autopar):
     assert autopar.explain(MODEL.write(autopar), *flags)["predicted"]["step_seconds"] > 0
 
 
-@pytest.mark.skipif(os.environ.get("AUTOPAR_TEST_MPI") == "false", reason="this build has no MPI")
-def test_probe_and_auto_take_the_ranks_of_the_launcher(autopar):
-    mpirun = [shutil.which("mpirun"), "--allow-run-as-root", "--oversubscribe", "-n", 2]
-    autopar.launcher = mpirun
-    autopar.succeed("probe", "-o", "here.json")
-    assert json.loads((autopar.folder / "here.json").read_text())["ranks_per_node"] == 2
-    flags = [*TRAIN, "--auto", "--cluster=here.json", "--check", "--json"]
-    out, _ = autopar.succeed("run", MODEL.write(autopar), *flags)
-    assert each_rank(json.loads(out), "rank") == [0, 1]
-
-
 def test_probe_refuses_before_it_measures(autopar):
     assert "probe needs -o" in autopar.refuse("probe", status=2)
     assert "takes no program" in autopar.refuse("probe", BINARY, "-o", "x", status=2)
     assert "missing/here.json" in autopar.refuse("probe", "-o", "missing/here.json")
+
+
+@pytest.mark.skipif(os.environ.get("AUTOPAR_TEST_MPI") == "false", reason="this build has no MPI")
+def test_probe_and_auto_take_the_ranks_of_two_machines(autopar):
+    autopar.launcher = two_machines()
+    _, notes = autopar.succeed("probe", "-o", "here.json")
+    assert "cannot measure a link inside a node" in notes
+    found = json.loads((autopar.folder / "here.json").read_text())
+    assert found["ranks_per_node"] == 1
+    assert (found["network_seconds"], found["network_bytes_per_second"]) != (50e-6, 1e9)
+    flags = [*TRAIN, "--auto", "--cluster=here.json", "--check", "--json"]
+    out, _ = autopar.succeed("run", MODEL.write(autopar), *flags)
+    assert each_rank(json.loads(out), "rank") == [0, 1]

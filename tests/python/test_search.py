@@ -3,6 +3,7 @@
 import autopar
 import pytest
 import torch
+import transformers
 from eager import assert_trains_alike, regression, regression_batches
 from hugging_face import gpt2, llama, text_batch
 from test_modules import run_command
@@ -30,6 +31,16 @@ def test_a_model_with_no_plan_and_fused_weights_gets_its_layouts():
     split = [x for x in flags_of(trainer) if x.startswith("--shard=") and "tp" in x]
     assert sum("c_attn.weight" in x for x in split) == 6
     assert sum("c_proj.weight=tp,_" in x for x in split) == 4
+
+
+def test_all_of_an_expert_is_split_and_its_router_is_not():
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=1))
+    ids = torch.ones(1, 2048, dtype=torch.long)
+    strategy = {"mesh": {"tp": 4}, "shard": "auto", "cluster": "h100", "amp": "bf16"}
+    trainer = autopar.parallelize(model, {"input_ids": ids, "labels": ids}, **strategy)
+    rules = {x.rpartition(".mlp.")[2] for x in flags_of(trainer) if ".mlp." in x}
+    assert rules == {"experts.gate_up_proj=_,tp,_", "experts.down_proj=_,_,tp"}
 
 
 def test_what_is_given_stays_and_an_axis_of_any_name_finds_a_use():
