@@ -17,9 +17,10 @@ add_project_arguments(
 
 includes = include_directories('.', 'include')
 libm = cc.find_library('m')
-xxhash = dependency('libxxhash')
+# First, since its message tells how to get everything else too.
 mlir_project = subproject('mlir')
 mlir = mlir_project.get_variable('mlir')
+xxhash = dependency('libxxhash')
 
 subdir('base')
 subdir('runtime')

@@ -1,3 +1,9 @@
+# Debian's Python is the one that python3-pytest and python3-numpy serve. scripts/activate names another.
+test_python = find_program(
+  run_command('sh', '-c', 'echo "${AUTOPAR_PYTHON:-/usr/bin/python3}"', check: true).stdout().strip(),
+  'python3',
+)
+
 subdir('unit')
 subdir('lit')
 subdir('gpu')

@@ -2,11 +2,18 @@
 # libstdc++ and start in milliseconds.
 project('mlir', 'c', 'cpp')
 
-llvm_config = find_program('llvm-config-22', 'llvm-config', version: ['>=22', '<23'])
+advice = 'MLIR 22 is not installed. In a clone of autopar, run scripts/setup, or for pip, scripts/wheel.'
+llvm_config = find_program('llvm-config-22', 'llvm-config', version: ['>=22', '<23'], required: false)
+if not llvm_config.found()
+  error(advice)
+endif
 bin_dir = run_command(llvm_config, '--bindir', check: true).stdout().strip()
 lib_dir = run_command(llvm_config, '--libdir', check: true).stdout().strip()
 include_dir = run_command(llvm_config, '--includedir', check: true).stdout().strip()
-tblgen = find_program(bin_dir / 'mlir-tblgen')
+tblgen = find_program(bin_dir / 'mlir-tblgen', required: false)
+if not tblgen.found()
+  error(advice)
+endif
 
 archives = '''
   MLIRCAPIIR MLIROptLib MLIRIR MLIRPass MLIRParser MLIRAsmParser MLIRBytecodeReader

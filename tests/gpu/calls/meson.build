@@ -46,7 +46,7 @@ foreach topic, needs : {'fallback': stand_ins, 'real_cudnn': [no_device, real_cu
   settings.prepend('LD_LIBRARY_PATH', topic == 'fallback' ? stand_ins_folder : meson.current_build_dir())
   test(
     topic,
-    find_program('/usr/bin/python3', 'python3'),
+    test_python,
     args: ['-B', '-m', 'pytest', '-q', '-p', 'no:cacheprovider', files('test_@0@.py'.format(topic))],
     suite: 'gpu',
     env: settings,

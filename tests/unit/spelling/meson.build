@@ -57,7 +57,7 @@ if has_cuda
 
   test(
     'cubins',
-    find_program('/usr/bin/python3', 'python3'),
+    test_python,
     args: [
       files('check_cubins.py'),
       '--autopar', autopar,
