@@ -103,7 +103,7 @@ ap_status ap_launcher_detect(ap_error *err, ap_launcher *out_launcher) {
     return AP_OK;
 
   ap_launcher found = {.name = launchers[kind].name,
-                       .is_open_mpi = kind == OPEN_MPI,
+                       .is_mpirun = kind == OPEN_MPI || kind == MPICH,
                        .is_torchrun = kind == TORCHRUN || kind == BY_HAND};
   AP_TRY(read_number(launchers[kind].world_size, 1, AP_MAX_RANKS, err, &found.world_size));
   /* One task is how srun opens a shell, or starts a process that has threads for ranks. */
@@ -139,8 +139,7 @@ static ap_status await_file(const char *path, void *bytes, int size, double time
   return is_whole ? AP_OK : ap_fail(err, AP_INVALID, "%s was not written by rank 0", path);
 }
 
-static ap_status share_through_open_mpi(void *bytes, int size, double timeout_seconds,
-                                        ap_error *err) {
+static ap_status share_through_mpi(void *bytes, int size, double timeout_seconds, ap_error *err) {
   ap_status status = ap_mpi_share(bytes, size, timeout_seconds, err);
   if (status == AP_UNAVAILABLE)
     ap_error_prefix(err, "AUTOPAR_RENDEZVOUS names no new file that all ranks can reach");
@@ -155,12 +154,12 @@ ap_status ap_launcher_share(const ap_launcher *launcher, void *bytes, int size,
     return launcher->transport->share(launcher->transport->context, bytes, size, timeout_seconds,
                                       err);
   }
-  if (!*path && !launcher->is_open_mpi)
+  if (!*path && !launcher->is_mpirun)
     return ap_fail(err, AP_INVALID,
                    "under %s, AUTOPAR_RENDEZVOUS must name a new file that all ranks can reach",
                    launcher->name);
   if (!*path)
-    return share_through_open_mpi(bytes, size, timeout_seconds, err);
+    return share_through_mpi(bytes, size, timeout_seconds, err);
   if (launcher->rank > 0)
     return await_file(path, bytes, size, timeout_seconds, err);
   if (access(path, F_OK) == 0)
@@ -177,7 +176,7 @@ void ap_launcher_end_share(const ap_launcher *launcher) {
 }
 
 void ap_launcher_withdraw(const ap_launcher *launcher, const ap_error *reason) {
-  if (!launcher->is_open_mpi || *launcher->rendezvous || launcher->world_size == 1)
+  if (!launcher->is_mpirun || *launcher->rendezvous || launcher->world_size == 1)
     return;
   ap_error signed_reason = *reason;
   ap_error_prefix(&signed_reason, "rank %" PRId64, launcher->rank);

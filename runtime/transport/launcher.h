@@ -17,9 +17,9 @@ typedef struct ap_launcher {
   const char *name; /* for messages; NULL if there is no launcher, and then the rest is zero */
   int64_t rank, world_size;
   int64_t local_rank, local_size; /* among the processes that see this one's GPUs */
-  bool is_open_mpi, is_torchrun;
+  bool is_mpirun, is_torchrun;
   const ap_transport *transport; /* a framework's, or NULL */
-  char rendezvous[PATH_MAX];     /* a file that all ranks can reach; empty to use Open MPI */
+  char rendezvous[PATH_MAX];     /* a file that all ranks can reach; empty to use MPI */
 } ap_launcher;
 
 /* Reads the variables of Open MPI's mpirun, of MPICH's, of srun, of torchrun, or our own. */
@@ -36,7 +36,7 @@ AP_NODISCARD ap_status ap_launcher_share(const ap_launcher *launcher, void *byte
 void ap_launcher_end_share(const ap_launcher *launcher);
 
 /* In place of opening a transport, for a process that has failed before it could: ends the others'
- * wait for it, with the reason. Does nothing unless the launcher is Open MPI's. */
+ * wait for it, with the reason. Does nothing unless the launcher is an mpirun. */
 void ap_launcher_withdraw(const ap_launcher *launcher, const ap_error *reason);
 
 /* What all processes of a run must have in common. */

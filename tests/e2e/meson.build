@@ -1,5 +1,4 @@
-# Debian's Python comes first, since that is the one that python3-pytest and python3-numpy serve.
-e2e_python = find_program('/usr/bin/python3', 'python3')
+e2e_python = test_python
 e2e_pytest = ['-B', '-m', 'pytest', '-q', '-ra', '-p', 'no:cacheprovider']
 e2e_programs = [autopar, autopar_opt, write_llama]
 e2e_settings = {
@@ -30,7 +29,7 @@ endforeach
 test(
   'processes',
   e2e_python,
-  args: e2e_pytest + files('test_processes.py', 'test_silent_ranks.py'),
+  args: e2e_pytest + files('test_processes.py', 'test_silent_ranks.py', 'test_mpi_libraries.py'),
   suite: ['e2e', 'mpi'],
   env: e2e_settings,
   depends: e2e_programs + libautopar_runtime,

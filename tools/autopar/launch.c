@@ -78,7 +78,7 @@ const char *launch_advice(const command *c) {
   ap_launcher launcher;
   ap_error ignored;
   return command_reads_standard_input(c) && ap_launcher_detect(&ignored, &launcher) == AP_OK &&
-                 launcher.is_open_mpi && launcher.rank == 1
+                 launcher.is_mpirun && launcher.rank == 1
              ? "note: mpirun gives its standard input to rank 0 alone; name a file instead\n"
              : "";
 }

@@ -1,11 +1,10 @@
-/* The MPI entry points of a build that had no header of Open MPI. */
+/* The MPI entry points of a build with -Dmpi=disabled. */
 #include "runtime/transport/transport.h"
 
 static ap_status refuse(ap_error *err) {
   return ap_fail(err, AP_UNAVAILABLE,
-                 "this autopar was built without MPI; install Open MPI's header (on Debian, "
-                 "libopenmpi-dev) and configure it again with -Dmpi=enabled, or run it without a "
-                 "launcher, and its ranks are threads");
+                 "this autopar was built without MPI; configure it again with -Dmpi=enabled, or "
+                 "run it without a launcher, and its ranks are threads");
 }
 
 ap_status ap_mpi_fabric_open(const ap_fabric_config *config, ap_error *err,

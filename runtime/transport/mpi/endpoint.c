@@ -40,7 +40,7 @@ static ap_status track(ap_mpi_endpoint *self, int result, const ap_mpi_call *cal
   AP_TRY(ap_mpi_world_check(self->world, result, err));
   return AP_PUSH(&self->world->arena, &self->in_flight, *call)
              ? AP_OK
-             : ap_mpi_world_check(self->world, MPI_ERR_NO_MEM, err);
+             : ap_mpi_world_check(self->world, self->world->mpi.mpi_err_no_mem, err);
 }
 
 /* A wait for one call moves them all on. Each that ends renews the timeout. */
@@ -96,7 +96,7 @@ static ap_status reduce_staged(batch *b) {
                                        .num_targets = 1,
                                        .targets = (void *[]){s->target}});
     if (s->gather_stride)
-      AP_TRY(start_spreading(b, AP_STEP_ALL_GATHER, MPI_IN_PLACE,
+      AP_TRY(start_spreading(b, AP_STEP_ALL_GATHER, b->mpi->mpi_in_place,
                              s->target - group->own * s->gather_stride, s->bytes,
                              s->gather_stride));
   }
@@ -172,7 +172,7 @@ static int start_integer_all_reduce(const batch *b, const ap_collective *call, i
   MPI_Op ops[] = {[AP_SUM] = is_truth ? mpi->mpi_op_bor : mpi->mpi_op_sum,
                   [AP_MAX] = is_truth ? mpi->mpi_op_bor : mpi->mpi_op_max,
                   [AP_MIN] = is_truth ? mpi->mpi_op_band : mpi->mpi_op_min};
-  return mpi->MPI_Iallreduce(call->source == call->target ? MPI_IN_PLACE
+  return mpi->MPI_Iallreduce(call->source == call->target ? mpi->mpi_in_place
                                                           : (const char *)call->source + at,
                              (char *)call->target + at, (int)(bytes / ap_dtype_bytes(call->dtype)),
                              is_truth ? mpi->mpi_uint8_t : mpi->mpi_int64_t, ops[call->reduction],

@@ -28,8 +28,8 @@ static ap_status call_roll(mpi_fabric *fabric, ap_error *err, ap_neighbours *out
   ap_roll_entry own = all[world->rank] = ap_own_roll_entry(fabric->config.terms);
   MPI_Request request;
   AP_TRY(ap_mpi_world_check(world,
-                            mpi->MPI_Iallgather(MPI_IN_PLACE, 0, mpi->mpi_byte, all, sizeof own,
-                                                mpi->mpi_byte, world->comm, &request),
+                            mpi->MPI_Iallgather(mpi->mpi_in_place, 0, mpi->mpi_byte, all,
+                                                sizeof own, mpi->mpi_byte, world->comm, &request),
                             err));
   AP_TRY(ap_mpi_world_wait(world, &request, err));
   AP_TRY(ap_read_roll(all, world->size, world->rank, err, out_neighbours));
@@ -160,7 +160,7 @@ static ap_status join(mpi_fabric *fabric, ap_error *err, ap_neighbours *out_neig
   if (world->size != launcher->world_size || world->rank != launcher->rank)
     return ap_fail(err, AP_UNAVAILABLE,
                    "%s started this process as rank %" PRId64 " of %" PRId64
-                   ", but to Open MPI it is rank %d of %d",
+                   ", but to MPI it is rank %d of %d",
                    launcher->name, launcher->rank, launcher->world_size, world->rank, world->size);
   return call_roll(fabric, err, out_neighbours);
 }

@@ -48,7 +48,9 @@ ap_status ap_mpi_world_check(ap_mpi_world *world, int result, ap_error *err) {
 static bool hears_notice(ap_mpi_world *world) {
   int arrived = 0;
   if (!world->listener ||
-      world->mpi.MPI_Test(&world->listener, &arrived, MPI_STATUS_IGNORE) != MPI_SUCCESS || !arrived)
+      world->mpi.MPI_Test(&world->listener, &arrived, world->mpi.mpi_status_ignore) !=
+          MPI_SUCCESS ||
+      !arrived)
     return false;
   world->listener = NULL;
   world->all_were_told = true;
@@ -72,7 +74,8 @@ ap_status ap_mpi_world_wait(ap_mpi_world *world, MPI_Request *request, ap_error 
       dead = find_dead_neighbour(world);
       next_count = patience.spent + head_count_seconds;
     }
-    AP_TRY(ap_mpi_world_check(world, world->mpi.MPI_Test(request, &done, MPI_STATUS_IGNORE), err));
+    AP_TRY(ap_mpi_world_check(
+        world, world->mpi.MPI_Test(request, &done, world->mpi.mpi_status_ignore), err));
     if (done)
       return AP_OK;
     if (hears_notice(world))
@@ -107,7 +110,7 @@ void ap_mpi_world_leave(ap_mpi_world *world) {
 /* Polls until `deadline`, and then leaves the request to MPI. */
 static bool completes_by(const ap_mpi *mpi, MPI_Request *request, double deadline) {
   int done = 0;
-  while (mpi->MPI_Test(request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && !done) {
+  while (mpi->MPI_Test(request, &done, mpi->mpi_status_ignore) == MPI_SUCCESS && !done) {
     if (ap_seconds_now() > deadline) {
       mpi->MPI_Request_free(request);
       return false;
@@ -157,7 +160,7 @@ static ap_status copy_world(ap_mpi_world *world, ap_error *err) {
   mpi->MPI_Comm_size(world->comm, &world->size);
   return ap_mpi_world_check(world,
                             mpi->MPI_Irecv(world->heard.message, sizeof world->heard.message,
-                                           mpi->mpi_byte, MPI_ANY_SOURCE, AP_MPI_NOTICE_TAG,
+                                           mpi->mpi_byte, mpi->mpi_any_source, AP_MPI_NOTICE_TAG,
                                            world->comm, &world->listener),
                             err);
 }
@@ -185,7 +188,7 @@ void ap_mpi_world_close(ap_mpi_world *world) {
   bool runs = ap_mpi_find_running(&mpi);
   if (runs && world->listener) {
     mpi.MPI_Cancel(&world->listener);
-    mpi.MPI_Wait(&world->listener, MPI_STATUS_IGNORE);
+    mpi.MPI_Wait(&world->listener, mpi.mpi_status_ignore);
   }
   if (runs && world->comm && !world->has_failed)
     mpi.MPI_Comm_free(&world->comm);

@@ -1,4 +1,4 @@
-/* Linked as a build without Open MPI's header is: it runs threads, and refuses processes. */
+/* Linked as a build with -Dmpi=disabled is: it runs threads, and refuses processes. */
 #include <stdlib.h>
 
 #include "autopar/runtime.h"
