@@ -1,8 +1,12 @@
-/* Finds NVIDIA's libraries: where the system's loader does, and then in the toolkit's folder. */
+/* Finds NVIDIA's libraries: among those that the process has loaded, then in the Python packages
+ * beside ours, then where the system's loader does, and last in the toolkit's folder. */
 #include "runtime/cuda/libraries.h"
 
 #include <dlfcn.h>
+#include <glob.h>
 #include <limits.h>
+#include <link.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,17 +47,61 @@ static void *open_in_toolkit(const char *soname) {
   return NULL;
 }
 
+/* The file that holds this code: a shared library, or else the program. */
+static bool find_own_file(char out_path[PATH_MAX]) {
+  static const char anchor;
+  Dl_info info;
+  struct link_map *map;
+  return dladdr1(&anchor, &info, (void **)&map, RTLD_DL_LINKMAP) &&
+         realpath(*map->l_name ? map->l_name : "/proc/self/exe", out_path);
+}
+
+/* PyTorch's wheels have NVIDIA's libraries in site-packages/nvidia/NAME/lib. Our own wheel has its
+ * commands one folder below site-packages, and its libraries two. */
+static void *open_in_python_packages(const char *soname) {
+  char own[PATH_MAX], pattern[2 * PATH_MAX + 128];
+  if (!find_own_file(own))
+    return NULL;
+  size_t length = 0;
+  for (const char *c = own, *end = strrchr(own, '/'); c < end; c++) {
+    if (strchr("\\*?[", *c))
+      pattern[length++] = '\\';
+    pattern[length++] = *c;
+  }
+  snprintf(pattern + length, sizeof pattern - length, "/{..,../..}/nvidia/*/lib/%s", soname);
+  glob_t found = {0};
+  void *library = NULL;
+  if (glob(pattern, GLOB_BRACE, NULL, &found) == 0)
+    for (size_t i = 0; !library && i < found.gl_pathc; i++)
+      library = open_file(found.gl_pathv[i]);
+  globfree(&found);
+  return library;
+}
+
 ap_status ap_open_library(const char *what, const char *stem, int version, const char *advice,
                           ap_error *err, void **out_library) {
-  char soname[64], cause[1024];
-  snprintf(soname, sizeof soname, "%s.so.%d", stem, version);
-  *out_library = open_file(soname);
-  if (*out_library)
-    return AP_OK;
-  snprintf(cause, sizeof cause, "%s", dlerror());
-  *out_library = open_in_toolkit(soname);
-  if (*out_library)
-    return AP_OK;
+  /* PyTorch comes for CUDA 12 and for 13, and 13 keeps all that we call of NVRTC and cuBLASLt. */
+  int newest = version == 12 ? 13 : version;
+  char soname[64], cause[1024] = "";
+  for (int each = version; each <= newest; each++) {
+    snprintf(soname, sizeof soname, "%s.so.%d", stem, each);
+    *out_library = dlopen(soname, RTLD_LAZY | RTLD_NODELETE | RTLD_NOLOAD);
+    if (!*out_library)
+      *out_library = open_in_python_packages(soname);
+    if (*out_library)
+      return AP_OK;
+  }
+  for (int each = version; each <= newest; each++) {
+    snprintf(soname, sizeof soname, "%s.so.%d", stem, each);
+    *out_library = open_file(soname);
+    if (*out_library)
+      return AP_OK;
+    if (each == version)
+      snprintf(cause, sizeof cause, "%s", dlerror());
+    *out_library = open_in_toolkit(soname);
+    if (*out_library)
+      return AP_OK;
+  }
   return ap_fail(err, AP_UNAVAILABLE, "found no %s (%s); %s", what, cause, advice);
 }
 

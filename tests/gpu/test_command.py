@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -120,6 +121,25 @@ def test_a_failure_is_one_message_and_no_file(settings, words):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.parametrize("folder", ["autopar.scripts", "autopar/lib"])
+def test_the_libraries_are_found_where_pytorchs_wheels_put_them(tmp_path, folder):
+    stand_ins = Path(os.environ["AUTOPAR_BUILD_DIR"]) / "tests/gpu/stand_ins"
+    site = tmp_path / "site [packages]"
+    packages = {"nvrtc": "cuda_nvrtc", "cublasLt": "cublas", "nccl": "nccl", "cudnn": "cudnn"}
+    places = {stem: site / "nvidia" / name / "lib" for stem, name in packages.items()}
+    copies = []
+    for stem, place in (places | {"cuda": tmp_path / "driver"}).items():
+        place.mkdir(parents=True)
+        copies += [shutil.copy(x, place) for x in stand_ins.glob(f"lib{stem}.so.*[0-9]")]
+    (site / folder).mkdir(parents=True)
+    command = shutil.copy(AUTOPAR, site / folder)
+    settings = {"LD_LIBRARY_PATH": str(tmp_path / "driver"), "LD_DEBUG": "files"}
+    run = call(command, "run", *TRAIN, "--amp=bf16", **settings)
+    assert run.returncode == 0, run.stderr[-2000:]
+    loaded = {os.path.realpath(x) for x in re.findall("calling init: (.*)", run.stderr)}
+    assert len(copies) >= 4 and loaded >= set(map(os.path.realpath, copies))
+
+
 def test_a_checkpoint_passes_between_threads_processes_and_targets():
     whole = saved(call(AUTOPAR, "run", *TRAIN, *SAVE, "--steps=3"))
     step = [*TRAIN, *SAVE, "--steps=1", "--checkpoint=c"]
@@ -144,7 +164,7 @@ def test_a_wrong_launch_is_refused():
     assert "mpirun started 2 processes, and the plan needs 4" in run.stderr
     first, *others = srun(4, *TRAIN, "--target", "cpu")
     assert all(rank.returncode == 1 for rank in [first, *others])
-    assert "use Open MPI's mpirun, or srun --mpi=pmix" in first.stderr
+    assert "use the mpirun that comes with the MPI library, or srun --mpi=pmix" in first.stderr
 
 
 def test_an_idle_rank_0_collects_large_blocks():
