@@ -72,7 +72,7 @@ class Identities:
         self._objects = self._now()
 
     def _now(self) -> list[object]:
-        return [*itertools.chain.from_iterable(self._filled), *map(operator.call, self._probes)]
+        return [*itertools.chain.from_iterable(self._filled), *[x() for x in self._probes]]
 
     def hold(self) -> bool:
         now = self._now()
