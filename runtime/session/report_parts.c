@@ -19,7 +19,8 @@ json_t *ap_describe_strategy(const ap_plan *plan) {
       int length = (int)first_value_length(s->name, value);
       json_t *word = strcmp(value, "true") == 0 ? json_sprintf("--%s", s->name)
                                                 : json_sprintf("--%s=%.*s", s->name, length, value);
-      if (json_array_append_new(words, word)) {
+      /* A file's name need not be UTF-8. */
+      if (json_array_append_new(words, word ? word : json_sprintf("--%s=?", s->name))) {
         json_decref(words);
         return NULL;
       }

@@ -184,3 +184,13 @@ def test_probe_and_auto_take_the_ranks_of_two_machines(autopar):
     flags = [*TRAIN, "--auto", "--cluster=here.json", "--check", "--json"]
     out, _ = autopar.succeed("run", MODEL.write(autopar), *flags)
     assert each_rank(json.loads(out), "rank") == [0, 1]
+
+
+def test_no_checkpoint_and_no_cluster_is_written_over(autopar):
+    cluster = cluster_file(autopar).rename(autopar.folder / os.fsdecode(b"caf\xe9.json"))
+    flags = ["run", Llama().write(autopar), *TRAIN, f"--cluster={cluster}"]
+    assert "replace the cluster's file" in autopar.refuse(*flags, "--report", cluster, status=2)
+    out, _ = autopar.succeed(*flags, "--checkpoint=state", "--json")
+    assert "predicted" in json.loads(out)
+    (index,) = (autopar.folder / "state").glob("*.json")
+    assert "a file of a checkpoint" in autopar.refuse("probe", "-o", index, status=2)

@@ -17,7 +17,7 @@ enum { MOST_WRITTEN = 3 };
 static void list_written(const command *c, written list[MOST_WRITTEN]) {
   bool runs = c->verb == VERB_RUN;
   list[0] = runs                      ? (written){"--output", c->output}
-            : c->verb == VERB_COMPILE ? (written){"-o", c->plan_path}
+            : c->verb != VERB_EXPLAIN ? (written){"-o", c->plan_path}
                                       : (written){"--html", c->html};
   list[1] = (written){"--report", runs ? c->report : NULL};
   list[2] = (written){"--trace", runs ? c->trace : NULL};
@@ -65,8 +65,11 @@ static bool holds_tensors(const char *path) {
 static const char *victim_of(const command *c, const char *path) {
   if (ap_is_checkpoint_file(ap_file_target(path).text))
     return "a file of a checkpoint";
-  if (replaces(path, c->source))
+  if (c->source && replaces(path, c->source))
     return "the program";
+  const char *cluster = ap_options_get(c->options, "cluster");
+  if (c->verb != VERB_PROBE && cluster && replaces(path, cluster))
+    return "the cluster's file";
   if (c->verb == VERB_RUN && path == c->output)
     return NULL;
   for (int i = 0; i < c->num_inputs; i++)

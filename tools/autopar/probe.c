@@ -14,6 +14,7 @@
 #include "runtime/io/file.h"
 #include "runtime/session/session.h"
 #include "runtime/timing/pricing.h"
+#include "tools/autopar/clashes.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/probe_program.h"
 
@@ -291,6 +292,7 @@ static ap_status write_cluster(const prober *p, ap_file_writer *writer) {
 
 ap_status probe_cluster(const command *c, ap_error *err) {
   ap_launcher launcher;
+  AP_TRY(clashes_check_flags(c, err));
   AP_TRY(ap_launcher_detect(err, &launcher));
   const ap_mesh *mesh = c->options->values.mesh;
   prober p = {.command = c,
