@@ -48,7 +48,6 @@ runtime_sources = files(
   'host/team.c',
   'io/encoding.c',
   'io/file.c',
-  'io/file_kind.c',
   'io/reader.c',
   'io/safetensors.c',
   'plan/attention.c',

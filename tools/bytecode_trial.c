@@ -12,9 +12,9 @@
 
 #include "ir/context.h"
 #include "ir/mlir.h"
+#include "passes/driver/source.h"
 #include "passes/driver/text_limits.h"
 #include "runtime/io/file.h"
-#include "runtime/io/file_kind.h"
 
 /* Each limit is a base, and a part that grows with the file. */
 enum { BASE_SECONDS = 3, BYTES_A_SECOND = 1 << 17, BASE_MEMORY = 1 << 29, MEMORY_A_BYTE = 256 };
@@ -58,8 +58,8 @@ static ap_status print(MlirModule module, const char *name, ap_error *err) {
   mlirOperationPrintWithFlags(mlirModuleGetOperation(module), flags, ap_append_ref, &text);
   mlirOpPrintingFlagsDestroy(flags);
   size_t offset;
-  ap_status status = text.failed ? ap_out_of_memory(err)
-                                 : ap_check_text_limits(text.data, text.length, err, &offset);
+  ap_status status =
+      text.failed ? ap_out_of_memory(err) : ap_check_text_limits(text.data, err, &offset);
   ap_text_release(&text);
   if (status != AP_OK)
     ap_error_prefix(err, "%s", name);

@@ -4,6 +4,8 @@
 
 #include "base/text.h"
 
+bool ap_is_bytecode(const void *bytes, size_t size);
+
 /* Reads a program or a plan from a file, or from standard input for "-", within the limit of its
  * kind. The caller frees `*out_bytes` with ap_text_release(). */
 AP_NODISCARD ap_status ap_read_source(const char *path, ap_error *err, ap_text *out_bytes);

@@ -7,9 +7,7 @@
 
 #include "base/error.h"
 
-/* `text` is followed by a zero byte. Between tokens, it turns the invisible characters that come
- * with pasted text into spaces. On failure, `*out_offset` is the place. */
-AP_NODISCARD ap_status ap_check_text_limits(char *text, size_t size, ap_error *err,
-                                            size_t *out_offset);
+/* On failure, `*out_offset` is the place. */
+AP_NODISCARD ap_status ap_check_text_limits(const char *text, ap_error *err, size_t *out_offset);
 
 #endif

@@ -3,48 +3,42 @@
 #include <iconv.h>
 #include <string.h>
 
-/* By its mark, or by the zero bytes that go with a first character in ASCII. NULL for UTF-8. */
-static const char *wide_encoding(const char *bytes, size_t size) {
-  if (size < 2)
-    return NULL;
-  bool is_little = memcmp(bytes, "\xFF\xFE", 2) == 0 || (bytes[0] && !bytes[1]);
-  bool is_big = memcmp(bytes, "\xFE\xFF", 2) == 0 || (!bytes[0] && bytes[1]);
-  if (size >= 4 && is_little && !bytes[2] && !bytes[3])
-    return "UTF-32LE";
-  if (size >= 4 && !bytes[0] && !bytes[1] && bytes[3])
-    return "UTF-32BE";
-  return is_little ? "UTF-16LE" : is_big ? "UTF-16BE" : NULL;
+void ap_error_in_text(ap_error *err, const char *name, const char *text, size_t offset) {
+  size_t line = 1, line_start = 0;
+  for (size_t i = 0; i < offset; i++)
+    if (text[i] == '\n') {
+      line++;
+      line_start = i + 1;
+    }
+  ap_error_prefix(err, "%s:%zu:%zu", name, line, offset - line_start + 1);
 }
 
-static ap_status decode(const char *bytes, size_t size, const char *encoding, ap_error *err,
-                        ap_text *text) {
-  iconv_t converter = iconv_open("UTF-8", encoding);
+ap_status ap_decode_text(const char *bytes, size_t size, const char *name, ap_error *err,
+                         ap_text *text) {
+  bool is_wide = size >= 2 && (!memcmp(bytes, "\xFF\xFE", 2) || !memcmp(bytes, "\xFE\xFF", 2));
+  /* iconv() drops the mark of UTF-16 only. */
+  size_t skipped = size >= 3 && !memcmp(bytes, "\xEF\xBB\xBF", 3) ? 3 : 0, left = size - skipped;
+  iconv_t converter = iconv_open("UTF-8", is_wide ? "UTF-16" : "UTF-8");
   if ((intptr_t)converter == -1)
-    return ap_fail(err, AP_UNAVAILABLE, "this system cannot read %s; save it as UTF-8", encoding);
-  char *in = (char *)bytes;
-  for (size_t before = 0; size > 0 && size != before;) {
-    char chunk[4096], *out = chunk;
+    return ap_fail(err, AP_UNAVAILABLE, "%s: this system cannot decode it; save it as UTF-8", name);
+  char *in = (char *)bytes + skipped;
+  ap_text_puts(text, "");
+  for (size_t before = 0; left > 0 && left != before;) {
+    char chunk[1 << 16], *out = chunk;
     size_t room = sizeof chunk;
-    before = size;
-    iconv(converter, &in, &size, &out, &room);
+    before = left;
+    iconv(converter, &in, &left, &out, &room);
     ap_text_append(text, chunk, sizeof chunk - room);
   }
   iconv_close(converter);
-  return size == 0 ? AP_OK
-                   : ap_fail(err, AP_INVALID, "it starts as %s text, but byte %td is not", encoding,
-                             in - bytes);
-}
-
-ap_status ap_decode_text(const char *bytes, size_t size, ap_error *err, ap_text *text) {
-  static const char mark[] = "\xEF\xBB\xBF";
-  const char *encoding = wide_encoding(bytes, size);
-  ap_text_append(text, bytes, encoding ? 0 : size);
-  AP_TRY(encoding ? decode(bytes, size, encoding, err, text) : AP_OK);
   if (text->failed)
     return ap_out_of_memory(err);
-  if (strncmp(text->data, mark, strlen(mark)) == 0) {
-    text->length -= strlen(mark);
-    memmove(text->data, text->data + strlen(mark), text->length + 1);
-  }
-  return AP_OK;
+  /* Other wide encodings, and most binary files, decode up to a zero. */
+  size_t good = strlen(text->data);
+  if (left == 0 && good == text->length)
+    return AP_OK;
+  ap_error_set(err, "this is not text in UTF-8, or in UTF-16 with a byte-order mark: it has %s",
+               good < text->length ? "a zero byte" : "bytes that are no character");
+  ap_error_in_text(err, name, text->data, good);
+  return AP_INVALID;
 }

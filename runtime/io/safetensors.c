@@ -14,7 +14,6 @@
 #include "base/hash.h"
 #include "runtime/host/elements.h"
 #include "runtime/host/machine.h"
-#include "runtime/io/file_kind.h"
 #include "runtime/io/reader.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
@@ -114,14 +113,13 @@ static int64_t most_values_in(const char *json, int64_t length) {
 static ap_status parse_header(ap_tensor_file *file, ap_error *err) {
   int64_t length = header_bytes(file);
   bool has_header = file->size > LENGTH_BYTES && file->bytes[LENGTH_BYTES] == '{';
-  const char *kind = ap_file_kind(file->bytes, (size_t)file->size);
   if (length < 0 && has_header && !file->bytes[LENGTH_BYTES - 1])
     return ap_fail(err, AP_INVALID, "the safetensors header is over the limit of 100 MB");
   if (length <= 0 || (length > file->size - LENGTH_BYTES && !has_header))
     return ap_fail(err, AP_INVALID, "expected a safetensors file, but this is %s",
-                   kind              ? kind
-                   : file->size == 0 ? "empty"
-                                     : "something else, or cut short");
+                   file->size == 0 ? "empty"
+                                   : "cut short, or something else, such as what torch.save() "
+                                     "writes or a Git LFS pointer");
   if (length > file->size - LENGTH_BYTES)
     return ap_fail(err, AP_INVALID, "the file is cut short inside its safetensors header");
   if (most_values_in(file->bytes + LENGTH_BYTES, length) > MOST_HEADER_VALUES)
@@ -165,7 +163,7 @@ static ap_status read_up_to(ap_tensor_file *file, int64_t size, ap_error *err) {
 static ap_status read_header(ap_tensor_file *file, ap_error *err) {
   AP_TRY(read_up_to(file, LENGTH_BYTES, err));
   int64_t length = header_bytes(file);
-  AP_TRY(read_up_to(file, length > 0 ? LENGTH_BYTES + length : AP_FILE_KIND_BYTES, err));
+  AP_TRY(read_up_to(file, LENGTH_BYTES + (length > 0 ? length : 1), err));
   return named(file, parse_header(file, err), err);
 }
 

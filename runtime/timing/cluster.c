@@ -178,11 +178,8 @@ ap_status ap_cluster_read(const char *name, ap_error *err, ap_cluster *out_clust
     ap_nearest_suggest(&nearest, err);
     status = AP_BAD_OPTION;
   }
-  if (status == AP_OK) {
-    status = ap_decode_text(bytes.data, bytes.length, err, &text);
-    if (status != AP_OK)
-      ap_error_prefix(err, "%s", name);
-  }
+  if (status == AP_OK)
+    status = ap_decode_text(bytes.data, bytes.length, name, err, &text);
   if (status == AP_OK)
     status = read_text(name, &text, err, out_cluster);
   ap_text_release(&bytes);

@@ -12,17 +12,19 @@ SAVED = {
     "byte-order mark": TEXT.encode("utf-8-sig"),
     "UTF-16": TEXT.encode("utf-16"),
     "UTF-16, big-endian": ("\ufeff" + TEXT).encode("utf-16-be"),
-    "UTF-16 with no mark": TEXT.encode("utf-16-le"),
-    "UTF-32": TEXT.encode("utf-32"),
-    "UTF-32, big-endian": TEXT.encode("utf-32-be"),
-    "pasted from a page": TEXT.replace("  ", "\u00a0\u200b").encode(),
-    "joined files": "// a header\n".encode("utf-8-sig") + TEXT.encode("utf-8-sig"),
     "CR": TEXT.replace("\n", "\r").encode(),
     "CRLF": TEXT.replace("\n", "\r\n").encode(),
     "UTF-16 and CRLF": TEXT.replace("\n", "\r\n").encode("utf-16"),
-    "Latin-1": TEXT.encode("latin-1"),
     "tabs and no last newline": TEXT.replace("  ", "\t").rstrip().encode(),
     "in a module": f"module {{\n{TEXT}}}\n".encode(),
+}
+NOT_TEXT = "this is not text in UTF-8, or in UTF-16 with a byte-order mark"
+REFUSED = {
+    "UTF-16 with no mark": (TEXT.encode("utf-16-le"), f"1:2: {NOT_TEXT}"),
+    "UTF-16, cut short": ("//\n/".encode("utf-16")[:-1], f"2:1: {NOT_TEXT}"),
+    "UTF-32": (TEXT.encode("utf-32"), f"1:1: {NOT_TEXT}"),
+    "Latin-1": (TEXT.encode("latin-1"), f"1:6: {NOT_TEXT}"),
+    "pasted from a page": (f"\n \u00a0{TEXT}".encode(), "2:2: a character beyond ASCII"),
 }
 
 
@@ -34,6 +36,12 @@ def outputs(autopar, program):
 def test_text(autopar, form):
     saved = autopar.write(SAVED[form], "my modèl (1).mlir")
     assert_same_bits(outputs(autopar, saved), outputs(autopar, autopar.write(TEXT)))
+
+
+@pytest.mark.parametrize("form", REFUSED)
+def test_other_encodings_are_refused_at_their_place(autopar, form):
+    content, cause = REFUSED[form]
+    assert f"program.mlir:{cause}" in autopar.refuse("explain", autopar.write(content))
 
 
 @pytest.mark.parametrize("flag", ["--emit-bytecode", "--mlir-print-op-generic", "--canonicalize"])

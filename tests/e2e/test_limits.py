@@ -35,6 +35,10 @@ OVER_A_LIMIT = {
     "brackets among comparisons": (attribute("[affine_set<(d) : (d >= 0)>, " * 9000), "nest"),
     "a chain of aliases": (chain("#", "[1]", "[{0}]", 20_000) + attribute("#a20000"), "nest"),
     "aliases that double": (chain("!", "f32", "tuple<{0}, {0}>", 60) + function("!a60"), "16 MiB"),
+    "aliases among comments": (
+        chain("!", "f32", "tuple<{0}, {0}>", 60).replace(" =", " //\n=") + function("!a60"),
+        "16 MiB",
+    ),
     "an alias used often": (
         chain("#", "[1]", "[{0}, {0}]", 18) + attribute(f"[{'#a18, ' * 9000}1]"),
         "1024 MiB",

@@ -68,12 +68,13 @@ def test_a_stream_is_read_only_as_far_as_its_header_says(autopar):
 
 
 WHOLE = stored("F64", STORED["F64"][0])
+OTHER = "expected a safetensors file"
 WRONG = {
-    "npy": (written_by(np.save), "a NumPy .npy file"),
-    "npz": (written_by(np.savez), "a zip archive"),
-    "pickle": (pickle.dumps({"model.x": [1.0] * 4}), "a Python pickle"),
+    "npy": (written_by(np.save), OTHER),
+    "npz": (written_by(np.savez), OTHER),
+    "pickle": (pickle.dumps({"model.x": [1.0] * 4}), OTHER),
     "pointer": (b"version https://git-lfs.example/spec/v1\nsize 12\n", "a Git LFS pointer"),
-    "index": (json.dumps({"weight_map": {}}, indent=2).encode(), "a JSON file"),
+    "index": (json.dumps({"weight_map": {}}, indent=2).encode(), OTHER),
     "empty": (b"", "empty"),
     "cut in the header": (WHOLE[:40], "cut short"),
     "cut in the data": (WHOLE[:-1], "lacks 1 bytes of 'model.x'"),
@@ -105,6 +106,5 @@ def test_a_stream_larger_than_memory_is_not_read(autopar):
 @pytest.mark.parametrize("verb", ["run", "compile", "explain"])
 def test_tensors_given_as_the_program(autopar, verb):
     tensors = save(autopar.folder / "weights", {"x": np.full(1000, 6.17e16)})
-    assert "weights: expected an MLIR program, but this is a safetensors file" in autopar.refuse(
-        verb, tensors, "-o", "plan"
-    )
+    message = autopar.refuse(verb, tensors, "-o", "plan")
+    assert "weights:1:" in message and "this is not text" in message

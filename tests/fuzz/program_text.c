@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "passes/driver/source.h"
-#include "runtime/io/file_kind.h"
 #include "tests/fuzz/target.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

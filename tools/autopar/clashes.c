@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 
 #include "runtime/checkpoint/folder.h"
-#include "runtime/io/file_kind.h"
 #include "runtime/io/reader.h"
 
 typedef struct written {
@@ -49,14 +48,17 @@ static bool replaces(const char *path, const char *read) {
   return is_regular(path) && is_same_file(path, strcmp(read, "-") == 0 ? "/dev/stdin" : read);
 }
 
+/* A safetensors file starts with its header's length in eight bytes, and then a brace. */
 static bool holds_tensors(const char *path) {
+  enum { START_BYTES = 9 };
   if (!is_regular(path))
     return false;
   ap_reader reader;
   ap_error ignored;
   bool holds = ap_reader_open(path, &ignored, &reader) == AP_OK &&
-               ap_reader_fill(&reader, AP_FILE_KIND_BYTES, &ignored) == AP_OK &&
-               ap_is_safetensors(reader.bytes.data, reader.bytes.length);
+               ap_reader_fill(&reader, START_BYTES, &ignored) == AP_OK &&
+               reader.bytes.length == START_BYTES &&
+               memcmp(reader.bytes.data + 4, "\0\0\0\0{", 5) == 0;
   ap_reader_close(&reader);
   return holds;
 }

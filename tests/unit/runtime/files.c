@@ -158,7 +158,8 @@ START_TEST(wrong_headers_are_refused_by_name) {
     ck_assert(!file && strstr(err.message, "in.safetensors: "));
   }
   ASSERT_OK(ap_file_write(test_path("model.pt"), "PK\3\4 a zip archive", 18, &err));
-  ASSERT_REFUSED(ap_tensor_file_open(test_path("model.pt"), &err, &file), "this is a zip archive");
+  ASSERT_REFUSED(ap_tensor_file_open(test_path("model.pt"), &err, &file),
+                 "expected a safetensors file");
 }
 END_TEST
 
