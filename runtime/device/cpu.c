@@ -20,7 +20,7 @@
 
 /* Less work than this is not worth waking a worker for. */
 enum { ELEMENTS_A_WORKER = 1 << 15, PRODUCTS_A_WORKER = 1 << 20 };
-enum { PAGE_BYTES = 4 << 10, HUGE_PAGE_BYTES = 2 << 20, LARGE_RANK_BYTES = 32 << 20 };
+enum { PAGE_BYTES = 4 << 10, HUGE_PAGE_BYTES = 2 << 20 };
 
 typedef struct cpu_backend {
   ap_backend base;
@@ -387,16 +387,13 @@ ap_status ap_cpu_check_memory(const ap_plan *plan, int64_t local_ranks, ap_error
 }
 
 static ap_status open_blas_for(cpu_backend *backend, const ap_plan *plan, ap_error *err) {
-  bool has_calls = false, is_large = false;
-  for (const ap_plan_program *p = plan->programs; p < plan->programs + plan->num_programs; p++) {
-    is_large |= ap_peak_bytes(plan, p) >= LARGE_RANK_BYTES;
+  bool has_calls = false;
+  for (const ap_plan_program *p = plan->programs; p < plan->programs + plan->num_programs; p++)
     for (int64_t i = 0; i < p->num_instructions; i++)
       has_calls |= p->instructions[i].opcode == AP_OP_CALL &&
                    ap_call_family(p->instructions[i].name) == ap_call_family(AP_MATMUL);
-  }
-  return has_calls && !backend->blas.sgemm
-             ? ap_blas_open(&backend->blas, backend->cores, is_large, err)
-             : AP_OK;
+  return has_calls && !backend->blas.sgemm ? ap_blas_open(&backend->blas, backend->cores, err)
+                                           : AP_OK;
 }
 
 static void discard(ap_backend *backend, ap_binary *binary) {

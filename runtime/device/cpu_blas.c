@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "base/checked.h"
 #include "runtime/device/cpu_small_gemm.h"
@@ -13,7 +12,6 @@
 
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 }; /* from the CBLAS standard */
 enum { FEWEST_BUFFERS = 50, SHARE_MULTIPLE = 16 };
-enum { SMALLEST_BUFFER_BYTES = 16 << 20 }; /* of OpenBLAS, on a 64-bit machine */
 
 /* A build for one thread may lack locks. Any other has two buffers for each thread it allows. */
 static int64_t most_callers(void *library) {
@@ -25,29 +23,11 @@ static int64_t most_callers(void *library) {
   return threads ? ap_max(2 * strtol(threads + strlen(label), NULL, 10), FEWEST_BUFFERS) : 1;
 }
 
-/* OpenBLAS packs operands in buffers that it maps once, and lends out in order. On small pages they
- * miss the TLB and fill the cache unevenly. This is only advice, so it may fail. */
-static void advise_huge_pages(void *library, int64_t callers) {
-  void *(*borrow)(int), (*give_back)(void *);
-  if (!ap_openblas_find(library, "blas_memory_alloc", &borrow) ||
-      !ap_openblas_find(library, "blas_memory_free", &give_back))
-    return;
-  void *buffers[FEWEST_BUFFERS / 2];
-  int count = 0;
-  while (count < ap_min(callers, AP_COUNT(buffers)) && (buffers[count] = borrow(0)))
-    madvise(buffers[count++], SMALLEST_BUFFER_BYTES, MADV_HUGEPAGE);
-  while (count > 0)
-    give_back(buffers[--count]);
-}
-
-ap_status ap_blas_open(ap_blas *blas, int64_t cores, bool is_large, ap_error *err) {
+ap_status ap_blas_open(ap_blas *blas, int64_t cores, ap_error *err) {
   void *library;
   AP_TRY(ap_openblas_retain(err, &library));
   ap_openblas_find(library, "cblas_sgemm", &blas->sgemm);
-  int64_t callers = ap_min(cores, most_callers(library));
-  if (is_large)
-    advise_huge_pages(library, callers);
-  sem_init(&blas->callers, 0, (unsigned)callers);
+  sem_init(&blas->callers, 0, (unsigned)ap_min(cores, most_callers(library)));
   return AP_OK;
 }
 

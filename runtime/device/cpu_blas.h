@@ -18,8 +18,7 @@ typedef struct ap_blas {
   sem_t callers; /* OpenBLAS has buffers for only so many at once */
 } ap_blas;
 
-/* `is_large` says that the work is worth a few more megabytes for each core. */
-AP_NODISCARD ap_status ap_blas_open(ap_blas *blas, int64_t cores, bool is_large, ap_error *err);
+AP_NODISCARD ap_status ap_blas_open(ap_blas *blas, int64_t cores, ap_error *err);
 void ap_blas_close(ap_blas *blas);
 
 /* Whether the sizes fit the 32 bits that BLAS gives them. */

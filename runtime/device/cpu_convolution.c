@@ -44,15 +44,9 @@ static struct {
   bool is_loaded;
 } onednn;
 
-static bool find(void *library, const char *name, void *out_function) {
-  void *symbol = dlsym(library, name);
-  memcpy(out_function, &symbol, sizeof symbol);
-  return symbol;
-}
-
 static void load(void) {
   void *library = dlopen("libdnnl.so.2", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-#define FIND(name) &&find(library, #name, &onednn.name)
+#define FIND(name) &&(onednn.name = (__typeof__(onednn.name))dlsym(library, #name))
   onednn.is_loaded =
       library ONEDNN_FUNCTIONS(FIND) FIND(omp_get_max_threads) FIND(omp_set_num_threads) &&
       !onednn.dnnl_engine_create(&onednn.engine, dnnl_cpu, 0) &&

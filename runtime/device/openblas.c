@@ -9,6 +9,7 @@
 #include "runtime/host/machine.h"
 
 static const char file_name[] = "libopenblas.so.0";
+static const char core_name[] = "OPENBLAS_CORETYPE";
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
@@ -30,16 +31,21 @@ bool ap_openblas_find(void *library, const char *name, void *out_function) {
   return symbol;
 }
 
-static void *load_without_threads(void) {
-  static const char name[] = "OPENBLAS_NUM_THREADS";
-  const char *value = getenv(name);
+/* OpenBLAS reads its settings from the environment, and only while it is loaded. */
+static void *load_with(const char *core) {
+  static const char threads_name[] = "OPENBLAS_NUM_THREADS";
+  const char *value = getenv(threads_name);
   char *saved = value ? strdup(value) : NULL;
-  setenv(name, "1", 1);
+  setenv(threads_name, "1", 1);
+  if (core)
+    setenv(core_name, core, 1);
   void *library = dlopen(file_name, RTLD_NOW | RTLD_LOCAL);
+  if (core)
+    unsetenv(core_name);
   if (saved)
-    setenv(name, saved, 1);
+    setenv(threads_name, saved, 1);
   else
-    unsetenv(name);
+    unsetenv(threads_name);
   free(saved);
   return library;
 }
@@ -63,20 +69,17 @@ static const char *better_core(const char *chosen) {
 }
 
 /* OpenBLAS goes by model number, and runs its oldest kernels on a processor newer than itself. */
-static void choose_core(void *library) {
-  static const char name[] = "OPENBLAS_CORETYPE";
-  const char *(*core_name)(void);
-  void (*forget_core)(void), (*detect_core)(void);
-  if (getenv(name) || !ap_openblas_find(library, "openblas_get_corename", &core_name) ||
-      !ap_openblas_find(library, "gotoblas_dynamic_quit", &forget_core) ||
-      !ap_openblas_find(library, "gotoblas_dynamic_init", &detect_core))
-    return;
-  const char *core = better_core(core_name());
-  if (!core || setenv(name, core, 1) != 0)
-    return;
-  forget_core();
-  detect_core();
-  unsetenv(name);
+static void *load_without_threads(void) {
+  void *library = load_with(NULL);
+  const char *(*chosen)(void);
+  const char *core =
+      library && !getenv(core_name) && ap_openblas_find(library, "openblas_get_corename", &chosen)
+          ? better_core(chosen())
+          : NULL;
+  if (!core)
+    return library;
+  dlclose(library);
+  return load_with(core);
 }
 
 /* The threads that held these are not in the child. */
@@ -110,7 +113,6 @@ static ap_status load(ap_error *err) {
       dlclose(library);
     return AP_UNAVAILABLE;
   }
-  choose_core(library);
   find_openmp(library);
   shared.library = library;
   return AP_OK;

@@ -176,7 +176,7 @@ START_TEST(any_number_of_workers_covers_the_result_once) {
   static float a[MOST_BATCH * M], b[N], result[MOST_BATCH * M * N];
   ap_error err;
   ap_blas blas = {0};
-  ASSERT_OK(ap_blas_open(&blas, 1, true, &err));
+  ASSERT_OK(ap_blas_open(&blas, 1, &err));
   for (int i = 0; i < AP_COUNT(a); i++)
     a[i] = b[i % N] = 1;
   for (int64_t batch = 1; batch <= MOST_BATCH; batch += batch < 6 ? 1 : 22)
