@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <locale.h>
 #include <math.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,11 +14,25 @@
 #include "codegen/schedule_list.h"
 
 typedef struct parser {
+  const struct option_row *row;
   ap_arena *arena;
   ap_option_values *values;
+  void *field; /* the row's, in `values` */
   ap_text *canonical;
   ap_error *err;
 } parser;
+
+/* STARTS_UNSET: the search needs to know that it was left out. */
+enum { SPREADS_WORK = 1, REPEATS = 2, STARTS_UNSET = 4 };
+
+typedef struct option_row {
+  ap_option_info info;
+  const char *default_value; /* canonical; NULL for a switch, and where no value is the default */
+  ap_status (*parse)(parser *p, char *text);
+  size_t field; /* an offset in ap_option_values */
+  int64_t least, most;
+  int traits;
+} option_row;
 
 static char *trim(char *text) {
   text += strspn(text, " \t\r\n");
@@ -260,150 +275,119 @@ static ap_status parse_cluster(parser *p, char *text) {
   return ap_cluster_read(name, p->err, cluster);
 }
 
-#define REAL_PARSER(field)                                                                         \
-  static ap_status parse_##field(parser *p, char *text) {                                          \
-    return parse_real(p, text, INFINITY, &p->values->field);                                       \
-  }
-REAL_PARSER(learning_rate)
-REAL_PARSER(eps)
-REAL_PARSER(momentum)
-REAL_PARSER(weight_decay)
+/* For an option whose value only goes into a field. */
+static ap_status parse_real_field(parser *p, char *text) {
+  return parse_real(p, text, INFINITY, p->field);
+}
+static ap_status parse_switch_field(parser *p, char *text) {
+  return parse_switch(p, text, p->field);
+}
+static ap_status parse_name_field(parser *p, char *text) { return parse_name(p, text, p->field); }
+static ap_status parse_count_field(parser *p, char *text) {
+  return parse_count(p, text, p->row->least, p->row->most, p->field);
+}
 
-#define SWITCH_PARSER(field)                                                                       \
-  static ap_status parse_##field(parser *p, char *text) {                                          \
-    return parse_switch(p, text, &p->values->field);                                               \
-  }
-SWITCH_PARSER(tf32)
-SWITCH_PARSER(deterministic)
-SWITCH_PARSER(keep_gathered)
-SWITCH_PARSER(recomputes_cheap)
-SWITCH_PARSER(grad_norm)
-SWITCH_PARSER(independent)
-
-#define COUNT_PARSER(field, least, most)                                                           \
-  static ap_status parse_##field(parser *p, char *text) {                                          \
-    return parse_count(p, text, (least), (most), &p->values->field);                               \
-  }
-COUNT_PARSER(zero, 0, 3)
-COUNT_PARSER(micro_batches, 1, AP_MAX_MICRO_BATCHES)
-COUNT_PARSER(chunks, 1, AP_MAX_CHUNKS)
-COUNT_PARSER(overlap_pieces, 1, AP_MAX_OVERLAP_PIECES)
-COUNT_PARSER(loss_chunks, 1, AP_MAX_LOSS_CHUNKS)
-COUNT_PARSER(rank, 0, AP_MAX_RANKS - 1)
-
-#define NAME_PARSER(field)                                                                         \
-  static ap_status parse_##field(parser *p, char *text) {                                          \
-    return parse_name(p, text, &p->values->field);                                                 \
-  }
-NAME_PARSER(zero_axis)
-NAME_PARSER(sequence_axis)
-NAME_PARSER(context_axis)
-NAME_PARSER(pipeline_axis)
-
-enum { SPREADS_WORK = 1, REPEATS = 2 };
-
-typedef struct option_row {
-  ap_option_info info;
-  ap_status (*parse)(parser *p, char *text);
-  int traits;
-} option_row;
+#define FLAG(name, value_name, help) .info = {name, value_name, help}
+#define FLAG_WITH_DEFAULT(name, value_name, help, value)                                           \
+  FLAG(name, value_name, help " (" value ")"), .default_value = (value)
+#define PARSER_OF(field)                                                                           \
+  _Generic((field),                                                                                \
+      double: parse_real_field,                                                                    \
+      bool: parse_switch_field,                                                                    \
+      const char *: parse_name_field,                                                              \
+      int64_t: parse_count_field)
+#define FIELD(name)                                                                                \
+  .field = offsetof(ap_option_values, name), .parse = PARSER_OF(((ap_option_values *)0)->name)
+#define COUNT(name, low, high) FIELD(name), .least = (low), .most = (high)
+#define QUOTED(text) #text
+#define VALUE_OF(macro) QUOTED(macro)
 
 static const option_row rows[] = {
-    {{"mesh", "dp=2,tp=2", "the mesh, for a program that declares none"}, parse_mesh, SPREADS_WORK},
-    {{"shard", "GLOB=dp+tp,_", "a layout for the arguments that match; the last match wins"},
-     parse_shard,
-     SPREADS_WORK | REPEATS},
-    {{"optimizer", "none|sgd|adamw|own",
-      "train, with the first result as the loss; a parameter's ap.optimizer comes first"},
-     parse_optimizer,
-     0},
-    {{"lr", "X", "the learning rate (0.001)"}, parse_learning_rate, 0},
-    {{"betas", "X,Y", "AdamW's decay rates (0.9,0.999)"}, parse_betas, 0},
-    {{"eps", "X", "AdamW's epsilon (1e-08)"}, parse_eps, 0},
-    {{"momentum", "X", "SGD's momentum (0)"}, parse_momentum, 0},
-    {{"weight-decay", "X", "weight decay (0 for SGD, 0.01 for AdamW)"}, parse_weight_decay, 0},
-    {{"clip-norm", "X", "scale the gradients down to this global norm"}, parse_clip_norm, 0},
-    {{"grad-norm", NULL, "report the gradients' global norm, before clipping"}, parse_grad_norm, 0},
-    {{"zero", "1|2|3",
-      "split optimizer state; also gradients; also parameters, frozen ones included"},
-     parse_zero,
-     SPREADS_WORK},
-    {{"zero-axis", "dp+cp", "the axes that ZeRO splits over (the batch's)"},
-     parse_zero_axis,
-     SPREADS_WORK},
-    {{"keep-gathered", NULL,
-      "ZeRO-3 keeps gathered weights for the backward pass, and sequence parallelism all its "
-      "gathered activations"},
-     parse_keep_gathered,
-     SPREADS_WORK},
-    {{"sequence-parallel", "AXIS",
-      "split the sequence wherever activations are copies over this axis"},
-     parse_sequence_axis,
-     SPREADS_WORK},
-    {{"context-parallel", "AXIS",
-      "split the sequence everywhere, attention included (an axis cp that has no other use)"},
-     parse_context_axis,
-     SPREADS_WORK},
-    {{"context-method", "gather|heads|ring",
-      "how the queries meet the other ranks' keys (the one with the least traffic)"},
-     parse_context_method,
-     SPREADS_WORK},
-    {{"loss-chunks", "N",
-      "compute the logits and their loss in up to N chunks of rows (by their size)"},
-     parse_loss_chunks,
-     SPREADS_WORK},
-    {{"micro-batches", "M", "cut the batch into M parts, and accumulate (1)"},
-     parse_micro_batches,
-     SPREADS_WORK},
-    {{"independent-micro-batches", NULL,
-      "the program is one micro-batch, and the loss is the mean of theirs"},
-     parse_independent,
-     0},
-    {{"overlap-pieces", "N",
-      "on CUDA, cut tensor parallelism's collectives and their products into N pieces (by an "
-      "estimate)"},
-     parse_overlap_pieces,
-     SPREADS_WORK},
-    {{"expert-capacity", "X",
-      "a rank's experts take X times their even share of rows at once, and the rest in further "
-      "rounds (2)"},
-     parse_expert_capacity,
-     SPREADS_WORK},
-    {{"recompute", "GLOB", "recompute the scopes that match in the backward pass"},
-     parse_recompute,
-     SPREADS_WORK | REPEATS},
-    {{"recompute-cheap", NULL, "recompute norms and element-wise ops, but no product or attention"},
-     parse_recomputes_cheap,
-     SPREADS_WORK},
-    {{"pipeline-axis", "AXIS", "cut the program into a stage for each rank on this axis"},
-     parse_pipeline_axis,
-     SPREADS_WORK},
-    {{"chunks", "V", "the parts of the model on each stage (1; 2 under zbv)"},
-     parse_chunks,
-     SPREADS_WORK},
-    {{"schedule", &AP_SCHEDULES(SCHEDULE_CHOICE)[1],
-      "the order of pipeline jobs (" AP_DEFAULT_SCHEDULE ")"},
-     parse_schedule,
-     SPREADS_WORK},
-    {{"amp", "bf16", "bf16 products and activations; f32 weights, statistics and updates"},
-     parse_amp,
-     0},
-    {{"target", "cpu|cuda", "where the plan runs (cpu)"}, parse_target, SPREADS_WORK},
-    {{"arch", "sm_90,...", "embed cubins for these GPUs in a CUDA plan"}, parse_arch, SPREADS_WORK},
-    {{"tf32", NULL, "let cuBLAS round f32 products to TF32"}, parse_tf32, SPREADS_WORK},
-    {{"deterministic", NULL, "on CUDA, use only kernels that repeat bit for bit"},
-     parse_deterministic,
-     SPREADS_WORK},
-    {{"cluster", "NAME|FILE",
-      "the machines that times are predicted for: cpu, a100, h100, h200, b200 or a file (cpu, or "
-      "h100 on CUDA)"},
-     parse_cluster,
-     SPREADS_WORK},
+    {FLAG("mesh", "dp=2,tp=2", "the mesh, for a program that declares none"), .parse = parse_mesh,
+     .traits = SPREADS_WORK},
+    {FLAG("shard", "GLOB=dp+tp,_", "a layout for the arguments that match; the last match wins"),
+     .parse = parse_shard, .traits = SPREADS_WORK | REPEATS},
+    {FLAG("optimizer", "none|sgd|adamw|own",
+          "train, with the first result as the loss; a parameter's ap.optimizer comes first"),
+     .parse = parse_optimizer},
+    {FLAG_WITH_DEFAULT("lr", "X", "the learning rate", "0.001"), FIELD(learning_rate)},
+    {FLAG_WITH_DEFAULT("betas", "X,Y", "AdamW's decay rates", "0.9,0.999"), .parse = parse_betas},
+    {FLAG_WITH_DEFAULT("eps", "X", "AdamW's epsilon", "1e-08"), FIELD(eps)},
+    {FLAG_WITH_DEFAULT("momentum", "X", "SGD's momentum", "0"), FIELD(momentum)},
+    {FLAG("weight-decay", "X", "weight decay (0 for SGD, " VALUE_OF(AP_ADAMW_DECAY) " for AdamW)"),
+     FIELD(weight_decay)},
+    {FLAG("clip-norm", "X", "scale the gradients down to this global norm"),
+     .parse = parse_clip_norm},
+    {FLAG("grad-norm", NULL, "report the gradients' global norm, before clipping"),
+     FIELD(grad_norm)},
+    {FLAG("zero", "1|2|3",
+          "split optimizer state; also gradients; also parameters, frozen ones included"),
+     COUNT(zero, 0, 3), .default_value = "0", .traits = SPREADS_WORK},
+    {FLAG("zero-axis", "dp+cp", "the axes that ZeRO splits over (the batch's)"), FIELD(zero_axis),
+     .traits = SPREADS_WORK},
+    {FLAG("keep-gathered", NULL,
+          "ZeRO-3 keeps gathered weights for the backward pass, and sequence parallelism all its "
+          "gathered activations"),
+     FIELD(keep_gathered), .traits = SPREADS_WORK},
+    {FLAG("sequence-parallel", "AXIS",
+          "split the sequence wherever activations are copies over this axis"),
+     FIELD(sequence_axis), .traits = SPREADS_WORK},
+    {FLAG("context-parallel", "AXIS",
+          "split the sequence everywhere, attention included (an axis cp that has no other use)"),
+     FIELD(context_axis), .traits = SPREADS_WORK},
+    {FLAG("context-method", "gather|heads|ring",
+          "how the queries meet the other ranks' keys (the one with the least traffic)"),
+     .parse = parse_context_method, .traits = SPREADS_WORK},
+    {FLAG("loss-chunks", "N",
+          "compute the logits and their loss in up to N chunks of rows (by their size)"),
+     COUNT(loss_chunks, 1, AP_MAX_LOSS_CHUNKS), .traits = SPREADS_WORK},
+    {FLAG_WITH_DEFAULT("micro-batches", "M", "cut the batch into M parts, and accumulate", "1"),
+     COUNT(micro_batches, 1, AP_MAX_MICRO_BATCHES), .traits = SPREADS_WORK},
+    {FLAG("independent-micro-batches", NULL,
+          "the program is one micro-batch, and the loss is the mean of theirs"),
+     FIELD(independent)},
+    {FLAG("overlap-pieces", "N",
+          "on CUDA, cut tensor parallelism's collectives and their products into N pieces (by an "
+          "estimate)"),
+     COUNT(overlap_pieces, 1, AP_MAX_OVERLAP_PIECES), .traits = SPREADS_WORK},
+    {FLAG_WITH_DEFAULT(
+         "expert-capacity", "X",
+         "a rank's experts take X times their even share of rows at once, and the rest in further "
+         "rounds",
+         "2"),
+     .parse = parse_expert_capacity, .traits = SPREADS_WORK},
+    {FLAG("recompute", "GLOB", "recompute the scopes that match in the backward pass"),
+     .parse = parse_recompute, .traits = SPREADS_WORK | REPEATS},
+    {FLAG("recompute-cheap", NULL,
+          "recompute norms and element-wise ops, but no product or attention"),
+     FIELD(recomputes_cheap), .traits = SPREADS_WORK},
+    {FLAG("pipeline-axis", "AXIS", "cut the program into a stage for each rank on this axis"),
+     FIELD(pipeline_axis), .traits = SPREADS_WORK},
+    {FLAG_WITH_DEFAULT("chunks", "V", "the parts of the model on each stage; zbv has 2", "1"),
+     COUNT(chunks, 1, AP_MAX_CHUNKS), .traits = SPREADS_WORK},
+    {FLAG_WITH_DEFAULT("schedule", &AP_SCHEDULES(SCHEDULE_CHOICE)[1], "the order of pipeline jobs",
+                       AP_DEFAULT_SCHEDULE),
+     .parse = parse_schedule, .traits = SPREADS_WORK | STARTS_UNSET},
+    {FLAG("amp", "bf16", "bf16 products and activations; f32 weights, statistics and updates"),
+     .parse = parse_amp},
+    {FLAG_WITH_DEFAULT("target", "cpu|cuda", "where the plan runs", "cpu"), .parse = parse_target,
+     .traits = SPREADS_WORK},
+    {FLAG("arch", "sm_90,...", "embed cubins for these GPUs in a CUDA plan"), .parse = parse_arch,
+     .traits = SPREADS_WORK},
+    {FLAG("tf32", NULL, "let cuBLAS round f32 products to TF32"), FIELD(tf32),
+     .traits = SPREADS_WORK},
+    {FLAG("deterministic", NULL, "on CUDA, use only kernels that repeat bit for bit"),
+     FIELD(deterministic), .traits = SPREADS_WORK},
+    {FLAG("cluster", "NAME|FILE",
+          "the machines that times are predicted for: cpu, a100, h100, h200, b200 or a file (cpu, "
+          "or h100 on CUDA)"),
+     .parse = parse_cluster, .traits = SPREADS_WORK},
     /* Last, since only passes take them. */
-    {{"held", "MESH:NAME=dp,_", "where a session holds a copy of a weight, a buffer or a state"},
-     parse_held,
-     SPREADS_WORK | REPEATS},
-    {{"rank", "N", "the rank whose ops to keep"}, parse_rank, SPREADS_WORK},
+    {FLAG("held", "MESH:NAME=dp,_",
+          "where a session holds a copy of a weight, a buffer or a state"),
+     .parse = parse_held, .traits = SPREADS_WORK | REPEATS},
+    {FLAG("rank", "N", "the rank whose ops to keep"), COUNT(rank, 0, AP_MAX_RANKS - 1),
+     .traits = SPREADS_WORK},
 };
 
 static int find_row(const char *name) {
@@ -434,24 +418,42 @@ bool ap_option_spreads_work(const char *name) {
   return row >= 0 && rows[row].traits & SPREADS_WORK;
 }
 
-ap_status ap_options_create(ap_error *err, ap_options **out_options) {
-  ap_options *options = *out_options = calloc(1, sizeof *options);
-  if (!options)
+/* A host program's locale must not change what "0.9" means. */
+static ap_status parse_value(const option_row *row, const char *value, ap_arena *arena,
+                             ap_option_values *values, ap_text *canonical, ap_error *err) {
+  char *text = ap_arena_string(arena, value, strlen(value));
+  locale_t c_locale = text ? newlocale(LC_ALL_MASK, "C", (locale_t)0) : (locale_t)0;
+  if (!c_locale)
     return ap_out_of_memory(err);
-  options->values = (ap_option_values){.learning_rate = 1e-3,
-                                       .betas = {0.9, 0.999},
-                                       .eps = 1e-8,
-                                       .weight_decay = -1,
-                                       .expert_capacity = 2,
-                                       .micro_batches = 1,
-                                       .chunks = 1,
-                                       .rank = -1};
-  options->canonical = ap_arena_array(&options->arena, AP_COUNT(rows), sizeof(ap_option_text));
-  if (options->canonical)
-    return AP_OK;
-  ap_options_destroy(options);
-  *out_options = NULL;
-  return ap_out_of_memory(err);
+  locale_t previous = uselocale(c_locale);
+  parser p = {row, arena, values, (char *)values + row->field, canonical, err};
+  ap_status status = row->parse(&p, trim(text));
+  uselocale(previous);
+  freelocale(c_locale);
+  return status;
+}
+
+static ap_status set_defaults(ap_options *options, ap_error *err) {
+  options->values = (ap_option_values){.weight_decay = -1, .rank = -1};
+  AP_TRY_NEW(&options->arena, options->canonical, AP_COUNT(rows), err);
+  ap_text unused = {0};
+  ap_status status = AP_OK;
+  for (const option_row *row = rows; status == AP_OK && row < rows + AP_COUNT(rows); row++)
+    if (row->default_value && !(row->traits & STARTS_UNSET))
+      status =
+          parse_value(row, row->default_value, &options->arena, &options->values, &unused, err);
+  ap_text_release(&unused);
+  return status;
+}
+
+ap_status ap_options_create(ap_error *err, ap_options **out_options) {
+  *out_options = calloc(1, sizeof **out_options);
+  ap_status status = *out_options ? set_defaults(*out_options, err) : ap_out_of_memory(err);
+  if (status != AP_OK) {
+    ap_options_destroy(*out_options);
+    *out_options = NULL;
+  }
+  return status;
 }
 
 void ap_options_destroy(ap_options *options) {
@@ -466,32 +468,10 @@ const char *ap_options_get(const ap_options *options, const char *name) {
 }
 
 const char *ap_option_default(const char *name, const char *optimizer) {
-  static const ap_setting defaults[] = {
-      {"betas", "0.9,0.999"},     {"eps", "1e-08"},
-      {"momentum", "0"},          {"zero", "0"},
-      {"micro-batches", "1"},     {"chunks", "1"},
-      {"expert-capacity", "2"},   {"schedule", AP_DEFAULT_SCHEDULE},
-      {"tf32", "false"},          {"deterministic", "false"},
-      {"grad-norm", "false"},     {"independent-micro-batches", "false"},
-      {"keep-gathered", "false"}, {"recompute-cheap", "false"}};
   if (strcmp(name, "weight-decay") == 0)
-    return optimizer && strcmp(optimizer, "adamw") == 0 ? "0.01" : "0";
-  for (int i = 0; i < AP_COUNT(defaults); i++)
-    if (strcmp(defaults[i].name, name) == 0)
-      return defaults[i].value;
-  return NULL;
-}
-
-/* A host program's locale must not change what "0.9" means. */
-static ap_status parse_in_c_locale(const option_row *row, parser *p, char *text) {
-  locale_t c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-  if (!c_locale)
-    return ap_out_of_memory(p->err);
-  locale_t previous = uselocale(c_locale);
-  ap_status status = row->parse(p, text);
-  uselocale(previous);
-  freelocale(c_locale);
-  return status;
+    return optimizer && strcmp(optimizer, "adamw") == 0 ? VALUE_OF(AP_ADAMW_DECAY) : "0";
+  int row = find_row(name);
+  return row < 0 ? NULL : rows[row].info.value_name ? rows[row].default_value : "false";
 }
 
 bool ap_parse_bytes(const char *text, int64_t *out_bytes) {
@@ -528,15 +508,13 @@ ap_status ap_options_set(ap_options *options, const char *name, const char *valu
     return refuse_unknown(name, err);
   const option_row *row = &rows[index];
   ap_setting given = {row->info.name, ap_arena_string(&options->arena, value, strlen(value))};
-  char *text = ap_arena_string(&options->arena, value, strlen(value));
-  if (!given.value || !text)
+  if (!given.value)
     return ap_out_of_memory(err);
 
   ap_option_values values = options->values;
   ap_text spelling = {0};
   ap_text_puts(&spelling, "");
-  ap_status status =
-      parse_in_c_locale(row, &(parser){&options->arena, &values, &spelling, err}, trim(text));
+  ap_status status = parse_value(row, value, &options->arena, &values, &spelling, err);
   ap_option_text canonical =
       row->traits & REPEATS ? options->canonical[index] : (ap_option_text){0};
   int64_t earlier = canonical.count;

@@ -8,6 +8,8 @@
 
 enum { AP_MAX_OVERLAP_PIECES = 16 };
 
+#define AP_ADAMW_DECAY 0.01
+
 typedef enum ap_optimizer {
   AP_FORWARD_ONLY,
   AP_OPTIMIZER_NONE,

@@ -80,7 +80,7 @@ static MlirValue blend(const maker *m, int moment, MlirValue news) {
 
 static void adamw(maker *m) {
   ap_builder *b = m->b;
-  double decay = m->options->weight_decay >= 0 ? m->options->weight_decay : 0.01;
+  double decay = m->options->weight_decay >= 0 ? m->options->weight_decay : AP_ADAMW_DECAY;
   MlirValue rate = rate_of(m);
   MlirValue shrink = one_minus(b, times(m, rate, m->settings[DECAY], decay));
   MlirValue first = bias_correction(m, 0), second = bias_correction(m, 1);
