@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
 #include "runtime/session/report_parts.h"
 #include "search/strategy.h"
 

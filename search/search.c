@@ -7,7 +7,7 @@
 
 #include "autopar/embed.h"
 #include "base/checked.h"
-#include "runtime/explain/phrases.h"
+#include "explain/phrases.h"
 #include "search/compile.h"
 #include "search/strategy.h"
 

@@ -5,7 +5,7 @@
 
 #include "autopar/runtime.h"
 #include "base/hash.h"
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
 #include "runtime/plan/fields.h"
 #include "runtime/plan/format.h"
 #include "tests/fuzz/target.h"
@@ -25,13 +25,13 @@ static void explain(const ap_plan *plan) {
   char *report;
   if (ap_plan_report(plan, rank, 0, &err, &report) == AP_OK)
     free(report);
-  survey found;
-  if (survey_plan(plan, "a.plan", rank, &err, &found) == AP_OK) {
+  explanation found;
+  if (explain_plan(plan, "a.plan", rank, &err, &found) == AP_OK) {
     FILE *nowhere = fopen("/dev/null", "w");
     HOLDS(nowhere);
-    survey_print(&found, nowhere);
+    explanation_print(&found, nowhere);
     fclose(nowhere);
-    HOLDS(survey_write_html(&found, "/dev/null", &err) == AP_OK);
+    HOLDS(explanation_write_html(&found, "/dev/null", &err) == AP_OK);
   }
   ap_arena_release(&found.arena);
 }

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "explain/explanation.h"
 #include "runtime/device/device.h"
-#include "runtime/explain/survey.h"
 #include "tools/autopar/clashes.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/probe.h"
@@ -22,17 +22,17 @@ static ap_status compile_plan(const command *c, const source *s, ap_error *err) 
 }
 
 static ap_status explain_to_people(const command *c, const source *s, ap_error *err) {
-  survey found;
-  ap_status status = survey_plan(s->plan, s->name, c->rank, err, &found);
+  explanation found;
+  ap_status status = explain_plan(s->plan, s->name, c->rank, err, &found);
   if (status == AP_OK && c->html)
-    status = survey_write_html(&found, c->html, err);
+    status = explanation_write_html(&found, c->html, err);
   if (status == AP_OK && !c->json)
-    survey_print(&found, command_log(c));
+    explanation_print(&found, command_log(c));
   ap_arena_release(&found.arena);
   return status;
 }
 
-static ap_status explain_plan(const command *c, const source *s, ap_error *err) {
+static ap_status explain_source(const command *c, const source *s, ap_error *err) {
   if (c->html || !c->json)
     AP_TRY(explain_to_people(c, s, err));
   if (!c->json)
@@ -64,7 +64,7 @@ static ap_status apply_verb(const command *c, const source *s, ap_error *err, in
   if (c->rank >= s->plan->world_size)
     return ap_fail(err, AP_BAD_OPTION, "--rank %" PRId64 ": the plan has ranks 0 to %" PRId64,
                    c->rank, s->plan->world_size - 1);
-  return c->verb == VERB_RUN ? run_plan(c, s, err, out_signal) : explain_plan(c, s, err);
+  return c->verb == VERB_RUN ? run_plan(c, s, err, out_signal) : explain_source(c, s, err);
 }
 
 static ap_status obey(command *c, ap_error *err, int *out_signal) {

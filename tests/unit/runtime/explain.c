@@ -1,7 +1,7 @@
 /* The simulated schedule, the memory over it and the phrases of `explain`, on a plan made by hand.
  */
-#include "runtime/explain/memory.h"
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
+#include "explain/memory.h"
 #include "runtime/plan/check.h"
 #include "tests/unit/runtime/sketch.h"
 
@@ -53,17 +53,17 @@ static ap_plan *two_stages(void) {
   return plan;
 }
 
-static survey survey_of(const ap_plan *plan) {
+static explanation explanation_of(const ap_plan *plan) {
   ap_error err;
-  survey s;
-  ASSERT_OK(survey_plan(plan, "two stages", AP_ALL_RANKS, &err, &s));
+  explanation s;
+  ASSERT_OK(explain_plan(plan, "two stages", AP_ALL_RANKS, &err, &s));
   return s;
 }
 
 START_TEST(a_transfer_waits_for_both_its_ends) {
   static const char *const timelines[] = {"F..FB..FB..B", ".FB..FB..FB."};
   ap_plan *plan = two_stages();
-  survey s = survey_of(plan);
+  explanation s = explanation_of(plan);
   for (int stage = 0; stage < 2; stage++) {
     const lane *l = &s.schedule.lanes[stage];
     char timeline[] = "............";
@@ -81,7 +81,7 @@ END_TEST
 
 START_TEST(a_transfer_has_the_role_of_the_job_that_it_feeds) {
   ap_plan *plan = two_stages();
-  survey s = survey_of(plan);
+  explanation s = explanation_of(plan);
   ck_assert_mem_eq(s.schedule.lanes[0].roles, "FFBFBFBFBFBB", 12);
   ck_assert_mem_eq(s.schedule.lanes[1].roles, "FFBBFFBBFFBB", 12);
   const table *t = &s.tables[COLLECTIVE_TABLE];
@@ -100,7 +100,7 @@ END_TEST
 START_TEST(a_buffer_is_live_only_from_its_write_to_its_last_use) {
   static const int tensors_held[] = {2, 3, 3, 2, 2, 3, 3, 2, 2, 3, 3, 1};
   ap_plan *plan = two_stages();
-  survey s = survey_of(plan);
+  explanation s = explanation_of(plan);
   ap_error err;
   memory_curve curve;
   ASSERT_OK(memory_follow(plan, &s.schedule.lanes[1], s.schedule.length, &err, &curve));

@@ -5,7 +5,7 @@
 
 #include "autopar/runtime.h"
 #include "base/map.h"
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
 #include "runtime/plan/query.h"
 
 typedef struct reason {
@@ -14,7 +14,7 @@ typedef struct reason {
   int64_t times, most_times;
 } reason;
 
-static ap_status add_program(survey *s, const ap_plan_program *program, ap_map *reasons,
+static ap_status add_program(explanation *s, const ap_plan_program *program, ap_map *reasons,
                              ap_error *err) {
   table *t = &s->tables[KERNEL_TABLE];
   const int64_t *runs = ap_count_runs(program, &s->arena);
@@ -42,7 +42,7 @@ static ap_status add_program(survey *s, const ap_plan_program *program, ap_map *
   return AP_OK;
 }
 
-ap_status survey_fallbacks(survey *s, ap_error *err) {
+ap_status explain_fallbacks(explanation *s, ap_error *err) {
   static const table_column columns[] = {{"times", true}, {"first at", false}};
   s->tables[KERNEL_TABLE] =
       (table){.title = {"Ops that run in a generated kernel instead of a library, and why"},

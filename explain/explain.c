@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "autopar/runtime.h"
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
 
 ap_status print_to_text(printer *print, const void *subject, ap_error *err, char **out_text) {
   size_t length;
@@ -19,7 +19,7 @@ ap_status print_to_text(printer *print, const void *subject, ap_error *err, char
   return ap_out_of_memory(err);
 }
 
-static void print_survey(const void *found, FILE *stream) { survey_print(found, stream); }
+static void print_explanation(const void *found, FILE *stream) { explanation_print(found, stream); }
 
 ap_status ap_plan_explain(const ap_plan *plan, const char *name, int64_t rank, ap_error *err,
                           char **out_text) {
@@ -27,10 +27,10 @@ ap_status ap_plan_explain(const ap_plan *plan, const char *name, int64_t rank, a
   if (rank < AP_ALL_RANKS || rank >= plan->world_size)
     return ap_fail(err, AP_BAD_OPTION, "rank %" PRId64 ": the plan has ranks 0 to %" PRId64, rank,
                    plan->world_size - 1);
-  survey found;
-  ap_status status = survey_plan(plan, name, rank, err, &found);
+  explanation found;
+  ap_status status = explain_plan(plan, name, rank, err, &found);
   if (status == AP_OK)
-    status = print_to_text(print_survey, &found, err, out_text);
+    status = print_to_text(print_explanation, &found, err, out_text);
   ap_arena_release(&found.arena);
   return status;
 }

@@ -1,9 +1,9 @@
-/* A survey as text for a terminal. */
+/* An explanation as text for a terminal. */
 #include <string.h>
 
 #include "base/checked.h"
 #include "base/unicode.h"
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
 
 enum { LINE_WIDTH = 100, INDENT = 2, GAP = 2 };
 
@@ -78,7 +78,7 @@ void table_print(FILE *stream, const table *t) {
     put_paragraph(stream, INDENT, 0, t->footnote);
 }
 
-void survey_print(const survey *s, FILE *stream) {
+void explanation_print(const explanation *s, FILE *stream) {
   const ap_plan *plan = s->plan;
   put_paragraph(stream, 0, 0, s->name);
   put_paragraph(stream, INDENT, 0, s->summary);

@@ -1,11 +1,11 @@
 /* All that `explain` says about a plan, ready to be set as text or as a page. */
-#ifndef AP_RUNTIME_EXPLAIN_SURVEY_H
-#define AP_RUNTIME_EXPLAIN_SURVEY_H
+#ifndef AP_EXPLAIN_EXPLANATION_H
+#define AP_EXPLAIN_EXPLANATION_H
 
 #include <stdio.h>
 
-#include "runtime/explain/phrases.h"
-#include "runtime/explain/schedule.h"
+#include "explain/phrases.h"
+#include "explain/schedule.h"
 #include "runtime/plan/forecast.h"
 
 enum { MOST_COLUMNS = 7 };
@@ -40,7 +40,7 @@ extern const role_info roles[NUM_ROLES];
 
 enum { TIME_TABLE, RANK_TABLE, ROLE_TABLE, COLLECTIVE_TABLE, KERNEL_TABLE, NUM_TABLES };
 
-typedef struct survey {
+typedef struct explanation {
   ap_arena arena;
   const ap_plan *plan;
   const char *name;
@@ -51,25 +51,25 @@ typedef struct survey {
   ap_plan by_role[NUM_ROLES]; /* views of the plan, each with the jobs of one role only */
   ap_figures most; /* the most bytes received, held as state and held at the peak by any rank */
   table tables[NUM_TABLES]; /* one with no rows is left out */
-} survey;
+} explanation;
 
 /* `rank` is in the world, or AP_ALL_RANKS. Borrows `plan` and `name`. Whether or not it fails, the
- * caller releases `out_survey->arena`. */
-AP_NODISCARD ap_status survey_plan(const ap_plan *plan, const char *name, int64_t rank,
-                                   ap_error *err, survey *out_survey);
+ * caller releases `out_explanation->arena`. */
+AP_NODISCARD ap_status explain_plan(const ap_plan *plan, const char *name, int64_t rank,
+                                    ap_error *err, explanation *out_explanation);
 
-/* The part of survey_plan() that fills the table of collectives. */
-AP_NODISCARD ap_status survey_collectives(survey *s, ap_error *err);
+/* The part of explain_plan() that fills the table of collectives. */
+AP_NODISCARD ap_status explain_collectives(explanation *s, ap_error *err);
 
 /* And the table of the ops that no library takes. */
-AP_NODISCARD ap_status survey_fallbacks(survey *s, ap_error *err);
+AP_NODISCARD ap_status explain_fallbacks(explanation *s, ap_error *err);
 
 /* And the table of where the predicted time goes. */
-AP_NODISCARD ap_status survey_times(survey *s, ap_error *err);
+AP_NODISCARD ap_status explain_times(explanation *s, ap_error *err);
 
 /* In 100 columns. */
 void table_print(FILE *stream, const table *t);
-void survey_print(const survey *s, FILE *stream);
+void explanation_print(const explanation *s, FILE *stream);
 
 typedef void printer(const void *subject, FILE *stream);
 /* The caller frees the text. */
@@ -77,6 +77,6 @@ AP_NODISCARD ap_status print_to_text(printer *print, const void *subject, ap_err
                                      char **out_text);
 
 /* One page that needs no other file. */
-AP_NODISCARD ap_status survey_write_html(survey *s, const char *path, ap_error *err);
+AP_NODISCARD ap_status explanation_write_html(explanation *s, const char *path, ap_error *err);
 
 #endif

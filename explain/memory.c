@@ -2,7 +2,7 @@
  * used together, such as a reshape and its operand, hold one tensor. A plan does not say which
  * writes add to a tensor; they are taken to be those that follow a write to the same buffer, or a
  * read of it in the same job, except for the buffer's very first when that does not accumulate. */
-#include "runtime/explain/memory.h"
+#include "explain/memory.h"
 
 #include <string.h>
 

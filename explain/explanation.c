@@ -1,4 +1,4 @@
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -15,7 +15,7 @@ const role_info roles[NUM_ROLES] = {{'P', "preparation"},
                                     {'W', "weight gradients"},
                                     {'O', "optimizer"}};
 
-static const char *summarize(survey *s) {
+static const char *summarize(explanation *s) {
   const ap_plan *plan = s->plan;
   ap_text text = {0};
   ap_text_printf(&text, "%s on %" PRId64 " %s rank%s",
@@ -32,7 +32,7 @@ static const char *summarize(survey *s) {
 }
 
 /* Layout rules are left out, since they are long and the collectives show their effect. */
-static const char *list_flags(survey *s) {
+static const char *list_flags(explanation *s) {
   ap_text text = {0};
   ap_text_puts(&text, "");
   for (int64_t i = 0; i < s->plan->num_settings; i++) {
@@ -46,7 +46,7 @@ static const char *list_flags(survey *s) {
   return ap_text_finish(&text, &s->arena);
 }
 
-static ap_status view_role(survey *s, int role, ap_error *err) {
+static ap_status view_role(explanation *s, int role, ap_error *err) {
   const ap_plan *plan = s->plan;
   ap_plan *view = &s->by_role[role];
   *view = *plan;
@@ -91,7 +91,7 @@ typedef struct census {
 } census;
 
 /* NULL if memory ran out. */
-static rank_class *class_of(survey *s, census *c, const ap_figures *figures) {
+static rank_class *class_of(explanation *s, census *c, const ap_figures *figures) {
   table_row row = row_of(figures);
   ap_phrase key = {""};
   for (int i = 0; i < MOST_COLUMNS; i++)
@@ -105,7 +105,7 @@ static rank_class *class_of(survey *s, census *c, const ap_figures *figures) {
   return class;
 }
 
-static ap_status count_rank(survey *s, census *c, int64_t rank, ap_error *err) {
+static ap_status count_rank(explanation *s, census *c, int64_t rank, ap_error *err) {
   ap_figures figures;
   AP_TRY(ap_forecast_rank(&c->forecast, rank, err, &figures));
   if (figures.received_bytes > s->most.received_bytes || c->busiest < 0)
@@ -121,7 +121,7 @@ static ap_status count_rank(survey *s, census *c, int64_t rank, ap_error *err) {
              : ap_out_of_memory(err);
 }
 
-static ap_status tabulate_ranks(survey *s, census *c, ap_error *err) {
+static ap_status tabulate_ranks(explanation *s, census *c, ap_error *err) {
   enum { MOST_ROWS = 40 };
   static const table_column columns[] = {{"ranks", false}, {"calls", true}, {"received", true},
                                          {"matmul", true}, {"state", true}, {"peak", true}};
@@ -147,7 +147,7 @@ static ap_status tabulate_ranks(survey *s, census *c, ap_error *err) {
   return t->footnote ? AP_OK : ap_out_of_memory(err);
 }
 
-static ap_status tabulate_roles(survey *s, int64_t rank, ap_error *err) {
+static ap_status tabulate_roles(explanation *s, int64_t rank, ap_error *err) {
   static const table_column columns[] = {
       {"role", false}, {"calls", true}, {"received", true}, {"matmul", true}};
   table *t = &s->tables[ROLE_TABLE];
@@ -172,10 +172,10 @@ static ap_status tabulate_roles(survey *s, int64_t rank, ap_error *err) {
   return AP_OK;
 }
 
-ap_status survey_plan(const ap_plan *plan, const char *name, int64_t rank, ap_error *err,
-                      survey *out_survey) {
-  survey *s = out_survey;
-  *s = (survey){.plan = plan, .name = name, .rank = rank};
+ap_status explain_plan(const ap_plan *plan, const char *name, int64_t rank, ap_error *err,
+                       explanation *out_explanation) {
+  explanation *s = out_explanation;
+  *s = (explanation){.plan = plan, .name = name, .rank = rank};
   s->summary = summarize(s);
   s->flags = list_flags(s);
   if (!s->summary || !s->flags)
@@ -195,7 +195,7 @@ ap_status survey_plan(const ap_plan *plan, const char *name, int64_t rank, ap_er
   ap_arena_release(&c.forecast.arena);
   AP_TRY(status);
   AP_TRY(tabulate_roles(s, c.busiest, err));
-  AP_TRY(survey_times(s, err));
-  AP_TRY(survey_fallbacks(s, err));
-  return survey_collectives(s, err);
+  AP_TRY(explain_times(s, err));
+  AP_TRY(explain_fallbacks(s, err));
+  return explain_collectives(s, err);
 }

@@ -1,8 +1,8 @@
 /* The bytes that a stage's tensors take over a simulated step. */
-#ifndef AP_RUNTIME_EXPLAIN_MEMORY_H
-#define AP_RUNTIME_EXPLAIN_MEMORY_H
+#ifndef AP_EXPLAIN_MEMORY_H
+#define AP_EXPLAIN_MEMORY_H
 
-#include "runtime/explain/schedule.h"
+#include "explain/schedule.h"
 
 enum { MEMORY_SLICES = 480 };
 

@@ -1,8 +1,8 @@
-/* A survey as one page, with no script and nothing to fetch. */
+/* An explanation as one page, with no script and nothing to fetch. */
 #include <string.h>
 
 #include "base/unicode.h"
-#include "runtime/explain/charts.h"
+#include "explain/charts.h"
 #include "runtime/io/file.h"
 
 static const char style[] =
@@ -55,7 +55,7 @@ static void put_figure(ap_text *page, const char *name, ap_phrase figure) {
   ap_text_printf(page, "<div><dt>%s</dt><dd>%s</dd></div>\n", name, figure.text);
 }
 
-static void put_head(const survey *s, ap_text *page) {
+static void put_head(const explanation *s, ap_text *page) {
   ap_text_puts(page, "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
                      "<meta name=\"viewport\" content=\"width=device-width\">\n");
   put_element(page, "title", "", s->name);
@@ -78,14 +78,14 @@ static void put_head(const survey *s, ap_text *page) {
   ap_text_puts(page, "</dl>\n");
 }
 
-static bool has_role(const survey *s, int role) {
+static bool has_role(const explanation *s, int role) {
   for (int64_t i = 0; i < s->plan->num_programs; i++)
     if (s->by_role[role].programs[i].num_jobs > 0)
       return true;
   return false;
 }
 
-static ap_status put_charts(survey *s, ap_text *page, ap_error *err) {
+static ap_status put_charts(explanation *s, ap_text *page, ap_error *err) {
   ap_text_puts(page, "<h2>Schedule<span>");
   for (int role = 0; role < NUM_ROLES; role++)
     if (has_role(s, role))
@@ -125,7 +125,7 @@ static void put_table(ap_text *page, const table *t) {
     put_element(page, "p", "", t->footnote);
 }
 
-static ap_status compose(survey *s, ap_text *page, ap_error *err) {
+static ap_status compose(explanation *s, ap_text *page, ap_error *err) {
   put_head(s, page);
   if (s->schedule.length > 0)
     AP_TRY(put_charts(s, page, err));
@@ -140,7 +140,7 @@ static ap_status compose(survey *s, ap_text *page, ap_error *err) {
   return page->failed ? ap_out_of_memory(err) : AP_OK;
 }
 
-ap_status survey_write_html(survey *s, const char *path, ap_error *err) {
+ap_status explanation_write_html(explanation *s, const char *path, ap_error *err) {
   ap_text page = {0};
   ap_status status = compose(s, &page, err);
   if (status == AP_OK)

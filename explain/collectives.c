@@ -8,7 +8,7 @@
 
 #include "autopar/runtime.h"
 #include "base/map.h"
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
 #include "runtime/plan/rounds.h"
 
 /* The rank table has refused any plan whose figures overflow. */
@@ -35,7 +35,7 @@ typedef struct tally {
 } tally;
 
 typedef struct gathering {
-  survey *survey;
+  explanation *explanation;
   ap_map families_by_text, tallies_by_types;
   AP_VEC(family *) families;
   AP_VEC(tally *) tallies;
@@ -95,7 +95,7 @@ static ap_phrase axes_phrase(const ap_step *step, const ap_type *from, const ap_
 
 /* NULL if memory ran out. */
 static family *family_of(gathering *g, const ap_instruction *instruction, const tally *t) {
-  ap_arena *arena = &g->survey->arena;
+  ap_arena *arena = &g->explanation->arena;
   ap_phrase axes = axes_phrase(&t->step, t->from, t->to), shape = ap_shape_phrase(t->from);
   ap_phrase change =
       phrase("%s -> %s", ap_layout_phrase(t->from).text, ap_layout_phrase(t->to).text);
@@ -124,7 +124,7 @@ static family *family_of(gathering *g, const ap_instruction *instruction, const 
 
 static ap_status add_collective(gathering *g, const ap_plan_program *program, int64_t index,
                                 int64_t times, ap_error *err) {
-  survey *s = g->survey;
+  explanation *s = g->explanation;
   const ap_instruction *instruction = &program->instructions[index];
   tally found = {.instruction = instruction,
                  .from = ap_operand_type(s->plan, program, instruction, 0),
@@ -148,7 +148,8 @@ static void weigh_rank(const gathering *g, int64_t rank) {
   for (int64_t i = 0; i < g->tallies.count; i++) {
     const tally *t = g->tallies.items[i];
     family *f = t->family;
-    int64_t bytes = ap_received_by(g->survey->plan, t->instruction, &t->step, t->from, t->to, rank);
+    int64_t bytes =
+        ap_received_by(g->explanation->plan, t->instruction, &t->step, t->from, t->to, rank);
     f->current.times += bytes > 0 ? t->times : 0;
     f->current.bytes += bytes * t->times;
     if (f->current.bytes > f->heaviest.bytes)
@@ -158,7 +159,7 @@ static void weigh_rank(const gathering *g, int64_t rank) {
 
 static ap_status add_program(gathering *g, const ap_plan_program *program, const rank_list *ranks,
                              ap_error *err) {
-  survey *s = g->survey;
+  explanation *s = g->explanation;
   const int64_t *runs = ap_count_runs(program, &s->arena);
   if (!runs)
     return ap_out_of_memory(err);
@@ -181,8 +182,8 @@ static int compare_heaviest_first(const void *a, const void *b) {
   return x->order < y->order ? -1 : 1;
 }
 
-static ap_status add_role(survey *s, int role, table *t, ap_error *err) {
-  gathering g = {.survey = s};
+static ap_status add_role(explanation *s, int role, table *t, ap_error *err) {
+  gathering g = {.explanation = s};
   for (int64_t i = 0; i < s->plan->num_programs; i++)
     AP_TRY(add_program(&g, &s->by_role[role].programs[i], &s->ranks[i], err));
   if (g.families.count > 0)
@@ -206,7 +207,7 @@ static ap_status add_role(survey *s, int role, table *t, ap_error *err) {
   return AP_OK;
 }
 
-ap_status survey_collectives(survey *s, ap_error *err) {
+ap_status explain_collectives(explanation *s, ap_error *err) {
   static const table_column columns[] = {{"times", true},    {"kind", false}, {"over", false},
                                          {"tensor", false},  {"each", true},  {"in all", true},
                                          {"first at", false}};

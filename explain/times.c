@@ -1,7 +1,7 @@
 /* The table of where the predicted time goes. */
-#include "runtime/explain/survey.h"
+#include "explain/explanation.h"
 
-ap_status survey_times(survey *s, ap_error *err) {
+ap_status explain_times(explanation *s, ap_error *err) {
   static const table_column columns[] = {{"where it goes", false}, {"time", true}, {"share", true}};
   const ap_prediction *p = &s->schedule.prediction;
   const struct {

@@ -1,4 +1,4 @@
-#include "runtime/explain/phrases.h"
+#include "explain/phrases.h"
 
 #include <inttypes.h>
 #include <stdio.h>

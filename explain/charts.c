@@ -1,11 +1,11 @@
-#include "runtime/explain/charts.h"
+#include "explain/charts.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
 #include "base/checked.h"
-#include "runtime/explain/memory.h"
+#include "explain/memory.h"
 
 enum { LEFT = 104, PLOT = 960, RIGHT = 72, GAP = 5 };
 
@@ -27,13 +27,13 @@ static int64_t stage_of(const ap_plan *plan, int64_t program) {
   return stage;
 }
 
-static void begin_chart(const survey *s, ap_text *page, const char *label, int height) {
+static void begin_chart(const explanation *s, ap_text *page, const char *label, int height) {
   ap_text_printf(page, "<svg role=\"img\" aria-label=\"%s\" viewBox=\"0 0 %d %" PRId64 "\">\n",
                  label, LEFT + PLOT + RIGHT, s->plan->num_programs * (height + GAP));
 }
 
 /* What follows is drawn from the top left of the lane's plot. */
-static void begin_lane(const survey *s, ap_text *page, int64_t program, int height,
+static void begin_lane(const explanation *s, ap_text *page, int64_t program, int height,
                        const char *figure) {
   enum { LONGEST_LIST = 13 };
   int64_t stage = stage_of(s->plan, program), count = s->ranks[program].count;
@@ -53,7 +53,7 @@ static void begin_lane(const survey *s, ap_text *page, int64_t program, int heig
 }
 
 /* A stage's first chunk is 0, its second 1, and so on around. */
-static int64_t shade_of(const survey *s, const ap_job *job) {
+static int64_t shade_of(const explanation *s, const ap_job *job) {
   enum { NUM_SHADES = 3 };
   return job->chunk / s->plan->num_programs % NUM_SHADES;
 }
@@ -65,8 +65,8 @@ static const char *role_name(char kind) {
   return roles[role].name;
 }
 
-static void draw_job(const survey *s, ap_text *page, const ap_job *job, const ap_job_time *part,
-                     int height) {
+static void draw_job(const explanation *s, ap_text *page, const ap_job *job,
+                     const ap_job_time *part, int height) {
   const double thinnest = 3, digit_width = 6.5, scale = PLOT / s->schedule.length;
   double width = (part->end - part->start) * scale, x = part->start * scale;
   bool is_once = job->kind == 'P' || job->kind == 'O';
@@ -92,7 +92,7 @@ static void draw_job(const survey *s, ap_text *page, const ap_job *job, const ap
   ap_text_puts(page, "\n");
 }
 
-void chart_timeline(const survey *s, ap_text *page) {
+void chart_timeline(const explanation *s, ap_text *page) {
   enum { HEIGHT = 30 };
   begin_chart(s, page, "The jobs of each stage over the step", HEIGHT);
   for (int64_t i = 0; i < s->plan->num_programs; i++) {
@@ -118,7 +118,7 @@ static void draw_curve(ap_text *page, const memory_curve *curve, int height, dou
       PLOT, height, height - resident, PLOT, resident);
 }
 
-ap_status chart_memory(survey *s, ap_text *page, ap_error *err) {
+ap_status chart_memory(explanation *s, ap_text *page, ap_error *err) {
   const ap_plan *plan = s->plan;
   int height = plan->num_programs == 1 ? 120 : 40;
   int64_t highest = 1;

@@ -1,6 +1,6 @@
 /* The predicted step as lanes of jobs, one for each program. */
-#ifndef AP_RUNTIME_EXPLAIN_SCHEDULE_H
-#define AP_RUNTIME_EXPLAIN_SCHEDULE_H
+#ifndef AP_EXPLAIN_SCHEDULE_H
+#define AP_EXPLAIN_SCHEDULE_H
 
 #include "runtime/timing/prediction.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/explain/schedule.h"
+#include "explain/schedule.h"
 
 #include "base/map.h"
 #include "runtime/plan/check.h"

@@ -1,6 +1,6 @@
 /* Figures and names, as people read them. */
-#ifndef AP_RUNTIME_EXPLAIN_PHRASES_H
-#define AP_RUNTIME_EXPLAIN_PHRASES_H
+#ifndef AP_EXPLAIN_PHRASES_H
+#define AP_EXPLAIN_PHRASES_H
 
 #include "base/layout.h"
 
