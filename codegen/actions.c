@@ -16,12 +16,12 @@ static ap_status add_scratch(ap_schedule *s, ap_action *action, int64_t bytes) {
   return AP_OK;
 }
 
-/* What a spelling gave, with each kernel as its index. */
-typedef struct spelled {
+/* What a renderer gave, with each kernel as its index. */
+typedef struct rendered {
   int count;
   int64_t kernels[AP_MAX_LAUNCHES];
   int64_t scratch_bytes;
-} spelled;
+} rendered;
 
 /* Identical layers share their kernels. */
 static ap_status find_kernel(ap_schedule *s, ap_kernel kernel, int64_t *out_index) {
@@ -43,10 +43,10 @@ static ap_status find_kernel(ap_schedule *s, ap_kernel kernel, int64_t *out_inde
   return AP_OK;
 }
 
-static ap_status find_kernels(ap_schedule *s, const ap_launches *launches, spelled *out_spelled) {
-  *out_spelled = (spelled){.count = launches->count, .scratch_bytes = launches->scratch_bytes};
+static ap_status find_kernels(ap_schedule *s, const ap_launches *launches, rendered *out_rendered) {
+  *out_rendered = (rendered){.count = launches->count, .scratch_bytes = launches->scratch_bytes};
   for (int i = 0; i < launches->count; i++)
-    AP_TRY(find_kernel(s, launches->kernels[i], &out_spelled->kernels[i]));
+    AP_TRY(find_kernel(s, launches->kernels[i], &out_rendered->kernels[i]));
   return AP_OK;
 }
 
@@ -61,7 +61,7 @@ static ap_status name_kernels(ap_schedule *s, ap_action *action, const int64_t *
 }
 
 /* The first launch stands for all in the figures. */
-static ap_status add_launches(ap_schedule *s, ap_action action, const spelled *launches) {
+static ap_status add_launches(ap_schedule *s, ap_action action, const rendered *launches) {
   AP_TRY(add_scratch(s, &action, launches->scratch_bytes));
   /* A later launch would read what an earlier one had overwritten. */
   for (int i = 0; launches->count > 1 && i < action.num_uses; i++)
@@ -87,14 +87,14 @@ static ap_status add_loops(ap_schedule *s, const ap_group *group, ap_arena *scra
   ap_text key = {0};
   bool added;
   ap_loops_key(&loops, &key);
-  spelled *known = key.failed ? NULL
-                              : ap_map_insert(&s->spelled_loops, s->arena, key.data, key.length,
-                                              sizeof *known, &added);
+  rendered *known = key.failed ? NULL
+                               : ap_map_insert(&s->rendered_loops, s->arena, key.data, key.length,
+                                               sizeof *known, &added);
   ap_text_release(&key);
   if (!known)
     return ap_out_of_memory(s->err);
   if (added) {
-    AP_TRY(ap_spelling_of(s->options.target)->loops(&loops, scratch, s->err, &launches));
+    AP_TRY(ap_renderer_of(s->options.target)->loops(&loops, scratch, s->err, &launches));
     AP_TRY(find_kernels(s, &launches, known));
   }
   return add_launches(s, action, known);
@@ -121,12 +121,12 @@ static void list_tensors(const ap_schedule *s, const ap_op *op, tensor_list *lis
         ap_strided_value_of(s, first->written_as ? first->written_as : ap_result_value(s, op, i));
 }
 
-static ap_status spell_own_kernel(ap_schedule *s, const ap_op *op, const tensor_list *tensors,
-                                  ap_arena *scratch, ap_action *action, spelled *out_spelled) {
+static ap_status render_own_kernel(ap_schedule *s, const ap_op *op, const tensor_list *tensors,
+                                   ap_arena *scratch, ap_action *action, rendered *out_rendered) {
   if (!op->def->kernel)
     return ap_fail(s->err, AP_INVALID,
                    "'%s' cannot run: it was declared without a formula or a kernel", op->def->name);
-  const ap_spelling *spelling = ap_spelling_of(s->options.target);
+  const ap_renderer *renderer = ap_renderer_of(s->options.target);
   ap_element element;
   ap_own_kernel kernel = {.on_cuda = s->options.target == AP_TARGET_CUDA};
   ap_launches launches;
@@ -146,12 +146,12 @@ static ap_status spell_own_kernel(ap_schedule *s, const ap_op *op, const tensor_
       memcpy(&kernel.attention.orders[i], tensors->items[i].order, sizeof(ap_dim_order));
   }
   if (kernel.kind == AP_OWN_ATTENTION)
-    AP_TRY(spelling->attention(&kernel.attention, scratch, s->err, &launches));
+    AP_TRY(renderer->attention(&kernel.attention, scratch, s->err, &launches));
   else if (kernel.kind == AP_OWN_SCATTER)
-    AP_TRY(spelling->scatter(&kernel.scatter, scratch, s->err, &launches));
+    AP_TRY(renderer->scatter(&kernel.scatter, scratch, s->err, &launches));
   else
-    AP_TRY(spelling->slices(&kernel.slices, scratch, s->err, &launches));
-  return find_kernels(s, &launches, out_spelled);
+    AP_TRY(renderer->slices(&kernel.slices, scratch, s->err, &launches));
+  return find_kernels(s, &launches, out_rendered);
 }
 
 /* The request of a product that does more than its op says. */
@@ -168,7 +168,7 @@ static void add_epilogue(const ap_value *result, ap_call_request *request) {
 }
 
 static ap_status add_call(ap_schedule *s, const tensor_list *tensors,
-                          const ap_call_request *request, const spelled *fallback,
+                          const ap_call_request *request, const rendered *fallback,
                           ap_action action) {
   ap_instruction *call = &action.instruction;
   ap_text spec = {0};
@@ -197,11 +197,11 @@ static ap_status add_call_or_kernel(ap_schedule *s, const ap_op *op, const tenso
                                     ap_arena *scratch, ap_action action) {
   ap_call_request request = {.on_cuda = s->options.target == AP_TARGET_CUDA,
                              .deterministic = s->options.deterministic};
-  spelled kernels = {0};
+  rendered kernels = {0};
   if (op->def->call)
     op->def->call(op, &request);
   if (op->def->kernel || !request.name)
-    AP_TRY(spell_own_kernel(s, op, tensors, scratch, &action, &kernels));
+    AP_TRY(render_own_kernel(s, op, tensors, scratch, &action, &kernels));
   action.instruction.refusal = request.refusal;
   if (!request.name)
     return add_launches(s, action, &kernels);

@@ -1,4 +1,4 @@
-subdir('spelling')
+subdir('renderer')
 
 codegen_lib = static_library(
   'autopar-codegen',
@@ -7,6 +7,6 @@ codegen_lib = static_library(
     'loops.c', 'lower.c', 'placement.c', 'plan_writer.c', 'rings.c', 'rounds.c', 'schedules.c', 'streams.c',
     'timeline.c', 'values.c',
   ),
-  dependencies: [ir, runtime, spelling],
+  dependencies: [ir, runtime, renderer],
 )
-codegen = declare_dependency(link_with: codegen_lib, dependencies: [ir, runtime, spelling])
+codegen = declare_dependency(link_with: codegen_lib, dependencies: [ir, runtime, renderer])

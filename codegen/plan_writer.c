@@ -2,7 +2,7 @@
 
 #include "base/checked.h"
 #include "codegen/plan_names.h"
-#include "codegen/spelling/spelling.h"
+#include "codegen/renderer/renderer.h"
 #include "ir/diagnostics.h"
 #include "ir/program.h"
 #include "runtime/plan/instructions.h"
@@ -110,7 +110,7 @@ static ap_status write_header(writer *w, MlirOperation op) {
   plan->model_flops = real_of(op, "model_flops");
   plan->allow_tf32 = ap_is_set(ap_get(op, "tf32"));
   plan->deterministic = ap_is_set(ap_get(op, "deterministic"));
-  plan->prelude = ap_spelling_of(plan->target)->prelude(w->arena);
+  plan->prelude = ap_renderer_of(plan->target)->prelude(w->arena);
   return plan->prelude ? AP_OK : ap_out_of_memory(w->err);
 }
 
@@ -312,11 +312,11 @@ static ap_status write_loop(writer *w, MlirOperation op, ap_plan_program *progra
   return AP_OK;
 }
 
-typedef struct census {
+typedef struct op_counts {
   int64_t rings, buffers, jobs, instructions;
-} census;
+} op_counts;
 
-static void count_ops(MlirOperation parent, census *counts) {
+static void count_ops(MlirOperation parent, op_counts *counts) {
   bool is_job = ap_is(parent, "plan.job");
   counts->jobs += is_job;
   AP_FOR_EACH_BLOCK (body, parent)
@@ -331,7 +331,7 @@ static void count_ops(MlirOperation parent, census *counts) {
 }
 
 static ap_status make_room(writer *w, MlirOperation op, ap_plan_program *program) {
-  census counts = {0};
+  op_counts counts = {0};
   count_ops(op, &counts);
   w->jobs.count = w->loops.count = 0;
   AP_TRY_NEW(&w->program.arena, w->jobs.items, counts.jobs, w->err);

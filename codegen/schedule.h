@@ -19,7 +19,7 @@
 #define AP_CODEGEN_SCHEDULE_H
 
 #include "codegen/lower.h"
-#include "codegen/spelling/spelling.h"
+#include "codegen/renderer/renderer.h"
 #include "ir/builder.h"
 #include "ir/function.h"
 #include "ir/ops/routing.h"
@@ -171,7 +171,7 @@ typedef struct ap_schedule {
   AP_VEC(ap_timed_job) jobs;
   int64_t num_micro_batches;
   AP_VEC(ap_kernel) kernels;
-  ap_map kernels_by_source, spelled_loops;
+  ap_map kernels_by_source, rendered_loops;
 } ap_schedule;
 
 static inline ap_value *ap_value_of(const ap_schedule *schedule, MlirValue handle) {

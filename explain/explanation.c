@@ -81,17 +81,17 @@ typedef struct rank_class {
   rank_list ranks;
 } rank_class;
 
-typedef struct census {
+typedef struct rank_classes {
   ap_forecast forecast;
   ap_map by_text;
   AP_VEC(rank_class *) classes;
   int64_t busiest;
   ap_figures latest; /* of the rank before, whose class most ranks share */
   rank_class *latest_class;
-} census;
+} rank_classes;
 
 /* NULL if memory ran out. */
-static rank_class *class_of(explanation *s, census *c, const ap_figures *figures) {
+static rank_class *class_of(explanation *s, rank_classes *c, const ap_figures *figures) {
   table_row row = row_of(figures);
   ap_phrase key = {""};
   for (int i = 0; i < MOST_COLUMNS; i++)
@@ -105,7 +105,7 @@ static rank_class *class_of(explanation *s, census *c, const ap_figures *figures
   return class;
 }
 
-static ap_status count_rank(explanation *s, census *c, int64_t rank, ap_error *err) {
+static ap_status count_rank(explanation *s, rank_classes *c, int64_t rank, ap_error *err) {
   ap_figures figures;
   AP_TRY(ap_forecast_rank(&c->forecast, rank, err, &figures));
   if (figures.received_bytes > s->most.received_bytes || c->busiest < 0)
@@ -121,7 +121,7 @@ static ap_status count_rank(explanation *s, census *c, int64_t rank, ap_error *e
              : ap_out_of_memory(err);
 }
 
-static ap_status tabulate_ranks(explanation *s, census *c, ap_error *err) {
+static ap_status tabulate_ranks(explanation *s, rank_classes *c, ap_error *err) {
   enum { MOST_ROWS = 40 };
   static const table_column columns[] = {{"ranks", false}, {"calls", true}, {"received", true},
                                          {"matmul", true}, {"state", true}, {"peak", true}};
@@ -190,7 +190,7 @@ ap_status explain_plan(const ap_plan *plan, const char *name, int64_t rank, ap_e
   for (int role = 0; role < NUM_ROLES; role++)
     AP_TRY(view_role(s, role, err));
 
-  census c = {.forecast = {.plan = plan}, .busiest = -1};
+  rank_classes c = {.forecast = {.plan = plan}, .busiest = -1};
   ap_status status = tabulate_ranks(s, &c, err);
   ap_arena_release(&c.forecast.arena);
   AP_TRY(status);

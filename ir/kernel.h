@@ -1,4 +1,4 @@
-/* Kernels before they are spelled for a target. Free of MLIR.
+/* Kernels before they are rendered for a target. Free of MLIR.
  *
  * Tensors are a rank's own dense blocks. A dim that is cut unevenly has a size only at run time,
  * which may be 0; the launch's cuts supply it. */

@@ -35,7 +35,7 @@ typedef struct op_kind {
   unsigned share, shares[AP_MAX_TENSORS];
 } op_kind;
 
-struct ap_census {
+struct ap_model_totals {
   AP_VEC(op_kind *) ops;
   /* Bytes by share. */
   double saved[NUM_SHARES], layer_saved[NUM_SHARES], cheap[NUM_SHARES], largest[NUM_SHARES];
@@ -65,7 +65,7 @@ static unsigned activation_share(const ap_model *m, const ap_splits *splits,
 }
 
 static ap_status count_op(const ap_model *m, const ap_splits *splits, const ap_model_op *node,
-                          ap_map *kinds, ap_census *c) {
+                          ap_map *kinds, ap_model_totals *c) {
   ap_program *program = m->program;
   struct {
     const void *signature;
@@ -88,7 +88,7 @@ static ap_status count_op(const ap_model *m, const ap_splits *splits, const ap_m
 }
 
 static void count_value(const ap_model *m, const ap_splits *splits, const ap_model_value *value,
-                        ap_census *c) {
+                        ap_model_totals *c) {
   unsigned share = activation_share(m, splits, value);
   double bytes = ap_value_bytes(value);
   if (value->is_weight && !value->op) {
@@ -110,8 +110,9 @@ static void count_value(const ap_model *m, const ap_splits *splits, const ap_mod
   c->cheap[share] += value->is_saved && value->is_cheap ? bytes : 0;
 }
 
-ap_status ap_take_census(const ap_model *m, const ap_splits *splits, const ap_census **out_census) {
-  ap_census *c;
+ap_status ap_count_totals(const ap_model *m, const ap_splits *splits,
+                          const ap_model_totals **out_totals) {
+  ap_model_totals *c;
   ap_map kinds = {0};
   AP_TRY_NEW(&m->program->arena, c, 1, &m->program->error);
   for (int64_t i = 0; i < m->ops.count; i++)
@@ -119,7 +120,7 @@ ap_status ap_take_census(const ap_model *m, const ap_splits *splits, const ap_ce
       AP_TRY(count_op(m, splits, m->ops.items[i], &kinds, c));
   for (int64_t i = 0; i < m->values.count; i++)
     count_value(m, splits, m->values.items[i], c);
-  *out_census = c;
+  *out_totals = c;
   return AP_OK;
 }
 
@@ -193,7 +194,7 @@ static void add_kind(const ap_model *m, const ap_strategy *s, const op_kind *kin
 }
 
 ap_pass_cost ap_estimate_pass(const ap_model *m, const ap_strategy *s) {
-  const ap_census *c = s->grid->census;
+  const ap_model_totals *c = s->grid->totals;
   const ap_splits *splits = s->grid->splits;
   ap_pass_cost p = {.saved_bytes = total_of(m, s, c->saved),
                     .layer_bytes = total_of(m, s, c->layer_saved),
@@ -221,7 +222,7 @@ typedef struct weights {
 } weights;
 
 static weights weigh(const ap_model *m, const ap_strategy *s) {
-  const ap_census *c = s->grid->census;
+  const ap_model_totals *c = s->grid->totals;
   double stages = (double)s->grid->degrees[AP_PIPELINE];
   double calls = fmax((double)m->layers.count / stages, 1), narrowing = m->options->amp ? 0.5 : 1;
   weights w = {0};
@@ -334,7 +335,8 @@ ap_cost ap_estimate(const ap_model *m, const ap_strategy *s, const ap_pass_cost 
           ? ap_work_seconds(cluster, (ap_work){.kind = AP_WORK_KERNEL, .bytes = 3 * w.split_params})
           : 0;
   each = m->options->target == AP_TARGET_CUDA
-             ? fmax(each, beside) + cluster->contention * fmin(each, beside) + (p->traffic > 0 ? QUEUED * beside : 0) +
+             ? fmax(each, beside) + cluster->contention * fmin(each, beside) +
+                   (p->traffic > 0 ? QUEUED * beside : 0) +
                    beside / fmax((double)m->layers.count / stages, 2)
              : each + beside;
   double updated = s->zero > 0 ? w.split_params : w.params;

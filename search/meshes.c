@@ -29,7 +29,7 @@ static ap_spread spread_over(const lister *l, const ap_grid *grid, unsigned role
 
 typedef struct tensor_axis {
   ap_splits splits;
-  const ap_census *census;
+  const ap_model_totals *totals;
 } tensor_axis;
 
 static ap_status find_splits(lister *l, ap_grid *grid) {
@@ -45,10 +45,10 @@ static ap_status find_splits(lister *l, ap_grid *grid) {
     return ap_out_of_memory(l->err);
   if (is_new) {
     AP_TRY(ap_choose_splits(l->model, name ? name : "", key.degree, &axis->splits));
-    AP_TRY(ap_take_census(l->model, &axis->splits, &axis->census));
+    AP_TRY(ap_count_totals(l->model, &axis->splits, &axis->totals));
   }
   grid->splits = &axis->splits;
-  grid->census = axis->census;
+  grid->totals = axis->totals;
   return AP_OK;
 }
 

@@ -23,7 +23,7 @@ typedef enum ap_axis_role {
 } ap_axis_role;
 
 /* What a model has of each kind of op, value and weight, under one choice of splits. */
-typedef struct ap_census ap_census;
+typedef struct ap_model_totals ap_model_totals;
 
 typedef struct ap_grid {
   ap_mesh mesh;
@@ -31,7 +31,7 @@ typedef struct ap_grid {
   int64_t degrees[AP_NUM_AXIS_ROLES];
   bool is_written; /* in the program, with its layouts */
   const ap_splits *splits;
-  const ap_census *census;
+  const ap_model_totals *totals;
   ap_spread spreads[AP_NUM_AXIS_ROLES];
   ap_spread copies, expert_copies; /* the ranks that hold the same weights, or the same experts */
 } ap_grid;
@@ -70,8 +70,8 @@ AP_NODISCARD ap_status ap_list_strategies(const ap_model *model, const ap_option
                                           const ap_grids *grids, double memory_bytes,
                                           ap_strategies *out_strategies);
 
-AP_NODISCARD ap_status ap_take_census(const ap_model *model, const ap_splits *splits,
-                                      const ap_census **out_census);
+AP_NODISCARD ap_status ap_count_totals(const ap_model *model, const ap_splits *splits,
+                                       const ap_model_totals **out_totals);
 
 /* One micro-batch through the whole model, on one rank of each stage in turn. */
 typedef struct ap_pass_cost {

@@ -3,7 +3,7 @@
 #include "dialects/bridge.h"
 #include "ir/marks.h"
 #include "passes/driver/source.h"
-#include "tools/bytecode_trial.h"
+#include "tools/bytecode_sandbox.h"
 
 static char *load(const char *path, const char *name, ap_error *err, size_t *out_size) {
   ap_text bytes;

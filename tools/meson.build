@@ -14,7 +14,7 @@ command_parts = declare_dependency(
       'autopar/progress.c',
       'autopar/resume.c',
       'autopar/signals.c',
-      'autopar/trial.c',
+      'autopar/runner.c',
       'autopar/watchdog.c',
     ),
     dependencies: [options, runtime],
@@ -26,7 +26,7 @@ autopar = executable(
   'autopar',
   files(
     'autopar/main.c', 'autopar/probe.c', 'autopar/probe_program.c', 'autopar/run.c',
-    'autopar/source.c', 'bytecode_trial.c',
+    'autopar/source.c', 'bytecode_sandbox.c',
   ),
   c_args: '-DAP_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [command_parts, search],
@@ -35,7 +35,7 @@ autopar = executable(
 
 autopar_opt = executable(
   'autopar-opt',
-  files('autopar-opt.c', 'bytecode_trial.c'),
+  files('autopar-opt.c', 'bytecode_sandbox.c'),
   dependencies: compiler,
   install: true,
 )

@@ -1,4 +1,4 @@
-/* What attention's kernel ops ask of the spellings and of cuDNN. */
+/* What attention's kernel ops ask of the renderers and of cuDNN. */
 #include "ir/call.h"
 #include "ir/ops/attention.h"
 #include "ir/ops/rows.h"

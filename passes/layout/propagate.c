@@ -26,13 +26,13 @@ typedef enum sweep {
   SWEEP_SETTLE,
 } sweep;
 
-typedef struct contest {
+typedef struct selection {
   ap_program *program;
   ap_graph_op *node;
   sweep sweep;
   bool has_best;
   double best[NUM_CRITERIA];
-} contest;
+} selection;
 
 static int list_wants(const ap_graph_value *value, const ap_layout **out_layouts) {
   int count = 0;
@@ -80,7 +80,7 @@ static int count_unhappy_users(const ap_graph_value *result, const ap_layout *la
 }
 
 static bool judge(void *context, const ap_placement *placement) {
-  contest *c = context;
+  selection *c = context;
   ap_graph_op *node = c->node;
   const ap_layout *layouts = placement->layouts;
   int num_tensors = node->op.num_operands + node->op.num_results, moved = 0, unhappy = 0;
@@ -179,7 +179,7 @@ static ap_status place(ap_program *program, ap_graph_op *node, sweep kind) {
     node->layouts[0] = node->layouts[1] = node->values[1]->layout;
   } else {
     ap_suggestion suggestions[MAX_SUGGESTIONS];
-    contest c = {.program = program, .node = node, .sweep = kind};
+    selection c = {.program = program, .node = node, .sweep = kind};
     ap_layout translated[MAX_SUGGESTIONS];
     int count = gather_suggestions(node, suggestions);
     translate(node->mesh, count, suggestions, translated);

@@ -40,7 +40,7 @@ RUNTIME_TESTS = {
     for name, gpus in {"conformance": 1, "matmul": 3, "collectives": 14}.items()
 }
 KERNEL_TESTS = [
-    f"tests/unit/spelling/spelling_{topic}_test"
+    f"tests/unit/renderer/renderer_{topic}_test"
     for topic in ("loops", "math", "attention", "scatter")
 ]
 LIBRARY_TESTS = ["tests/gpu/calls/attention_test", "tests/gpu/calls/products_test"]
@@ -50,7 +50,7 @@ SESSION_TESTS = {
     "tests/unit/embed/process_test": 2,
     "tests/unit/embed/plans_test": 4,
 }
-WRITE_LLAMA, CHECK_CUBINS = "examples/write-llama", "tests/unit/spelling/check_cubins.py"
+WRITE_LLAMA, CHECK_CUBINS = "examples/write-llama", "tests/unit/renderer/check_cubins.py"
 BINARIES = [AUTOPAR, "tools/autopar-opt", WRITE_LLAMA]
 BINARIES += [*RUNTIME_TESTS, *KERNEL_TESTS, *LIBRARY_TESTS, *SESSION_TESTS]
 SOURCES = ["tests/gpu/block.mlir", "tests/e2e/**/*", "examples/*.mlir", "bench/*.py", CHECK_CUBINS]

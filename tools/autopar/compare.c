@@ -32,7 +32,7 @@ typedef struct verdict {
 
 typedef struct comparison {
   ap_arena arena;
-  trial reference;
+  runner reference;
   AP_VEC(verdict) verdicts;
 } comparison;
 
@@ -55,7 +55,7 @@ static difference measure(const ap_type *type, const void *got, const void *want
   return d;
 }
 
-static ap_status measure_tensor(const trial *run, int64_t tensor, const trial *reference,
+static ap_status measure_tensor(const runner *run, int64_t tensor, const runner *reference,
                                 int64_t wanted, ap_error *err, difference *out_difference) {
   AP_TRY(launch_follow(run->session, &tensor, err));
   void *got = NULL, *want = NULL;
@@ -99,7 +99,7 @@ static ap_dtype precision_of(const ap_plan *plan) {
   return AP_F32;
 }
 
-static ap_status judge_all(comparison *c, const trial *run, ap_error *err) {
+static ap_status judge_all(comparison *c, const runner *run, ap_error *err) {
   const ap_plan *reference = c->reference.plan;
   double tolerance = precision_of(run->plan) == AP_BF16 ? bf16_tolerance : f32_tolerance;
   int64_t twin;
@@ -138,7 +138,7 @@ static const verdict *find_worst(const comparison *c, double (*badness)(const ve
   return worst;
 }
 
-static ap_status measure_noise(comparison *c, const trial *nudged, ap_error *err) {
+static ap_status measure_noise(comparison *c, const runner *nudged, ap_error *err) {
   for (int64_t i = 0; i < c->verdicts.count; i++) {
     verdict *v = &c->verdicts.items[i];
     difference moved = {0};
@@ -188,9 +188,9 @@ static ap_status conclude(const comparison *c, FILE *log, ap_error *err) {
   return AP_OK;
 }
 
-static ap_status compare_in(comparison *c, const trial *run, const command *cmd, const inputs *in,
+static ap_status compare_in(comparison *c, const runner *run, const command *cmd, const inputs *in,
                             ap_error *err) {
-  AP_TRY(trial_run(&c->reference, cmd, in, err));
+  AP_TRY(runner_run(&c->reference, cmd, in, err));
   AP_TRY(judge_all(c, run, err));
   if (!c->verdicts.items)
     return ap_fail(err, AP_FAILED, "check failed: the program has no result to compare");
@@ -198,12 +198,12 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
     const verdict *worst = find_worst(c, severity);
     if (severity(worst) <= 1 || worst->found.mismatches > 0)
       break;
-    trial nudged = {.plan = c->reference.plan,
-                    .is_reference = true,
-                    .waiting = run->session,
-                    .nudge = seed,
-                    .precision = precision_of(run->plan)};
-    ap_status status = trial_run(&nudged, cmd, in, err);
+    runner nudged = {.plan = c->reference.plan,
+                     .is_reference = true,
+                     .waiting = run->session,
+                     .nudge = seed,
+                     .precision = precision_of(run->plan)};
+    ap_status status = runner_run(&nudged, cmd, in, err);
     if (status == AP_OK)
       status = measure_noise(c, &nudged, err);
     ap_session_close(nudged.session);
@@ -213,16 +213,16 @@ static ap_status compare_in(comparison *c, const trial *run, const command *cmd,
 }
 
 /* Supplies the process's blocks of whatever rank 0 fetches. */
-static ap_status follow_judging(const trial *run, ap_error *err) {
+static ap_status follow_judging(const runner *run, ap_error *err) {
   for (;;) {
-    int64_t tensor = TRIAL_HAS_PASSED;
+    int64_t tensor = CHECK_HAS_PASSED;
     AP_TRY(launch_follow(run->session, &tensor, err));
-    if (tensor == TRIAL_HAS_PASSED)
+    if (tensor == CHECK_HAS_PASSED)
       return AP_OK;
-    if (tensor == TRIAL_HAS_FAILED)
+    if (tensor == CHECK_HAS_FAILED)
       return launch_fail_together(run->session, AP_FAILED, err);
     void *unwritten = NULL;
-    ap_status status = tensor == TRIAL_GOES_ON
+    ap_status status = tensor == CHECK_GOES_ON
                            ? AP_OK
                            : fetch_whole(run->plan, run->session, tensor, err, &unwritten);
     free(unwritten);
@@ -230,7 +230,7 @@ static ap_status follow_judging(const trial *run, ap_error *err) {
   }
 }
 
-ap_status compare_with_reference(const trial *run, const ap_plan *reference, const command *c,
+ap_status compare_with_reference(const runner *run, const ap_plan *reference, const command *c,
                                  const inputs *in, ap_error *err) {
   if (c->is_follower)
     return follow_judging(run, err);
@@ -240,9 +240,9 @@ ap_status compare_with_reference(const trial *run, const ap_plan *reference, con
   ap_session_close(state.reference.session);
   ap_arena_release(&state.arena);
   if (status == AP_OK)
-    return launch_follow(run->session, &(int64_t){TRIAL_HAS_PASSED}, err);
+    return launch_follow(run->session, &(int64_t){CHECK_HAS_PASSED}, err);
   ap_error ignored;
-  return launch_follow(run->session, &(int64_t){TRIAL_HAS_FAILED}, &ignored) == AP_OK
+  return launch_follow(run->session, &(int64_t){CHECK_HAS_FAILED}, &ignored) == AP_OK
              ? launch_fail_together(run->session, status, err)
              : status;
 }

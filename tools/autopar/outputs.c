@@ -21,7 +21,7 @@ ap_status fetch_whole(const ap_plan *plan, ap_session *session, int64_t tensor, 
                    : ap_out_of_memory(err);
 }
 
-/* A pipe is left alone, since its reader would take the trial for the file. */
+/* A pipe is left alone, since its reader would take this test for the file. */
 static ap_status try_writing(const char *path, ap_error *err) {
   struct stat info;
   if (!path || (stat(path, &info) == 0 && S_ISFIFO(info.st_mode)))

@@ -21,14 +21,14 @@ typedef struct run {
   inputs inputs;
   outputs outputs;
   ap_plan *reference;
-  trial trial;
+  runner runner;
   char *report;
   bool was_stopped;
   char trace_path[PATH_MAX + 32]; /* of a follower */
 } run;
 
 static ap_status write_report(run *r, const command *c, const source *s, ap_error *err) {
-  AP_TRY(ap_session_report(r->trial.session, c->rank, s->compile_seconds, err, &r->report));
+  AP_TRY(ap_session_report(r->runner.session, c->rank, s->compile_seconds, err, &r->report));
   if (c->json) {
     puts(r->report);
     fflush(stdout);
@@ -57,8 +57,8 @@ static ap_status stop(run *r, const command *c, const source *s, ap_error *err) 
   r->was_stopped = true;
   if (c->report || c->json)
     AP_TRY(write_report(r, c, s, err));
-  int64_t done = ap_session_steps_done(r->trial.session), left = c->steps - r->trial.steps_taken;
-  if (!c->is_follower && r->trial.steps_taken == 0)
+  int64_t done = ap_session_steps_done(r->runner.session), left = c->steps - r->runner.steps_taken;
+  if (!c->is_follower && r->runner.steps_taken == 0)
     fputs("autopar: stopped before any step was finished\n", stderr);
   else if (!c->is_follower && c->checkpoint && left > 0)
     fprintf(stderr,
@@ -83,25 +83,25 @@ static ap_status run_in(run *r, const command *c, const source *s, ap_error *err
     AP_TRY(ap_compile_reference(s->program.data, s->program.length, s->name, c->options, err,
                                 &r->reference));
 
-  r->trial = (trial){.plan = plan, .shows_progress = plan->trains && !c->is_follower};
-  AP_TRY(trial_open(&r->trial, c, err));
-  AP_TRY(inputs_compare_files(&r->inputs, r->trial.session, err));
-  AP_TRY(resume_start(c, plan, r->trial.session, &r->inputs, err));
-  AP_TRY(trial_take_steps(&r->trial, c, &r->inputs, err));
+  r->runner = (runner){.plan = plan, .shows_progress = plan->trains && !c->is_follower};
+  AP_TRY(runner_open(&r->runner, c, err));
+  AP_TRY(inputs_compare_files(&r->inputs, r->runner.session, err));
+  AP_TRY(resume_start(c, plan, r->runner.session, &r->inputs, err));
+  AP_TRY(runner_take_steps(&r->runner, c, &r->inputs, err));
   /* After the last step only the files are left, unless the check runs all the steps again. */
-  if (r->trial.signal && (r->trial.steps_taken < c->steps || c->check))
+  if (r->runner.signal && (r->runner.steps_taken < c->steps || c->check))
     return stop(r, c, s, err);
   if (c->check)
     signals_restore();
   if (!c->output && !plan->trains)
-    AP_TRY(outputs_summarize(command_log(c), plan, r->trial.session, err));
+    AP_TRY(outputs_summarize(command_log(c), plan, r->runner.session, err));
   if (c->report || c->json)
     AP_TRY(write_report(r, c, s, err));
   if (c->trace)
-    AP_TRY(ap_session_write_trace(r->trial.session, c->trace, err));
+    AP_TRY(ap_session_write_trace(r->runner.session, c->trace, err));
   if (c->check)
-    AP_TRY(compare_with_reference(&r->trial, r->reference, c, &r->inputs, err));
-  return c->output ? outputs_write(&r->outputs, c->output, plan, r->trial.session, err) : AP_OK;
+    AP_TRY(compare_with_reference(&r->runner, r->reference, c, &r->inputs, err));
+  return c->output ? outputs_write(&r->outputs, c->output, plan, r->runner.session, err) : AP_OK;
 }
 
 /* Rank 0 has it alone, since a name with a number added would be a new file among the devices. */
@@ -137,10 +137,10 @@ ap_status run_plan(const command *c, const source *s, ap_error *err, int *out_si
   run r = {0};
   AP_TRY(follow_if_launched(&r, &own, err));
   ap_status status = run_in(&r, &own, s, err);
-  status = launch_conclude(r.trial.session, status, err);
-  *out_signal = r.was_stopped ? (int)r.trial.signal : 0;
+  status = launch_conclude(r.runner.session, status, err);
+  *out_signal = r.was_stopped ? (int)r.runner.signal : 0;
   free(r.report);
-  ap_session_close(r.trial.session);
+  ap_session_close(r.runner.session);
   ap_plan_destroy(r.reference);
   outputs_release(&r.outputs);
   inputs_close(&r.inputs);

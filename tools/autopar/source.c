@@ -11,7 +11,7 @@
 #include "runtime/plan/query.h"
 #include "runtime/transport/launcher.h"
 #include "tools/autopar/resume.h"
-#include "tools/bytecode_trial.h"
+#include "tools/bytecode_sandbox.h"
 
 static bool is_plan(const char *name, const ap_text *bytes) {
   const char *extension = strrchr(name, '.');

@@ -14,17 +14,17 @@ typedef struct move {
 } move;
 
 /* What the members of one rank's group hold of one element. */
-typedef struct census {
+typedef struct member_counts {
   int64_t members, before, after;
   bool own_before, own_after, root_before;
-} census;
+} member_counts;
 
-static census take_census(const move *m, int64_t position, int64_t element) {
+static member_counts count_members(const move *m, int64_t position, int64_t element) {
   const ap_mesh *mesh = m->to.layout.mesh;
   int64_t rank = ap_mesh_rank(mesh, position);
-  census c = {.members = ap_mesh_parts(mesh, m->step.group),
-              .own_before = world_holds(&m->from, rank, element),
-              .own_after = world_holds(&m->to, rank, element)};
+  member_counts c = {.members = ap_mesh_parts(mesh, m->step.group),
+                     .own_before = world_holds(&m->from, rank, element),
+                     .own_after = world_holds(&m->to, rank, element)};
   for (int64_t i = 0; i < c.members; i++) {
     int64_t member = ap_mesh_rank(mesh, ap_mesh_move(mesh, position, m->step.group, i));
     bool held = world_holds(&m->from, member, element);
@@ -35,7 +35,7 @@ static census take_census(const move *m, int64_t position, int64_t element) {
   return c;
 }
 
-static bool element_arrives(ap_step_kind kind, census c) {
+static bool element_arrives(ap_step_kind kind, member_counts c) {
   switch (kind) {
   case AP_STEP_RELABEL:
   case AP_STEP_ALL_REDUCE:
@@ -59,7 +59,7 @@ static bool data_arrives(const move *m) {
   bool arrives = true;
   for (int64_t position = 0; position < m->to.layout.mesh->size; position++)
     for (int64_t element = 0; element < ap_type_elements(&m->to); element++)
-      arrives &= element_arrives(m->step.kind, take_census(m, position, element));
+      arrives &= element_arrives(m->step.kind, count_members(m, position, element));
   return arrives;
 }
 

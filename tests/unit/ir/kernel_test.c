@@ -1,4 +1,4 @@
-/* Kernels with equal keys are spelled once, so a key that misses a field gives wrong numbers. */
+/* Kernels with equal keys are rendered once, so a key that misses a field gives wrong numbers. */
 #include <stddef.h>
 
 #include "ir/kernel.h"

@@ -109,8 +109,8 @@ START_TEST(the_check_tells_rounding_from_mistakes) {
   inputs seeded = {0};
   ap_plan *plan = elementwise(comparisons[_i].formula);
   ap_plan *reference = elementwise(comparisons[_i].reference);
-  trial run = {.plan = plan};
-  ASSERT_OK(trial_run(&run, &c, &seeded, &err));
+  runner run = {.plan = plan};
+  ASSERT_OK(runner_run(&run, &c, &seeded, &err));
   if (comparisons[_i].refusal)
     ASSERT_REFUSED(compare_with_reference(&run, reference, &c, &seeded, &err),
                    comparisons[_i].refusal);
@@ -131,8 +131,8 @@ START_TEST(under_bf16_the_check_nudges_the_bits_of_bf16) {
   inputs seeded = {0};
   ap_plan *plan = elementwise(ROUNDED " * 0.7f + " ROUNDED " * 0.3f - " ROUNDED);
   ap_plan *reference = elementwise(ROUNDED " * 0.9f + " ROUNDED " * 0.1f - " ROUNDED);
-  trial run = {.plan = plan};
-  ASSERT_OK(trial_run(&run, &c, &seeded, &err));
+  runner run = {.plan = plan};
+  ASSERT_OK(runner_run(&run, &c, &seeded, &err));
   ASSERT_REFUSED(compare_with_reference(&run, reference, &c, &seeded, &err), "differs by");
   plan->types[plan->num_types++] = sketch_type(plan->meshes, AP_BF16, "1");
   ASSERT_OK(compare_with_reference(&run, reference, &c, &seeded, &err));
@@ -157,11 +157,11 @@ START_TEST(each_step_gets_its_own_batch) {
   command c = {.steps = 3, .inputs = {test_path("in.safetensors")}, .num_inputs = 1};
   ap_plan *plan = elementwise("y[i] * 1000 + x[i]");
   inputs in = {0};
-  trial run = {.plan = plan};
+  runner run = {.plan = plan};
   float y[64];
   write_batches(c.inputs[0], 2, (int64_t[]){3, 64});
   ASSERT_OK(inputs_open(&c, plan, &err, &in));
-  ASSERT_OK(trial_run(&run, &c, &in, &err));
+  ASSERT_OK(runner_run(&run, &c, &in, &err));
   ASSERT_OK(ap_session_fetch(run.session, 1, y, sizeof y, &err));
   ck_assert(y[1] == 1065129);
   ap_session_close(run.session);

@@ -2,10 +2,10 @@
  *
  * In the text, node n is vn, the index in row dim n is rn, and accumulator n is the array an. A
  * member's lanes are the `count` columns from `at` on. */
-#ifndef AP_CODEGEN_SPELLING_WALKER_H
-#define AP_CODEGEN_SPELLING_WALKER_H
+#ifndef AP_CODEGEN_RENDERER_WALKER_H
+#define AP_CODEGEN_RENDERER_WALKER_H
 
-#include "codegen/spelling/writer.h"
+#include "codegen/renderer/writer.h"
 
 typedef struct ap_walker {
   ap_writer *w;
@@ -44,7 +44,7 @@ const char *ap_say_element(ap_walker *k, int buffer, ap_dtype dtype, const char 
 void ap_write_along_rows(ap_walker *k);
 void ap_write_across_rows(ap_walker *k);
 
-AP_NODISCARD ap_status ap_spell_loops(const ap_idiom *idiom, const ap_loops *loops, ap_arena *arena,
-                                      ap_error *err, ap_launches *out);
+AP_NODISCARD ap_status ap_render_loops(const ap_idiom *idiom, const ap_loops *loops,
+                                       ap_arena *arena, ap_error *err, ap_launches *out);
 
 #endif

@@ -1,7 +1,7 @@
 /* Fused loops, in the shapes that lead each target to each way of sharing out the work. */
 #include <math.h>
 
-#include "tests/unit/spelling/draft.h"
+#include "tests/unit/renderer/draft.h"
 
 typedef struct matrix {
   const char *name;
@@ -22,7 +22,7 @@ static int64_t elements(const matrix *m) { return room_of(m->rows) * room_of(m->
 static draft *draft_over(const matrix *m, ap_extent *out_width) {
   draft *d = new_draft(m->name);
   add_row_dim(d, m->rows);
-  *out_width = extent_of(d->trial, m->columns);
+  *out_width = extent_of(d->kernel_case, m->columns);
   return d;
 }
 
@@ -36,7 +36,7 @@ START_TEST(maps) {
     int bias = input(d, AP_F32, room_of(m->columns), -1, 1);
     int y = output(d, m->dtype, elements(m), m->dtype == AP_F32 ? 3e-7 : 0.02);
     int less = output(d, AP_I1, elements(m), 0);
-    tensor *buffers = d->trial->buffers;
+    tensor *buffers = d->kernel_case->buffers;
     buffers[y].is_alias = true;
     memcpy(buffers[y].expected, buffers[x].before, (size_t)elements(m) * sizeof(double));
 
@@ -51,9 +51,9 @@ START_TEST(maps) {
                   FORMULA(d, m->dtype, "$0 + $1", scaled, added), column));
     store(d, row_of(d, less, row, width), FORMULA(d, AP_I1, "$0 < $1", value, added));
     finish(d);
-    ck_assert_ptr_null(strstr(d->trial->launches.kernels[0].source, "ap_exp"));
+    ck_assert_ptr_null(strstr(d->kernel_case->launches.kernels[0].source, "ap_exp"));
   }
-  run_trials();
+  run_cases();
 }
 
 START_TEST(softmaxes) {
@@ -62,7 +62,7 @@ START_TEST(softmaxes) {
     draft *d = draft_over(m, &width);
     int x = input(d, m->dtype, elements(m), -3, 3);
     int y = output(d, m->dtype, elements(m), 0), lse = output(d, AP_F32, room_of(m->rows), 1e-6);
-    d->trial->buffers[y].relative += 1e-6;
+    d->kernel_case->buffers[y].relative += 1e-6;
     plant(d, x, 1, -INFINITY);
 
     begin_loop(d, 0, width);
@@ -83,9 +83,9 @@ START_TEST(softmaxes) {
         FORMULA(d, AP_F32, "ap_exp($0)", FORMULA(d, AP_F32, "$0 - $1", load(d, source), top));
     store(d, row_of(d, y, row, width), FORMULA(d, m->dtype, "$0 / $1", weight, total));
     finish(d);
-    ck_assert_int_eq(d->trial->launches.count, room_of(m->columns) > 100000 ? 3 : 1);
+    ck_assert_int_eq(d->kernel_case->launches.count, room_of(m->columns) > 100000 ? 3 : 1);
   }
-  run_trials();
+  run_cases();
 }
 
 /* Each dtype under each of its reductions. The last row holds a NaN, if it is not the only one. */
@@ -111,7 +111,7 @@ START_TEST(accumulators) {
             leaf(d, AP_NODE_ACCUMULATOR, a));
     finish(d);
   }
-  run_trials();
+  run_cases();
 }
 
 /* A float total would be off in its fourth digit. */
@@ -124,7 +124,7 @@ static void draft_long_sum(void) {
   begin_once(d);
   store(d, element_of(y, zero), leaf(d, AP_NODE_ACCUMULATOR, sum));
   finish(d);
-  ck_assert_int_eq(d->trial->launches.count, 2);
+  ck_assert_int_eq(d->kernel_case->launches.count, 2);
 }
 
 /* y = [x's columns backwards, then a constant], and a sum that takes in both pieces and one more
@@ -181,7 +181,7 @@ static void draft_counter(const char *name, int64_t columns) {
   ap_extent width = {columns, AP_NO_CUT};
   int before = input(d, AP_F32, 2, 1, 9), after = output(d, AP_F32, 2, 0);
   int y = output(d, AP_F32, 2 * columns, 0);
-  d->trial->buffers[after].is_alias = true;
+  d->kernel_case->buffers[after].is_alias = true;
   begin_once(d);
   int row = leaf(d, AP_NODE_ROW, 0), counter = load(d, element_of(before, row));
   store(d, element_of(after, row), FORMULA(d, AP_F32, "$0 + $1", counter, counter));
@@ -196,7 +196,7 @@ static void draft_overwrite(const char *name, int64_t columns) {
   ap_extent width = {columns, AP_NO_CUT};
   int x = input(d, AP_F32, columns, 1, 2);
   int copy = output(d, AP_F32, columns, 0), doubled = output(d, AP_F32, columns, 0);
-  tensor *buffers = d->trial->buffers;
+  tensor *buffers = d->kernel_case->buffers;
   buffers[doubled].is_alias = true;
   memcpy(buffers[doubled].expected, buffers[x].before, (size_t)columns * sizeof(double));
   begin_loop(d, 0, width);
@@ -211,7 +211,7 @@ static void draft_overwrite(const char *name, int64_t columns) {
 static void draft_gather(const char *name, double planted_id) {
   enum { IDS = 70, TABLE = 11 };
   draft *d = new_draft(name);
-  ap_extent width = extent_of(d->trial, (dim){IDS - 1, IDS});
+  ap_extent width = extent_of(d->kernel_case, (dim){IDS - 1, IDS});
   int ids = input(d, AP_I64, IDS, 0, TABLE), table = input(d, AP_BF16, TABLE, -1, 1);
   int y = output(d, AP_F32, IDS, 0), global = output(d, AP_I64, INT64_C(2) * IDS, 0);
   plant(d, ids, 40, planted_id);
@@ -223,12 +223,12 @@ static void draft_gather(const char *name, double planted_id) {
   store(d, (ap_access){global, zero, 2, 0},
         FORMULA(d, AP_I64, "$0 + $1", offset, leaf(d, AP_NODE_COLUMN, 0)));
   finish(d);
-  ck_assert_int_eq(d->trial->expected_control.faulted, planted_id < 0 || planted_id >= TABLE);
+  ck_assert_int_eq(d->kernel_case->expected_control.faulted, planted_id < 0 || planted_id >= TABLE);
 }
 
 static void draft_scalar(void) {
   draft *d = new_draft("scalar");
-  d->trial->control = (ap_control){.step = 37, .learning_rate = 0.25};
+  d->kernel_case->control = (ap_control){.step = 37, .learning_rate = 0.25};
   int x = input(d, AP_F32, 1, 0.9, 0.9), y = output(d, AP_F32, 1, 0);
   begin_once(d);
   int zero = integer(d, 0);
@@ -255,7 +255,7 @@ START_TEST(passes) {
   draft_gather("large id", 11);
   draft_gather("negative id", -1);
   draft_scalar();
-  run_trials();
+  run_cases();
 }
 
 START_TEST(reductions_across_rows) {
@@ -285,7 +285,7 @@ START_TEST(reductions_across_rows) {
       results *= cases[i].reduced >> r & 1 ? 1 : room_of(cases[i].rows[r]);
     }
     d->loops.reduced_rows = cases[i].reduced;
-    ap_extent width = extent_of(d->trial, cases[i].columns);
+    ap_extent width = extent_of(d->kernel_case, cases[i].columns);
     int x = input(d, cases[i].dtype, terms, 0, cases[i].dtype == AP_I1 ? 1.4 : 1000);
     output(d, cases[i].dtype, results, 0);
     begin_loop(d, 0, width);
@@ -297,7 +297,7 @@ START_TEST(reductions_across_rows) {
     accumulate(d, cases[i].reduction, load(d, row_of(d, x, row, width)));
     finish(d);
   }
-  run_trials();
+  run_cases();
 }
 
 /* 4097^2 is 2^24 + 2^13 + 1, whose last 1 only a fused multiply-add keeps. */
@@ -317,14 +317,14 @@ static void draft_contraction(const char *formula, bool product_first, bool may_
         FORMULA(d, AP_F32, formula, product_first ? product : other,
                 product_first ? other : product));
   finish(d);
-  if (!may_contract || tested_spelling() == ap_spelling_of(AP_TARGET_CPU))
-    memset(d->trial->buffers[y].expected, 0, COUNT * sizeof(double));
+  if (!may_contract || tested_renderer() == ap_renderer_of(AP_TARGET_CPU))
+    memset(d->kernel_case->buffers[y].expected, 0, COUNT * sizeof(double));
 }
 
 START_TEST(contraction) {
   for (int i = 0; i < 8; i++)
     draft_contraction(i & 1 ? "$0 + $1" : "$0 - $1", i & 2, i & 4);
-  run_trials();
+  run_cases();
 }
 
 /* One sum of `count` terms: `first`, then `rest` again and again, then `last`. It runs along a row
@@ -358,7 +358,7 @@ START_TEST(hard_sums) {
       draft_hard_sum("the largest float", across, count, -0x1.8p104, 0, 0x1.fffffep127);
     }
   }
-  run_trials();
+  run_cases();
 }
 
 START_TEST(refusals) {
@@ -367,17 +367,17 @@ START_TEST(refusals) {
   draft *d = new_draft("refused");
   begin_once(d);
   int wrong = FORMULA(d, AP_F32, "$0 + $1", integer(d, 1));
-  ASSERT_REFUSED(tested_spelling()->loops(&d->loops, &test_arena, &err, &launches),
+  ASSERT_REFUSED(tested_renderer()->loops(&d->loops, &test_arena, &err, &launches),
                  "'$0 + $1' names an argument beyond its 1");
   d->nodes[wrong].formula = "$0";
   add_row_dim(d, (dim){INT64_C(1) << 40});
   add_row_dim(d, (dim){INT64_C(1) << 40});
-  ASSERT_REFUSED(tested_spelling()->loops(&d->loops, &test_arena, &err, &launches), "too large");
+  ASSERT_REFUSED(tested_renderer()->loops(&d->loops, &test_arena, &err, &launches), "too large");
 }
 
 Suite *test_suite(void) {
   Suite *suite = suite_create("loops");
-  TCase *tests = trial_case(suite);
+  TCase *tests = add_test_case(suite);
   tcase_add_test(tests, maps);
   tcase_add_test(tests, softmaxes);
   tcase_add_test(tests, accumulators);

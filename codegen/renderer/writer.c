@@ -1,5 +1,5 @@
 /* Indented lines, small expressions and checked sizes, for all that writes kernels. */
-#include "codegen/spelling/writer.h"
+#include "codegen/renderer/writer.h"
 
 #include <inttypes.h>
 #include <stdio.h>

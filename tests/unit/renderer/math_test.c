@@ -2,7 +2,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "tests/unit/spelling/draft.h"
+#include "tests/unit/renderer/draft.h"
 
 enum { SWEPT = 1 << 16, COUNT = 2 * SWEPT };
 
@@ -34,7 +34,7 @@ static void draft_function(const char *text, double reach, double units) {
   begin_loop(d, 0, (ap_extent){COUNT, AP_NO_CUT});
   store(d, whole(d, y), FORMULA(d, AP_F32, text, load(d, whole(d, x)), load(d, whole(d, other))));
   finish(d);
-  tensor *result = &d->trial->buffers[y];
+  tensor *result = &d->kernel_case->buffers[y];
   result->relative = units * 0x1p-23;
   for (int i = 0; i < COUNT; i++)
     if (units == 0 || result->expected[i] > FLT_MAX)
@@ -44,7 +44,7 @@ static void draft_function(const char *text, double reach, double units) {
 static void draft_rounding(void) {
   draft *d = new_draft("rounding to bf16");
   int x = sweep(d, 3), y = output(d, AP_BF16, COUNT, 0);
-  d->trial->buffers[y].relative = 0;
+  d->kernel_case->buffers[y].relative = 0;
   begin_loop(d, 0, (ap_extent){COUNT, AP_NO_CUT});
   store(d, whole(d, y), FORMULA(d, AP_BF16, "$0", load(d, whole(d, x))));
   finish(d);
@@ -54,14 +54,14 @@ static void draft_rounding(void) {
 static double draft_uniform(const char *name, ap_control control, int64_t id, int64_t first) {
   enum { DRAWS = 1000 };
   draft *d = new_draft(name);
-  d->trial->control = control;
+  d->kernel_case->control = control;
   int y = output(d, AP_F32, DRAWS, 0);
-  d->trial->buffers[y].relative = 0;
+  d->kernel_case->buffers[y].relative = 0;
   begin_loop(d, 0, (ap_extent){DRAWS, AP_NO_CUT});
   int index = FORMULA(d, AP_I64, "$0 + $1", integer(d, first), leaf(d, AP_NODE_COLUMN, 0));
   store(d, whole(d, y), FORMULA(d, AP_F32, "ap_uniform(control, $0, $1)", integer(d, id), index));
   finish(d);
-  return d->trial->buffers[y].expected[0];
+  return d->kernel_case->buffers[y].expected[0];
 }
 
 START_TEST(functions) {
@@ -76,7 +76,7 @@ START_TEST(functions) {
   draft_function("ap_max($0, $1)", 1, 0);
   draft_function("ap_min($0, $1)", 1, 0);
   draft_rounding();
-  run_trials();
+  run_cases();
 }
 
 /* Philox4x32-10 of a zero counter and key is known to begin with 0x6627e8d5. */
@@ -84,12 +84,12 @@ START_TEST(random_numbers) {
   ck_assert_double_eq(draft_uniform("known answer", (ap_control){0}, 0, 0), 0x6627e8p-24);
   draft_uniform("every input", (ap_control){.step = 12, .seed = -0x123456789abc}, 7,
                 (INT64_C(3) << 32) - 500);
-  run_trials();
+  run_cases();
 }
 
 Suite *test_suite(void) {
   Suite *suite = suite_create("math");
-  TCase *tests = trial_case(suite);
+  TCase *tests = add_test_case(suite);
   tcase_add_test(tests, functions);
   tcase_add_test(tests, random_numbers);
   return suite;

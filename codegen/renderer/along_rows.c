@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 #include "base/checked.h"
-#include "codegen/spelling/walker.h"
+#include "codegen/renderer/walker.h"
 
 typedef struct skeleton {
   ap_walker *k;

@@ -1,6 +1,6 @@
 /* The embedding's gradient, with ids that repeat, that belong to other ranks, or that are absent.
  */
-#include "tests/unit/spelling/draft.h"
+#include "tests/unit/renderer/draft.h"
 
 typedef struct example {
   const char *name;
@@ -20,8 +20,8 @@ static const example examples[] = {
     {"no rows", AP_F32, {2}, {4}, {0, 6}, {4}, 0, 6},
 };
 
-static void add_trial(const example *e) {
-  trial *t = new_trial(e->name);
+static void add_kernel_case(const example *e) {
+  kernel_case *t = new_case(e->name);
   int64_t most_ids = room_of(e->outer) * room_of(e->inner), width = e->width.size;
   const tensor *rows = add_tensor(t, e->dtype, most_ids * room_of(e->width), -1, 2);
   const tensor *ids = add_tensor(t, AP_I64, most_ids, e->lowest_id, e->highest_id);
@@ -41,17 +41,17 @@ static void add_trial(const example *e) {
   s.table_rows = extent_of(t, e->table_rows), s.width = extent_of(t, e->width);
   s.row_cut = s.table_rows.cut, s.num_cuts = t->num_cuts;
   ap_error err;
-  ASSERT_OK(tested_spelling()->scatter(&s, &test_arena, &err, &t->launches));
+  ASSERT_OK(tested_renderer()->scatter(&s, &test_arena, &err, &t->launches));
 }
 
 START_TEST(sums_in_order) {
   for (int i = 0; i < AP_COUNT(examples); i++)
-    add_trial(&examples[i]);
-  run_trials();
+    add_kernel_case(&examples[i]);
+  run_cases();
 }
 
 Suite *test_suite(void) {
   Suite *suite = suite_create("scatter");
-  tcase_add_test(trial_case(suite), sums_in_order);
+  tcase_add_test(add_test_case(suite), sums_in_order);
   return suite;
 }

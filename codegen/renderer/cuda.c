@@ -4,10 +4,10 @@
 #include <inttypes.h>
 
 #include "base/checked.h"
-#include "codegen/spelling/slices.h"
-#include "codegen/spelling/targets.h"
-#include "codegen/spelling/templates.h"
-#include "codegen/spelling/walker.h"
+#include "codegen/renderer/slices.h"
+#include "codegen/renderer/targets.h"
+#include "codegen/renderer/templates.h"
+#include "codegen/renderer/walker.h"
 
 enum {
   WARP = 32,
@@ -93,7 +93,7 @@ static const char *prelude(ap_arena *arena) {
 }
 
 static ap_status loops(const ap_loops *kernel, ap_arena *arena, ap_error *err, ap_launches *out) {
-  return ap_spell_loops(&idiom, kernel, arena, err, out);
+  return ap_render_loops(&idiom, kernel, arena, err, out);
 }
 
 /* A launch of attention, by what it writes. */
@@ -234,7 +234,7 @@ static ap_status scatter(const ap_scatter *s, ap_arena *arena, ap_error *err, ap
 }
 
 static ap_status slices(const ap_slices *kernel, ap_arena *arena, ap_error *err, ap_launches *out) {
-  return ap_spell_slices(&idiom, kernel, arena, err, out);
+  return ap_render_slices(&idiom, kernel, arena, err, out);
 }
 
-const ap_spelling ap_cuda_spelling = {prelude, loops, attention, scatter, slices};
+const ap_renderer ap_cuda_renderer = {prelude, loops, attention, scatter, slices};

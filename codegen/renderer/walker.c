@@ -1,5 +1,5 @@
 /* One line for each node and each sink, the same for every target. */
-#include "codegen/spelling/walker.h"
+#include "codegen/renderer/walker.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -299,8 +299,8 @@ static ap_status check_formulas(const ap_loops *loops, ap_error *err) {
   return AP_OK;
 }
 
-ap_status ap_spell_loops(const ap_idiom *idiom, const ap_loops *loops, ap_arena *arena,
-                         ap_error *err, ap_launches *out) {
+ap_status ap_render_loops(const ap_idiom *idiom, const ap_loops *loops, ap_arena *arena,
+                          ap_error *err, ap_launches *out) {
   AP_TRY(check_formulas(loops, err));
   ap_signature signature = {loops->num_buffers, loops->num_read, loops->num_cuts, loops->buffers,
                             false};

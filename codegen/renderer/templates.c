@@ -1,5 +1,5 @@
 /* Fills in the structs that the hand-written kernels take. */
-#include "codegen/spelling/templates.h"
+#include "codegen/renderer/templates.h"
 
 #include <inttypes.h>
 #include <math.h>

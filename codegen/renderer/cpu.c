@@ -2,10 +2,10 @@
  *
  * The items depend only on the shapes, so the number of workers changes no result. */
 #include "base/checked.h"
-#include "codegen/spelling/slices.h"
-#include "codegen/spelling/targets.h"
-#include "codegen/spelling/templates.h"
-#include "codegen/spelling/walker.h"
+#include "codegen/renderer/slices.h"
+#include "codegen/renderer/targets.h"
+#include "codegen/renderer/templates.h"
+#include "codegen/renderer/walker.h"
 
 enum {
   ENOUGH_ITEMS = 32,       /* to keep a rank's workers busy */
@@ -60,7 +60,7 @@ static const char *prelude(ap_arena *arena) {
 }
 
 static ap_status loops(const ap_loops *kernel, ap_arena *arena, ap_error *err, ap_launches *out) {
-  return ap_spell_loops(&idiom, kernel, arena, err, out);
+  return ap_render_loops(&idiom, kernel, arena, err, out);
 }
 
 /* What ap_lay_bench() in text/cpu_attention.inc lays out, with the widest vectors. */
@@ -96,7 +96,7 @@ static ap_status scatter(const ap_scatter *s, ap_arena *arena, ap_error *err, ap
 }
 
 static ap_status slices(const ap_slices *kernel, ap_arena *arena, ap_error *err, ap_launches *out) {
-  return ap_spell_slices(&idiom, kernel, arena, err, out);
+  return ap_render_slices(&idiom, kernel, arena, err, out);
 }
 
-const ap_spelling ap_cpu_spelling = {prelude, loops, attention, scatter, slices};
+const ap_renderer ap_cpu_renderer = {prelude, loops, attention, scatter, slices};

@@ -1,4 +1,4 @@
-#include "tools/autopar/trial.h"
+#include "tools/autopar/runner.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -18,7 +18,7 @@
 
 /* Moves a value by up to a few units in its last place. Equal sizes move equally, so ties survive,
  * and round numbers stay, since a program may compare them with its constants. */
-static double nudged(const trial *t, ap_dtype dtype, double value) {
+static double nudged(const runner *t, ap_dtype dtype, double value) {
   int exponent;
   double digits = frexp(value, &exponent) * (dtype == AP_F32 ? 0x1p12 : 0x1p6);
   if (!isfinite(value) || digits == floor(digits))
@@ -28,7 +28,7 @@ static double nudged(const trial *t, ap_dtype dtype, double value) {
   return value * (1 + noise * (t->precision == AP_F32 ? 0x1p-22 : 0x1p-8));
 }
 
-static ap_status nudge_tensor(const trial *t, int64_t tensor, ap_error *err) {
+static ap_status nudge_tensor(const runner *t, int64_t tensor, ap_error *err) {
   ap_tensor_info info;
   if (!ap_plan_tensor(t->plan, tensor, &info) || !ap_dtype_is_float(info.dtype))
     return AP_OK;
@@ -44,7 +44,7 @@ static ap_status nudge_tensor(const trial *t, int64_t tensor, ap_error *err) {
   return status;
 }
 
-static ap_status feed_step(trial *t, const inputs *in, ap_error *err) {
+static ap_status feed_step(runner *t, const inputs *in, ap_error *err) {
   int64_t step = t->steps_taken;
   for (int64_t tensor = 0; tensor < t->plan->num_tensors; tensor++) {
     bool fed;
@@ -57,11 +57,11 @@ static ap_status feed_step(trial *t, const inputs *in, ap_error *err) {
   return AP_OK;
 }
 
-static bool needs_save(const trial *t, const command *c) {
+static bool needs_save(const runner *t, const command *c) {
   return c->checkpoint && !t->is_reference && t->steps_saved < t->steps_taken;
 }
 
-static ap_status save(trial *t, const command *c, ap_error *err) {
+static ap_status save(runner *t, const command *c, ap_error *err) {
   if (!needs_save(t, c))
     return AP_OK;
   double start = ap_seconds_now();
@@ -75,7 +75,7 @@ static ap_status save(trial *t, const command *c, ap_error *err) {
 enum { ALL_IS_WELL, SAVE_IS_URGENT, BATCH_LOOKS_WRONG, INPUT_IS_FLAWED, SIGNALS_START };
 
 /* After one false alarm about a batch there would be one at every step. */
-static int64_t look_ahead(const trial *t, const command *c, const inputs *in) {
+static int64_t look_ahead(const runner *t, const command *c, const inputs *in) {
   bool is_urgent = !t->is_reference && atomic_exchange(signals_urgency(), false);
   if (signals_received() && !t->is_reference)
     return SIGNALS_START + signals_received();
@@ -96,7 +96,7 @@ static ap_status report_flaw(ap_session *session, ap_executor *executor, void *c
 }
 
 /* A step with a wrong id spoils the state, so the save comes before it. */
-static ap_status prepare_step(trial *t, const command *c, const inputs *in, ap_error *err) {
+static ap_status prepare_step(runner *t, const command *c, const inputs *in, ap_error *err) {
   if (t->steps_taken > 0)
     AP_TRY(feed_step(t, in, err));
   int64_t news;
@@ -112,20 +112,20 @@ static ap_status prepare_step(trial *t, const command *c, const inputs *in, ap_e
 }
 
 /* A step that was refused has changed nothing. The refusal is what the user must hear of. */
-static ap_status save_what_is_left(trial *t, const command *c, ap_status refusal) {
+static ap_status save_what_is_left(runner *t, const command *c, ap_status refusal) {
   ap_error ignored;
   if (!t->session->failed && save(t, c, &ignored) == AP_OK)
     t->doubted_step = t->steps_saved;
   return refusal;
 }
 
-static ap_status check_finite(const trial *t, ap_error *err) {
+static ap_status check_finite(const runner *t, ap_error *err) {
   bool updates = strcmp(ap_plan_optimizer(t->plan), "none") != 0;
   return updates ? ap_session_check_finite(t->session, err) : AP_OK;
 }
 
 /* Weights that are not finite soon show in the loss, so only then is a pass over them worth it. */
-static ap_status conclude_step(trial *t, const command *c, double loss, ap_error *err) {
+static ap_status conclude_step(runner *t, const command *c, double loss, ap_error *err) {
   int64_t done = ap_session_steps_done(t->session);
   ap_status status =
       isfinite(loss) || ap_session_skipped(t->session) ? AP_OK : check_finite(t, err);
@@ -136,7 +136,7 @@ static ap_status conclude_step(trial *t, const command *c, double loss, ap_error
 }
 
 /* One bad batch may cost a short run all its steps. */
-static ap_status report_skips(const trial *t, const command *c, ap_error *err) {
+static ap_status report_skips(const runner *t, const command *c, ap_error *err) {
   enum { FEWEST_TO_FAIL = 10 };
   if (t->steps_skipped == c->steps && c->steps >= FEWEST_TO_FAIL)
     return ap_fail(err, AP_INVALID,
@@ -150,7 +150,7 @@ static ap_status report_skips(const trial *t, const command *c, ap_error *err) {
 }
 
 /* A save looks at the weights itself. */
-static ap_status conclude_run(trial *t, const command *c, ap_error *err) {
+static ap_status conclude_run(runner *t, const command *c, ap_error *err) {
   AP_TRY(report_skips(t, c, err));
   if (t->signal)
     return AP_OK;
@@ -158,14 +158,14 @@ static ap_status conclude_run(trial *t, const command *c, ap_error *err) {
   return ap_session_agree(t->session, signals_received(), err, &t->signal);
 }
 
-static void show_new_warnings(trial *t, const command *c) {
+static void show_new_warnings(runner *t, const command *c) {
   for (const char *warning; (warning = ap_session_warning(t->session, t->warnings_shown));
        t->warnings_shown++)
     if (!c->is_follower && !t->is_reference)
       fprintf(stderr, "note: %s\n", warning);
 }
 
-static ap_status take_step(trial *t, const command *c, const inputs *in, progress *shown,
+static ap_status take_step(runner *t, const command *c, const inputs *in, progress *shown,
                            ap_error *err) {
   progress_begin_step(shown);
   AP_TRY(prepare_step(t, c, in, err));
@@ -173,7 +173,7 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
     return AP_OK;
   /* So the timeout holds for a step of the reference, and not for all of them. */
   if (t->waiting)
-    AP_TRY(launch_follow(t->waiting, &(int64_t){TRIAL_GOES_ON}, err));
+    AP_TRY(launch_follow(t->waiting, &(int64_t){CHECK_GOES_ON}, err));
   if (c->trace && t->steps_taken + 1 == c->steps && !t->is_reference)
     AP_TRY(ap_session_start_trace(t->session, err));
   int64_t done = ap_session_steps_done(t->session);
@@ -200,7 +200,7 @@ static ap_status take_step(trial *t, const command *c, const inputs *in, progres
   return AP_OK;
 }
 
-ap_status trial_open(trial *t, const command *c, ap_error *err) {
+ap_status runner_open(runner *t, const command *c, ap_error *err) {
   ap_session_config config = {
       .seed = c->seed, .timeout_seconds = c->timeout_seconds, .ignores_launcher = t->is_reference};
   AP_TRY(ap_session_open(t->plan, &config, err, &t->session));
@@ -208,7 +208,7 @@ ap_status trial_open(trial *t, const command *c, ap_error *err) {
   return launch_compare_flags(t->session, c, err);
 }
 
-ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_error *err) {
+ap_status runner_take_steps(runner *t, const command *c, const inputs *in, ap_error *err) {
   AP_TRY(feed_step(t, in, err));
   if (!t->is_reference)
     signals_defer(c->checkpoint != NULL, t->session->launcher != NULL);
@@ -233,9 +233,9 @@ ap_status trial_take_steps(trial *t, const command *c, const inputs *in, ap_erro
   return status;
 }
 
-ap_status trial_run(trial *t, const command *c, const inputs *in, ap_error *err) {
-  AP_TRY(trial_open(t, c, err));
+ap_status runner_run(runner *t, const command *c, const inputs *in, ap_error *err) {
+  AP_TRY(runner_open(t, c, err));
   if (in->checkpoint)
     AP_TRY(ap_checkpoint_reload(in->checkpoint, t->session, err));
-  return trial_take_steps(t, c, in, err);
+  return runner_take_steps(t, c, in, err);
 }

@@ -1,6 +1,6 @@
 /* Wraps the statements for one slice in a loop over the slices. An item is a
  * slice, and a team is one worker or one thread. */
-#include "codegen/spelling/slices.h"
+#include "codegen/renderer/slices.h"
 
 #include "base/checked.h"
 
@@ -90,8 +90,8 @@ static int64_t count_elements(ap_writer *w, const ap_slices *slices) {
   return total;
 }
 
-ap_status ap_spell_slices(const ap_idiom *idiom, const ap_slices *slices, ap_arena *arena,
-                          ap_error *err, ap_launches *out) {
+ap_status ap_render_slices(const ap_idiom *idiom, const ap_slices *slices, ap_arena *arena,
+                           ap_error *err, ap_launches *out) {
   ap_kernel_buffer *buffers;
   AP_TRY_NEW(arena, buffers, slices->num_tensors, err);
   for (int i = 0; i < slices->num_tensors; i++)

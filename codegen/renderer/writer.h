@@ -2,10 +2,10 @@
  *
  * Work is cut into *items*. A *team* does one: a worker on the CPU, some threads on a GPU. Each
  * member of a team takes adjacent columns, its *lanes*, at a time. */
-#ifndef AP_CODEGEN_SPELLING_WRITER_H
-#define AP_CODEGEN_SPELLING_WRITER_H
+#ifndef AP_CODEGEN_RENDERER_WRITER_H
+#define AP_CODEGEN_RENDERER_WRITER_H
 
-#include "codegen/spelling/spelling.h"
+#include "codegen/renderer/renderer.h"
 
 /* A kernel's parameters. The text calls them b0, b1, ..., scratch, offset0, extent0, ... */
 typedef struct ap_signature {

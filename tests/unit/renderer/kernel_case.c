@@ -1,5 +1,5 @@
 /* Trials become the kernels of one plan, and run through the target's device table. */
-#include "tests/unit/spelling/trial.h"
+#include "tests/unit/renderer/kernel_case.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -10,13 +10,13 @@
 #include "base/hash.h"
 #include "runtime/device/device.h"
 
-enum { GUARD_BYTE = 0xfb, MAX_TRIALS = 32 };
+enum { GUARD_BYTE = 0xfb, MAX_CASES = 32 };
 
 ap_arena test_arena;
 static struct {
-  trial *items[MAX_TRIALS];
+  kernel_case *items[MAX_CASES];
   int64_t count;
-} trials;
+} cases;
 
 void *allocate(int64_t count, size_t size) {
   void *memory = ap_arena_array(&test_arena, count, size);
@@ -33,26 +33,26 @@ static ap_target tested_target(void) {
   return AP_TARGET_CUDA;
 }
 
-const ap_spelling *tested_spelling(void) { return ap_spelling_of(tested_target()); }
+const ap_renderer *tested_renderer(void) { return ap_renderer_of(tested_target()); }
 
 static void release(void) {
   ap_arena_release(&test_arena);
-  trials.count = 0;
+  cases.count = 0;
 }
 
-TCase *trial_case(Suite *suite) {
-  TCase *tests = tcase_create("trials");
+TCase *add_test_case(Suite *suite) {
+  TCase *tests = tcase_create("cases");
   tcase_set_timeout(tests, 600);
   tcase_add_checked_fixture(tests, NULL, release);
   suite_add_tcase(suite, tests);
   return tests;
 }
 
-trial *new_trial(const char *name) {
-  trial *t = allocate(1, sizeof *t);
+kernel_case *new_case(const char *name) {
+  kernel_case *t = allocate(1, sizeof *t);
   t->name = name;
-  ck_assert_int_lt(trials.count, MAX_TRIALS);
-  trials.items[trials.count++] = t;
+  ck_assert_int_lt(cases.count, MAX_CASES);
+  cases.items[cases.count++] = t;
   return t;
 }
 
@@ -66,8 +66,8 @@ double round_to(ap_dtype dtype, double value) {
   return (float)ldexp(rint(ldexp(value, -last_place)), last_place);
 }
 
-tensor *add_tensor(trial *t, ap_dtype dtype, int64_t count, double low, double high) {
-  ck_assert_int_lt(t->num_buffers, MAX_TRIAL_BUFFERS);
+tensor *add_tensor(kernel_case *t, ap_dtype dtype, int64_t count, double low, double high) {
+  ck_assert_int_lt(t->num_buffers, MAX_CASE_BUFFERS);
   tensor *added = &t->buffers[t->num_buffers++];
   *added = (tensor){.dtype = dtype, .count = count};
   added->before = allocate(count, sizeof(double));
@@ -104,14 +104,14 @@ static double decode(ap_dtype dtype, const char *place) {
 }
 
 /* The scratch space counts as the buffer after the last. */
-static int64_t bytes_of(const trial *t, int buffer) {
+static int64_t bytes_of(const kernel_case *t, int buffer) {
   if (buffer == t->num_buffers)
     return t->launches.scratch_bytes;
   return t->buffers[buffer].count * ap_dtype_bytes(t->buffers[buffer].dtype);
 }
 
 /* Guard bytes follow each buffer. */
-static int64_t offset_of(const trial *t, int buffer) {
+static int64_t offset_of(const kernel_case *t, int buffer) {
   int64_t offset = AP_BUFFER_ALIGNMENT; /* after the image of the control block */
   if (buffer < t->num_buffers && t->buffers[buffer].is_alias)
     return offset;
@@ -120,9 +120,9 @@ static int64_t offset_of(const trial *t, int buffer) {
   return offset;
 }
 
-static int64_t arena_bytes(const trial *t) { return offset_of(t, t->num_buffers + 1); }
+static int64_t arena_bytes(const kernel_case *t) { return offset_of(t, t->num_buffers + 1); }
 
-static void check_tensor(const trial *t, int buffer, const char *bytes) {
+static void check_tensor(const kernel_case *t, int buffer, const char *bytes) {
   const tensor *x = &t->buffers[buffer];
   for (int64_t i = 0; i < x->count; i++) {
     double got = decode(x->dtype, bytes + i * ap_dtype_bytes(x->dtype)), want = x->expected[i];
@@ -133,7 +133,7 @@ static void check_tensor(const trial *t, int buffer, const char *bytes) {
   }
 }
 
-static void check_image(const trial *t, const char *image) {
+static void check_image(const kernel_case *t, const char *image) {
   bool is_overwritten = false;
   for (int i = 1; i < t->num_buffers; i++)
     is_overwritten |= t->buffers[i].is_alias;
@@ -149,14 +149,14 @@ static void check_image(const trial *t, const char *image) {
 }
 
 /* Returns a hash of the buffers after the run. */
-static uint64_t run_trial(const trial *t, ap_device *device, const ap_module *module, char *memory,
-                          int64_t first_kernel, int workers) {
+static uint64_t run_case(const kernel_case *t, ap_device *device, const ap_module *module,
+                         char *memory, int64_t first_kernel, int workers) {
   ap_error err;
   int64_t size = arena_bytes(t);
   char *image = allocate(size, 1);
   memset(image, GUARD_BYTE, (size_t)size);
   memcpy(image, &t->control, sizeof t->control);
-  void *buffers[MAX_TRIAL_BUFFERS + 1];
+  void *buffers[MAX_CASE_BUFFERS + 1];
   for (int b = 0; b <= t->num_buffers; b++)
     buffers[b] = memory + offset_of(t, b);
   for (int b = 0; b < t->num_buffers; b++) {
@@ -165,7 +165,7 @@ static uint64_t run_trial(const trial *t, ap_device *device, const ap_module *mo
     for (int64_t i = 0; i < x->count && !x->is_alias; i++)
       encode(x->dtype, x->before[i], bytes + i * ap_dtype_bytes(x->dtype));
   }
-  int64_t cuts[2 * MAX_TRIAL_CUTS + 1];
+  int64_t cuts[2 * MAX_CASE_CUTS + 1];
   memcpy(cuts, t->cuts, sizeof t->cuts);
   cuts[AP_COUNT(cuts) - 1] = workers;
 
@@ -201,7 +201,7 @@ static ap_kernel with_played_workers(ap_kernel kernel, int64_t number) {
       "  }\n"
       "}\n",
       (int)(name - kernel.source), kernel.source, number, name + strlen("AP_KERNEL"),
-      2 * MAX_TRIAL_CUTS, kernel.worker_bytes, number);
+      2 * MAX_CASE_CUTS, kernel.worker_bytes, number);
   ck_assert_ptr_nonnull(kernel.source);
   kernel.worker_bytes += 64;
   return kernel;
@@ -210,11 +210,11 @@ static ap_kernel with_played_workers(ap_kernel kernel, int64_t number) {
 /* Every kernel claims much work, so that each is optimized. */
 static ap_plan make_plan(ap_plan_program *program) {
   ap_plan plan = {.target = tested_target(), .world_size = 1};
-  plan.prelude = tested_spelling()->prelude(&test_arena);
+  plan.prelude = tested_renderer()->prelude(&test_arena);
   ck_assert_ptr_nonnull(plan.prelude);
-  plan.kernels = allocate(trials.count * AP_MAX_LAUNCHES, sizeof(ap_kernel));
-  for (int64_t i = 0; i < trials.count; i++) {
-    const trial *t = trials.items[i];
+  plan.kernels = allocate(cases.count * AP_MAX_LAUNCHES, sizeof(ap_kernel));
+  for (int64_t i = 0; i < cases.count; i++) {
+    const kernel_case *t = cases.items[i];
     program->arena_bytes = ap_max(program->arena_bytes, arena_bytes(t));
     for (int k = 0; k < t->launches.count; k++) {
       ap_kernel kernel = t->launches.kernels[k];
@@ -227,7 +227,7 @@ static ap_plan make_plan(ap_plan_program *program) {
   return plan;
 }
 
-void run_trials(void) {
+void run_cases(void) {
   ap_error err;
   ap_plan_program program = {0};
   ap_plan plan = make_plan(&program);
@@ -242,10 +242,10 @@ void run_trials(void) {
   ASSERT_OK(backend->table->open_device(backend, 0, &err, &device));
   ASSERT_OK(device->table->load(device, binary, 0, &err, &module));
   ASSERT_OK(device->table->allocate(device, program.arena_bytes, &err, &memory));
-  for (int64_t i = 0, kernel = 0; i < trials.count; i++) {
-    const trial *t = trials.items[i];
-    uint64_t alone = run_trial(t, device, module, memory, kernel, 1);
-    uint64_t shared = run_trial(t, device, module, memory, kernel, 3);
+  for (int64_t i = 0, kernel = 0; i < cases.count; i++) {
+    const kernel_case *t = cases.items[i];
+    uint64_t alone = run_case(t, device, module, memory, kernel, 1);
+    uint64_t shared = run_case(t, device, module, memory, kernel, 3);
     ck_assert_msg(alone == shared, "%s: two runs differ", t->name);
     kernel += t->launches.count;
   }

@@ -1,4 +1,4 @@
-#include "tools/bytecode_trial.h"
+#include "tools/bytecode_sandbox.h"
 
 #include <errno.h>
 #include <fcntl.h>

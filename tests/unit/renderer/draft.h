@@ -1,15 +1,15 @@
 /* Builds fused loops by hand, and works out in double precision what they should give. */
-#ifndef AP_TESTS_UNIT_SPELLING_DRAFT_H
-#define AP_TESTS_UNIT_SPELLING_DRAFT_H
+#ifndef AP_TESTS_UNIT_RENDERER_DRAFT_H
+#define AP_TESTS_UNIT_RENDERER_DRAFT_H
 
-#include "tests/unit/spelling/trial.h"
+#include "tests/unit/renderer/kernel_case.h"
 
 enum { MAX_NODES = 96, MAX_SINKS = 16, MAX_PASSES = 12, MAX_ACCUMULATORS = 8 };
 
 typedef struct draft {
-  trial *trial;
+  kernel_case *kernel_case;
   ap_loops loops;
-  ap_kernel_buffer buffers[MAX_TRIAL_BUFFERS];
+  ap_kernel_buffer buffers[MAX_CASE_BUFFERS];
   ap_node nodes[MAX_NODES];
   ap_sink sinks[MAX_SINKS];
   ap_accumulator accumulators[MAX_ACCUMULATORS];
@@ -24,7 +24,7 @@ typedef struct dim {
 
 static inline int64_t room_of(dim d) { return d.largest ? d.largest : d.size; }
 /* Adds a cut if the dim needs one. */
-ap_extent extent_of(trial *t, dim d);
+ap_extent extent_of(kernel_case *t, dim d);
 
 draft *new_draft(const char *name);
 void add_row_dim(draft *d, dim size);
@@ -53,7 +53,7 @@ void store(draft *d, ap_access access, int node);
 int accumulate(draft *d, ap_reduction reduction, int node);
 void add_to(draft *d, int accumulator, int node);
 
-/* Spells the draft for its trial, and fills in what the trial expects. */
+/* Renders the draft for its case, and fills in what the case expects. */
 void finish(draft *d);
 
 /* What ap_uniform() should give. */

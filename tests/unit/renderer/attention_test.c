@@ -1,7 +1,7 @@
 /* Attention and its gradients, against the definition. */
 #include <math.h>
 
-#include "tests/unit/spelling/draft.h"
+#include "tests/unit/renderer/draft.h"
 
 typedef struct example {
   const char *name;
@@ -196,7 +196,7 @@ static void attend_row(const example *e, double **x, int64_t row, double *weight
   }
 }
 
-static int offset_cut(trial *t, ap_extent extent, int64_t size, int64_t offset) {
+static int offset_cut(kernel_case *t, ap_extent extent, int64_t size, int64_t offset) {
   int cut = extent.cut != AP_NO_CUT || offset == 0 ? extent.cut : t->num_cuts++;
   if (cut != AP_NO_CUT)
     t->cuts[cut] = (ap_range){offset, size};
@@ -229,7 +229,7 @@ static ap_dim_order store_permuted(const example *e, int role, tensor *x) {
   return orders[role];
 }
 
-static void spell(trial *t, const example *e, bool backward, tensor *const *tensors) {
+static void render(kernel_case *t, const example *e, bool backward, tensor *const *tensors) {
   ap_attention a = {e->dtype, backward, e->causal, e->mask != NULL, backward && e->mask};
   for (int buffer = 0, role = 0; buffer < t->num_buffers; role++)
     if (tensors[role] == &t->buffers[buffer])
@@ -247,11 +247,11 @@ static void spell(trial *t, const example *e, bool backward, tensor *const *tens
   a.has_dropout = e->p > 0, a.p = e->p, a.id = DROPOUT_ID;
   t->control = dropout_control;
   ap_error err;
-  ASSERT_OK(tested_spelling()->attention(&a, &test_arena, &err, &t->launches));
+  ASSERT_OK(tested_renderer()->attention(&a, &test_arena, &err, &t->launches));
 }
 
-static void add_trial(const example *e, bool backward) {
-  trial *t = new_trial(e->name), spare = {0};
+static void add_kernel_case(const example *e, bool backward) {
+  kernel_case *t = new_case(e->name), spare = {0};
   int64_t rows = room_of(e->batch) * room_of(e->heads) * room_of(e->queries);
   int64_t q = rows * e->depth, k = room_of(e->batch) * room_of(e->kv_heads) * e->keys * e->depth;
   int64_t mask = e->mask ? mask_index(e, (int64_t[4]){0}, true) + 1 : 0;
@@ -261,7 +261,7 @@ static void add_trial(const example *e, bool backward) {
   for (int role = 0; role < NUM_ROLES; role++) {
     bool is_used = (backward || role <= LSE) && (e->mask || (role != MASK && role != DSCORES)) &&
                    (e->p > 0 || role != ROWS);
-    trial *owner = is_used ? t : &spare;
+    kernel_case *owner = is_used ? t : &spare;
     tensors[role] = role == ROWS
                         ? add_tensor(owner, AP_I64, rows, 0, 1e10)
                         : add_tensor(owner, role == LSE ? AP_F32 : e->dtype, counts[role], -2, 2);
@@ -285,33 +285,33 @@ static void add_trial(const example *e, bool backward) {
   for (int role = OUT; backward && role <= LSE; role++)
     for (int64_t i = 0; i < counts[role]; i++)
       tensors[role]->before[i] = x[role][i] = round_to(tensors[role]->dtype, x[role][i]);
-  spell(t, e, backward, tensors);
+  render(t, e, backward, tensors);
 }
 
 START_TEST(forward_and_backward) {
   for (int i = 0; i < 2 * AP_COUNT(examples); i++)
-    add_trial(&examples[i / 2], i % 2);
-  run_trials();
+    add_kernel_case(&examples[i / 2], i % 2);
+  run_cases();
 }
 
 START_TEST(bf16) {
   for (int i = 0; i < 2 * AP_COUNT(bf16_examples); i++) {
     example e = bf16_examples[i / 2];
     e.dtype = AP_BF16;
-    add_trial(&e, i % 2);
+    add_kernel_case(&e, i % 2);
   }
-  run_trials();
+  run_cases();
 }
 
 START_TEST(dropout) {
   for (int i = 0; i < 2 * AP_COUNT(dropout_examples); i++)
-    add_trial(&dropout_examples[i / 2], i % 2);
-  run_trials();
+    add_kernel_case(&dropout_examples[i / 2], i % 2);
+  run_cases();
 }
 
 Suite *test_suite(void) {
   Suite *suite = suite_create("attention");
-  TCase *tests = trial_case(suite);
+  TCase *tests = add_test_case(suite);
   tcase_add_test(tests, forward_and_backward);
   tcase_add_test(tests, bf16);
   tcase_add_test(tests, dropout);

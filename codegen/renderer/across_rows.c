@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 #include "base/checked.h"
-#include "codegen/spelling/walker.h"
+#include "codegen/renderer/walker.h"
 
 static uint32_t kept_dims(const ap_loops *loops) {
   return ap_first_dims(loops->num_row_dims) & ~loops->reduced_rows;

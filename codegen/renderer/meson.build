@@ -22,13 +22,13 @@ foreach target, parts : {
   )
 endforeach
 
-spelling_lib = static_library(
-  'autopar-spelling',
+renderer_lib = static_library(
+  'autopar-renderer',
   files(
-    'across_rows.c', 'along_rows.c', 'cpu.c', 'cuda.c', 'slices.c', 'spelling.c', 'templates.c', 'walker.c',
+    'across_rows.c', 'along_rows.c', 'cpu.c', 'cuda.c', 'slices.c', 'renderer.c', 'templates.c', 'walker.c',
     'writer.c',
   ),
   preludes,
   dependencies: base,
 )
-spelling = declare_dependency(link_with: spelling_lib, dependencies: base)
+renderer = declare_dependency(link_with: renderer_lib, dependencies: base)

@@ -1,9 +1,9 @@
 /* Attention and the scatter are written by hand, in each prelude. Their kernels only fill in a
  * struct, which both preludes share, and make one call. */
-#ifndef AP_CODEGEN_SPELLING_TEMPLATES_H
-#define AP_CODEGEN_SPELLING_TEMPLATES_H
+#ifndef AP_CODEGEN_RENDERER_TEMPLATES_H
+#define AP_CODEGEN_RENDERER_TEMPLATES_H
 
-#include "codegen/spelling/writer.h"
+#include "codegen/renderer/writer.h"
 
 /* AP_TILE and ap_span in text/attention.inc. */
 enum { AP_ATTENTION_TILE = 64, AP_DOCUMENT_SPAN_BYTES = 16 };

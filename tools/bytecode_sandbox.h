@@ -1,7 +1,7 @@
 /* MLIR's bytecode reader can crash, spin or take all memory on a damaged file, and no look at the
  * bytes beforehand can tell. So the commands first let a child process read it, within limits. */
-#ifndef AP_TOOLS_BYTECODE_TRIAL_H
-#define AP_TOOLS_BYTECODE_TRIAL_H
+#ifndef AP_TOOLS_BYTECODE_SANDBOX_H
+#define AP_TOOLS_BYTECODE_SANDBOX_H
 
 #include "base/text.h"
 

@@ -1,5 +1,5 @@
 /* A builder of fused loops, and an interpreter of them that takes one element at a time. */
-#include "tests/unit/spelling/draft.h"
+#include "tests/unit/renderer/draft.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -8,7 +8,7 @@
 static double nan_max(double a, double b) { return isnan(a) || a > b ? a : b; }
 static double nan_min(double a, double b) { return isnan(a) || a < b ? a : b; }
 
-static double check_index(trial *t, double value, double bound) {
+static double check_index(kernel_case *t, double value, double bound) {
   if (value >= 0 && value < bound)
     return value;
   t->expected_control =
@@ -62,17 +62,17 @@ double philox_uniform(const ap_control *control, uint64_t id, uint64_t index) {
 
 enum { FORMULAS(AS_NAME) LITERAL };
 
-ap_extent extent_of(trial *t, dim d) {
+ap_extent extent_of(kernel_case *t, dim d) {
   if (!d.largest)
     return (ap_extent){d.size, AP_NO_CUT};
-  ck_assert_int_lt(t->num_cuts, MAX_TRIAL_CUTS);
+  ck_assert_int_lt(t->num_cuts, MAX_CASE_CUTS);
   t->cuts[t->num_cuts] = (ap_range){d.largest, d.size};
   return (ap_extent){d.largest, t->num_cuts++};
 }
 
 draft *new_draft(const char *name) {
   draft *d = allocate(1, sizeof *d);
-  d->trial = new_trial(name);
+  d->kernel_case = new_case(name);
   d->loops = (ap_loops){.buffers = d->buffers, .nodes = d->nodes, .sinks = d->sinks};
   d->loops.accumulators = d->accumulators;
   d->loops.passes = d->passes;
@@ -80,7 +80,7 @@ draft *new_draft(const char *name) {
 }
 
 void add_row_dim(draft *d, dim size) {
-  d->loops.rows[d->loops.num_row_dims++] = extent_of(d->trial, size);
+  d->loops.rows[d->loops.num_row_dims++] = extent_of(d->kernel_case, size);
 }
 
 static int add_buffer(draft *d, const tensor *x) {
@@ -90,18 +90,18 @@ static int add_buffer(draft *d, const tensor *x) {
 
 int input(draft *d, ap_dtype dtype, int64_t count, double low, double high) {
   d->loops.num_read++;
-  return add_buffer(d, add_tensor(d->trial, dtype, count, low, high));
+  return add_buffer(d, add_tensor(d->kernel_case, dtype, count, low, high));
 }
 
 int output(draft *d, ap_dtype dtype, int64_t count, double absolute) {
-  tensor *x = add_tensor(d->trial, dtype, count, 77, 77);
+  tensor *x = add_tensor(d->kernel_case, dtype, count, 77, 77);
   x->relative = dtype == AP_F32 ? 0x1p-23 : dtype == AP_BF16 ? 0x1p-7 : 0;
   x->absolute = absolute;
   return add_buffer(d, x);
 }
 
 void plant(draft *d, int buffer, int64_t index, double value) {
-  tensor *x = &d->trial->buffers[buffer];
+  tensor *x = &d->kernel_case->buffers[buffer];
   x->before[index] = x->expected[index] = value;
 }
 
@@ -139,7 +139,7 @@ int leaf(draft *d, ap_node_kind kind, int number) {
   return add_node(d, (ap_node){kind, dtype, kind == AP_NODE_COLUMN, .number = number});
 }
 
-/* A formula's `number`, which spellings ignore, is its place in FORMULAS. */
+/* A formula's `number`, which renderers ignore, is its place in FORMULAS. */
 int formula_of(draft *d, ap_dtype dtype, const char *text, const int *args) {
   static const char *const known[] = {FORMULAS(AS_TEXT)};
   ap_node node = {AP_NODE_FORMULA, dtype, .formula = text};
@@ -196,19 +196,19 @@ typedef struct machine {
 } machine;
 
 static int64_t size_of(const draft *d, ap_extent extent) {
-  return extent.cut == AP_NO_CUT ? extent.largest : d->trial->cuts[extent.cut].extent;
+  return extent.cut == AP_NO_CUT ? extent.largest : d->kernel_case->cuts[extent.cut].extent;
 }
 
 static double *place_of(const machine *m, ap_access access) {
-  tensor *x = &m->d->trial->buffers[access.buffer];
+  tensor *x = &m->d->kernel_case->buffers[access.buffer];
   int64_t index = (int64_t)m->values[access.base] + m->column * access.stride;
   if (index < 0 || index >= x->count)
-    ck_abort_msg("%s: the draft leaves buffer %d", m->d->trial->name, access.buffer);
+    ck_abort_msg("%s: the draft leaves buffer %d", m->d->kernel_case->name, access.buffer);
   return &x->expected[index];
 }
 
 static double evaluate(const machine *m, const ap_node *node) {
-  trial *t = m->d->trial;
+  kernel_case *t = m->d->kernel_case;
   switch (node->kind) {
   case AP_NODE_ROW:
     return (double)m->rows[node->number];
@@ -278,7 +278,8 @@ static void run_row(machine *m) {
 
 static void interpret(const draft *d) {
   const ap_loops *loops = &d->loops;
-  double of_row[MAX_ACCUMULATORS], *result = d->trial->buffers[loops->num_buffers - 1].expected;
+  double of_row[MAX_ACCUMULATORS],
+      *result = d->kernel_case->buffers[loops->num_buffers - 1].expected;
   int64_t rows = 1, columns = size_of(d, d->passes->end), results = columns;
   for (int i = 0; i < loops->num_row_dims; i++) {
     rows *= size_of(d, loops->rows[i]);
@@ -307,7 +308,7 @@ static void interpret(const draft *d) {
 
 void finish(draft *d) {
   ap_error err;
-  d->loops.num_cuts = d->trial->num_cuts;
-  ASSERT_OK(tested_spelling()->loops(&d->loops, &test_arena, &err, &d->trial->launches));
+  d->loops.num_cuts = d->kernel_case->num_cuts;
+  ASSERT_OK(tested_renderer()->loops(&d->loops, &test_arena, &err, &d->kernel_case->launches));
   interpret(d);
 }
