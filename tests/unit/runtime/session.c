@@ -105,6 +105,7 @@ START_TEST(the_report_has_each_ranks_figures) {
       json, "{\"compile_seconds\": 0.5, \"strategy\": [\"--optimizer=none\"], "
             "\"ranks\": [{\"rank\": 1, \"received_bytes\": "
             "32, \"collectives\": {\"all_reduce\": 1, \"exchange\": 1}, \"matmul_flops\": 16, "
+            "\"attention_flops\": 0, "
             "\"library_calls\": {\"matmul\": 1, \"attention\": 0, \"convolution\": 0}, "
             "\"launches\": 0, \"kernel_bytes\": 0, "
             "\"state_bytes\": 8, \"peak_bytes\": 3328, \"params\": [\"w\"], "
