@@ -104,7 +104,7 @@ endif
 cc.has_header('dlpack/dlpack.h', required: true)
 runtime_dependencies = [
   base, shared_jansson.partial_dependency(compile_args: true), dependency('threads'),
-  cc.find_library('dl'),
+  cc.find_library('dl'), dependency('iconv'),
 ]
 
 has_onednn = cc.has_header_symbol('dnnl.h', 'dnnl_dilated_convolution_forward_desc_init')

@@ -40,7 +40,7 @@ archive_args += '-Wl,--end-group'
 mlir = declare_dependency(
   compile_args: ['-isystem' + include_dir],
   link_args: archive_args,
-  dependencies: [dependency('zlib'), dependency('libzstd'), dependency('threads')],
+  dependencies: [dependency('zlib'), dependency('libzstd'), dependency('threads'), dependency('dl')],
 )
 
 # All of these parts of the C API, used or not, for a shared library that passes them on.

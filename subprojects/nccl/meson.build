@@ -2,7 +2,7 @@
 project('nccl', 'c', meson_version: '>=1.0.0')
 
 # nccl.h includes the toolkit's headers, and often lies among them.
-toolkit = dependency('cuda', required: false, include_type: 'system')
+toolkit = dependency(get_option('toolkit') ? 'cuda' : '', required: false, include_type: 'system')
 root = get_option('root')
 nccl_dep = declare_dependency(
   compile_args: root == '' ? [] : ['-isystem' + root / 'include'],
