@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import random
+import sys
 import types
 
 import autopar
@@ -225,7 +226,11 @@ class Helper:
         (counts_in_a_tensor, "changes 'model.plain' at every call"),
         (lambda m, h: h * m.plain.add_(1), r"py:\d+: add_ changes a tensor that outlives"),
         (lambda m, h: h * next(m.count), "changes 'model.count' at every call"),
-        (lambda m, h: h * next(m.cycle), "changes 'model.cycle' at every call"),
+        (
+            lambda m, h: h * next(m.cycle),
+            # Python 3.14 hides a cycle's position, so only the comparison with PyTorch finds it.
+            "changes 'model.cycle' at every call" if sys.version_info < (3, 14) else "differs from",
+        ),
         (lambda m, h: m.history.append(1) or h, r"changes 'model.history\[1\]' at every call"),
         (remembers, "changes 'model.last'"),
         (remembers_in_an_object, "changes 'model.prior' and reads it in its next call"),
