@@ -108,7 +108,8 @@ static ap_status check_rank(checker *c, const ap_plan *plan, int64_t rank, ap_er
   const ap_plan_program *program = ap_plan_program_of(plan, rank);
   for (int64_t i = 0; program && i < program->num_instructions; i++) {
     const ap_instruction *instruction = &program->instructions[i];
-    if (instruction->opcode != AP_OP_CALL || strcmp(instruction->name, AP_MATMUL) == 0)
+    if (instruction->opcode != AP_OP_CALL ||
+        strncmp(instruction->name, AP_MATMUL, strlen(AP_MATMUL)) == 0)
       continue;
     ap_library_call call;
     AP_TRY(ap_read_call(plan, program, instruction, rank, err, &call));
