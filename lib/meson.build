@@ -26,7 +26,10 @@ libautopar_runtime = shared_library(
   'autopar-runtime',
   link_whole: runtime_lib,
   dependencies: [runtime_dependencies, shared_jansson],
-  link_args: ['-Wl,--gc-sections', '-Wl,--version-script=' + runtime_exports.full_path()],
+  # libgcc only for a division of 128 bits.
+  link_args: [
+    '-static-libgcc', '-Wl,--gc-sections', '-Wl,--version-script=' + runtime_exports.full_path(),
+  ],
   link_depends: runtime_exports,
   soversion: 0,
   install: true,

@@ -151,8 +151,11 @@ static ap_status add_grid(lister *l, const ap_grid *grid) {
 ap_status ap_list_strategies(const ap_model *model, const ap_options *given, const ap_grids *grids,
                              double memory_bytes, ap_strategies *out_strategies) {
   *out_strategies = (ap_strategies){0};
-  lister l = {
-      .model = model, .given = given, .memory_bytes = memory_bytes, .least_seconds = INFINITY, .strategies = out_strategies};
+  lister l = {.model = model,
+              .given = given,
+              .memory_bytes = memory_bytes,
+              .least_seconds = INFINITY,
+              .strategies = out_strategies};
   for (int64_t i = 0; i < grids->count; i++)
     AP_TRY(add_grid(&l, grids->items[i]));
   return AP_OK;

@@ -69,7 +69,7 @@ static void describe_ragged(const ap_routing *r, const ap_op *op, ragged_op *the
   bool keeps_rows = ap_changes_layout(op->def) || op->def->form == AP_FORM_RESHAPE;
   there->operands = 0;
   there->op = *op;
-  if ((!keeps_rows && !ap_is_light(op)) || op->num_operands > MOST_OPERANDS)
+  if ((!keeps_rows && !ap_is_light(op)) || op->num_operands < 0 || op->num_operands > MOST_OPERANDS)
     return;
   int row_dims = ap_row_dims(r, ap_result_of(op));
   uint64_t ragged = keeps_rows ? 1 : operands_by_row(op, row_dims);

@@ -38,15 +38,15 @@ static bool has_room(const ap_type *type, int64_t rows) {
 static ap_status check_round(checker *c, const ap_instruction *round, ap_error *err) {
   const int64_t *numbers = round->numbers.items;
   c->round = round;
+  const ap_type *counts = c->counts = rows_at(c, round, 0);
   REQUIRE(round->num_buffers == 1 && round->num_read == 1 && round->num_cuts == 1 &&
               round->cuts->size >= 0 && round->numbers.count == AP_ROUND_NUMBERS && round->name &&
-              rows_at(c, round, 0),
+              counts,
           "a round reads counts, and has a cut of the experts and %d numbers", AP_ROUND_NUMBERS);
   REQUIRE(numbers[AP_ROUND_INDEX] >= AP_SENT_ROWS && numbers[AP_ROUND_INDEX] < MOST_ROUNDS &&
               numbers[AP_ROUND_CAPACITY] >= 0 && numbers[AP_ROUND_CAPACITY] <= AP_MAX_ELEMENTS &&
               numbers[AP_ROUND_ROUTED] >= 0 && numbers[AP_ROUND_ROUTED] <= AP_MAX_ELEMENTS,
           "the numbers of a round are out of range");
-  const ap_type *counts = c->counts = rows_at(c, round, 0);
   const ap_layout *layout = &counts->layout;
   int64_t members = ap_mesh_parts(layout->mesh, round->cuts->axes);
   REQUIRE(counts->dtype == AP_I64 && counts->rank == 3 && counts->shape[2] == round->cuts->size &&
@@ -106,8 +106,9 @@ static ap_status check_product(const checker *c, const ap_instruction *product, 
           "its stack is not that of its round's experts");
   char widths[] = {0, 0, 0};
   for (int i = 0; i < 2; i++) {
-    const ap_type *rows = rows_at(c, product, i * (3 - stack));
-    const ap_strided *letters = &call.tensors[i * (3 - stack)];
+    int operand = i * (3 - stack);
+    const ap_type *rows = rows_at(c, product, operand);
+    const ap_strided *letters = &call.tensors[operand];
     REQUIRE(rows->rank >= 2 && rows->dtype == dtype && letters->letters[0] == 'r' &&
                 has_room(rows, c->round->numbers.items[AP_ROUND_CAPACITY]),
             "%s has no room for the rows of its round", ap_shape_phrase(rows).text);

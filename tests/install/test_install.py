@@ -74,6 +74,7 @@ def test_the_runtime_needs_no_mlir_and_neither_needs_mpi_or_cuda(libraries):
         "autopar-runtime",
         "c",
         "m",
+        "jansson",
         "stdc++",
         "gcc_s",
     }
