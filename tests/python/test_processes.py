@@ -93,7 +93,6 @@ def a_read_that_waits_says_why(rank, folder):
 
 
 def a_call_that_the_others_await_in_a_barrier_raises(rank):
-    torch.distributed.init_process_group("gloo")
     twins = Twins(zero=3, timeout=60).step()
     (batch,) = regression_batches(1)
     for call in twins.trainer.state_dict, lambda: twins.trainer.step(**batch):
@@ -103,7 +102,6 @@ def a_call_that_the_others_await_in_a_barrier_raises(rank):
         torch.distributed.barrier()
     twins.step().trainer.close()
     twins.assert_alike()
-    torch.distributed.destroy_process_group()
 
 
 def what_differs_is_refused_everywhere(rank):
@@ -222,6 +220,9 @@ if __name__ == "__main__":
         those_of_one_data_rank_give_the_same(own)
         a_model_on_meta_is_never_whole(own, sys.argv[1])
     else:
-        a_call_that_the_others_await_in_a_barrier_raises(own)
+        # Both use the group that transformers makes. A second one would find the addresses of the
+        # first in torchrun's store.
         the_trainer_of_transformers_takes_all_their_batches(own, sys.argv[1])
+        a_call_that_the_others_await_in_a_barrier_raises(own)
+        torch.distributed.destroy_process_group()
     print(f"<done {own}>")
