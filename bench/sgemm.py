@@ -1,21 +1,18 @@
-"""The limit: the rate of OpenBLAS's sgemm on the products of a step, on all its cores at once."""
+"""The limit: the rate of oneDNN's sgemm on the products of a step, on all its cores at once."""
 
 import ctypes
 import json
-import os
 import statistics
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import llama
 import numpy as np
 from commands import output_of, pinned_to
 
-ROW_MAJOR, AS_IS, TRANSPOSED = 101, 111, 112
 REPEATS = 3
 
 
@@ -48,52 +45,39 @@ def flops_of(products: Counter[Product]) -> int:
     return sum(2 * p.m * p.n * p.k * count for p, count in products.items())
 
 
-def time_product(blas: ctypes.CDLL, p: Product) -> float:
+def time_product(onednn: ctypes.CDLL, p: Product) -> float:
     """The median, after one call that brings the matrices into cache."""
     random = np.random.default_rng(0)
     matrices = [random.random(count, np.float32) for count in (p.m * p.k, p.k * p.n, p.m * p.n)]
     a, b, result = (ctypes.c_void_p(matrix.ctypes.data) for matrix in matrices)
+    size = ctypes.c_int64
     arguments = (
-        ROW_MAJOR,
-        *(TRANSPOSED if transposed else AS_IS for transposed in (p.transpose_a, p.transpose_b)),
-        *(p.m, p.n, p.k, ctypes.c_float(1)),
-        *(a, p.m if p.transpose_a else p.k, b, p.k if p.transpose_b else p.n),
-        *(ctypes.c_float(0), result, p.n),
+        *(ord("T" if transposed else "N") for transposed in (p.transpose_a, p.transpose_b)),
+        *(size(p.m), size(p.n), size(p.k), ctypes.c_float(1)),
+        *(a, size(p.m if p.transpose_a else p.k), b, size(p.k if p.transpose_b else p.n)),
+        *(ctypes.c_float(0), result, size(p.n)),
     )
     seconds = []
     for _ in range(1 + REPEATS):
         start = time.perf_counter()
-        blas.cblas_sgemm(*arguments)
+        onednn.dnnl_sgemm(*arguments)
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds[1:])
 
 
-def kernel_choices() -> list[dict[str, str]]:
-    """OpenBLAS's own and the widest that the processor has: it takes new ones for old ones, and
-    autopar corrects that."""
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    if "OPENBLAS_CORETYPE" in os.environ or not {"avx2", "fma"} <= flags:
-        return [{}]
-    has_avx512 = {"avx512vl", "avx512bw", "avx512dq"} <= flags
-    return [{}, {"OPENBLAS_CORETYPE": "SkylakeX" if has_avx512 else "Haswell"}]
-
-
 def rate_of_core(products: Counter[Product], cores: list[int]) -> float:
-    """FLOP/s of the mean core, with the better choice of kernels."""
+    """FLOP/s of the mean core."""
     listing = json.dumps(list(products.items()))
 
-    def seconds_on(core: int, choice: dict[str, str]) -> float:
+    def seconds_on(core: int) -> float:
         words = [*pinned_to([core]), sys.executable, "-B", __file__, listing]
-        return float(output_of(*words, OPENBLAS_NUM_THREADS="1", **choice))
+        return float(output_of(*words, OMP_NUM_THREADS="1"))
 
     with ThreadPoolExecutor(len(cores)) as pool:
-        seconds = min(
-            statistics.mean(pool.map(seconds_on, cores, [choice] * len(cores)))
-            for choice in kernel_choices()
-        )
+        seconds = statistics.mean(pool.map(seconds_on, cores))
     return flops_of(products) / seconds
 
 
 if __name__ == "__main__":
-    openblas = ctypes.CDLL("libopenblas.so.0")
-    print(sum(time_product(openblas, Product(*p)) * n for p, n in json.loads(sys.argv[1])))
+    onednn = ctypes.CDLL("libdnnl.so.2")
+    print(sum(time_product(onednn, Product(*p)) * n for p, n in json.loads(sys.argv[1])))

@@ -11,13 +11,13 @@ runtime_sources = files(
   'device/cache_pruning.c',
   'device/convolution.c',
   'device/cpu.c',
-  'device/cpu_blas.c',
+  'device/cpu_convolution.c',
+  'device/cpu_gemm.c',
   'device/cpu_kernels.c',
-  'device/cpu_small_gemm.c',
   'device/kernel_cache.c',
   'device/kernel_outline.c',
   'device/library.c',
-  'device/openblas.c',
+  'device/onednn.c',
   'device/product.c',
   'device/ragged_product.c',
   'device/strided.c',
@@ -107,9 +107,8 @@ runtime_dependencies = [
   cc.find_library('dl'), dependency('iconv'),
 ]
 
-has_onednn = cc.has_header_symbol('dnnl.h', 'dnnl_dilated_convolution_forward_desc_init')
-runtime_sources += files(has_onednn ? 'device/cpu_convolution.c' : 'device/cpu_convolution_absent.c')
-summary('oneDNN', has_onednn, bool_yn: true)
+# oneDNN 3 has other functions for convolutions.
+cc.has_header_symbol('dnnl.h', 'dnnl_dilated_convolution_forward_desc_init', required: true)
 
 subdir('cuda')
 subdir('transport/mpi')

@@ -8,10 +8,9 @@
 #include <sys/mman.h>
 
 #include "base/checked.h"
-#include "runtime/device/cpu_blas.h"
 #include "runtime/device/cpu_convolution.h"
+#include "runtime/device/cpu_gemm.h"
 #include "runtime/device/cpu_kernels.h"
-#include "runtime/device/openblas.h"
 #include "runtime/device/ragged_product.h"
 #include "runtime/host/elements.h"
 #include "runtime/host/machine.h"
@@ -26,7 +25,6 @@ typedef struct cpu_backend {
   ap_backend base;
   int64_t cores, workers;
   ap_kernel_shelf shelf;
-  ap_blas blas;
 } cpu_backend;
 
 /* Every device's module is this too. */
@@ -106,7 +104,7 @@ static ap_status load(ap_device *base, const ap_binary *binary, int64_t num_even
                       ap_module **out_module) {
   (void)num_events;
   const ap_plan *plan = ((const cpu_binary *)binary)->plan;
-  int64_t worker_bytes = AP_BLAS_WORKSPACE_BYTES;
+  int64_t worker_bytes = AP_GEMM_WORKSPACE_BYTES;
   *out_module = NULL;
   for (int64_t i = 0; i < plan->num_kernels; i++)
     worker_bytes = ap_max(worker_bytes, plan->kernels[i].worker_bytes);
@@ -175,40 +173,34 @@ static ap_status copy(ap_device *device, ap_stream stream, const ap_copy *call, 
 typedef struct gemm_work {
   cpu_device *device;
   const ap_gemm *call;
+  atomic_bool failed;
 } gemm_work;
 
 static void gemm_share(void *context, int64_t worker, int64_t workers) {
-  const gemm_work *work = context;
-  ap_blas_multiply(&work->device->backend->blas, work->call, worker, workers,
-                   workspace_of(work->device, worker));
+  gemm_work *work = context;
+  if (!ap_cpu_gemm_run(work->call, worker, workers, workspace_of(work->device, worker)))
+    work->failed = true;
 }
 
 static ap_status gemm(ap_device *base, ap_stream stream, void *context, const ap_gemm *call,
                       ap_error *err) {
-  (void)stream, (void)context, (void)err;
-  cpu_device *device = (cpu_device *)base;
+  (void)stream, (void)context;
+  gemm_work work = {(cpu_device *)base, call, false};
   double products = (double)call->m * (double)call->n * (double)call->k * (double)call->batch;
-  share_work(device, products / PRODUCTS_A_WORKER, gemm_share, &(gemm_work){device, call});
-  return AP_OK;
-}
-
-static ap_status check_gemm(ap_device *base, const ap_gemm *call, ap_error *err) {
-  if (!((cpu_device *)base)->backend->blas.sgemm)
-    return ap_fail(err, AP_INVALID, "no plan with a matmul was built for the device");
-  if (!ap_blas_accepts(call))
-    return ap_fail(err, AP_INVALID, "a side of a matrix is over BLAS's limit of 2^31 - 1");
-  return AP_OK;
+  share_work(work.device, products / PRODUCTS_A_WORKER, gemm_share, &work);
+  return work.failed ? ap_fail(err, AP_FAILED, "oneDNN failed to run a product") : AP_OK;
 }
 
 static ap_status prepare_matmul(ap_device *base, const ap_library_call *call, ap_arena *arena,
                                 ap_error *err, void **out_prepared) {
+  (void)base;
   ap_product *product;
   AP_TRY_NEW(arena, product, 1, err);
   AP_TRY(ap_product_of(call, err, product));
   if (product->has_bias && product->gemm.result_dtype != AP_BF16)
     return ap_fail(err, AP_UNAVAILABLE, "BLAS adds no bias to a product in f32");
   *out_prepared = product;
-  return check_gemm(base, &product->gemm, err);
+  return ap_cpu_gemm_prepare(&product->gemm, err);
 }
 
 static ap_status run_matmul(ap_device *device, ap_stream stream, void *prepared, void *const *data,
@@ -218,9 +210,10 @@ static ap_status run_matmul(ap_device *device, ap_stream stream, void *prepared,
 
 static ap_status prepare_ragged(ap_device *base, const ap_library_call *call, ap_arena *arena,
                                 ap_error *err, void **out_prepared) {
+  (void)base;
   ap_ragged_product product = ap_ragged_product_of(call);
   *out_prepared = ap_arena_copy(arena, &product, 1, sizeof product);
-  return *out_prepared ? check_gemm(base, &product.gemm, err) : ap_out_of_memory(err);
+  return *out_prepared ? ap_cpu_gemm_prepare(&product.gemm, err) : ap_out_of_memory(err);
 }
 
 static ap_status run_ragged(ap_device *device, ap_stream stream, void *prepared, void *const *data,
@@ -386,16 +379,6 @@ ap_status ap_cpu_check_memory(const ap_plan *plan, int64_t local_ranks, ap_error
   return AP_OK;
 }
 
-static ap_status open_blas_for(cpu_backend *backend, const ap_plan *plan, ap_error *err) {
-  bool has_calls = false;
-  for (const ap_plan_program *p = plan->programs; p < plan->programs + plan->num_programs; p++)
-    for (int64_t i = 0; i < p->num_instructions; i++)
-      has_calls |= p->instructions[i].opcode == AP_OP_CALL &&
-                   ap_call_family(p->instructions[i].name) == ap_call_family(AP_MATMUL);
-  return has_calls && !backend->blas.sgemm ? ap_blas_open(&backend->blas, backend->cores, err)
-                                           : AP_OK;
-}
-
 static void discard(ap_backend *backend, ap_binary *binary) {
   (void)backend;
   ap_cpu_kernels_release(&((cpu_binary *)binary)->kernels);
@@ -406,7 +389,6 @@ static ap_status build(ap_backend *base, const ap_plan *plan, ap_error *err,
                        ap_binary **out_binary) {
   cpu_backend *backend = (cpu_backend *)base;
   *out_binary = NULL;
-  AP_TRY(open_blas_for(backend, plan, err));
   cpu_binary *binary = calloc(1, sizeof *binary);
   if (!binary)
     return ap_out_of_memory(err);
@@ -421,18 +403,11 @@ static ap_status build(ap_backend *base, const ap_plan *plan, ap_error *err,
 }
 
 static void keep_context(ap_backend *backend, void (*function)(void *argument), void *argument) {
-  bool has_blas = ((cpu_backend *)backend)->blas.sgemm;
-  if (has_blas)
-    ap_openblas_pause_threads();
+  (void)backend;
   function(argument);
-  if (has_blas)
-    ap_openblas_resume_threads();
 }
 
-static void close_backend(ap_backend *base) {
-  ap_blas_close(&((cpu_backend *)base)->blas);
-  free(base);
-}
+static void close_backend(ap_backend *base) { free(base); }
 
 void ap_cpu_backend_share_cores(ap_backend *base, int64_t ranks) {
   cpu_backend *backend = (cpu_backend *)base;

@@ -1,11 +1,11 @@
 #include "runtime/device/cpu_convolution.h"
 
-#include <dlfcn.h>
 #include <dnnl.h>
 #include <pthread.h>
 #include <string.h>
 
 #include "base/checked.h"
+#include "runtime/device/onednn.h"
 
 enum { CHANNEL_BLOCK = 16, PRODUCTS_A_SHARE = 1 << 20 };
 
@@ -33,32 +33,20 @@ enum { CHANNEL_BLOCK = 16, PRODUCTS_A_SHARE = 1 << 20 };
   X(dnnl_stream_create)                                                                            \
   X(dnnl_stream_destroy)
 
-/* Loaded once, and kept: OpenMP's runtime cannot be unloaded. */
 static struct {
 #define POINTER(name) __typeof__(name) *(name);
   ONEDNN_FUNCTIONS(POINTER)
-  int (*omp_get_max_threads)(void);
-  void (*omp_set_num_threads)(int);
   dnnl_engine_t engine;
   dnnl_primitive_attr_t attributes;
   bool is_loaded;
 } onednn;
 
 static void load(void) {
-  void *library = dlopen("libdnnl.so.2", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-#define FIND(name) &&(onednn.name = (__typeof__(onednn.name))dlsym(library, #name))
+#define FIND(name) (onednn.name = (__typeof__(onednn.name))ap_onednn_find(#name)) &&
   onednn.is_loaded =
-      library ONEDNN_FUNCTIONS(FIND) FIND(omp_get_max_threads) FIND(omp_set_num_threads) &&
-      !onednn.dnnl_engine_create(&onednn.engine, dnnl_cpu, 0) &&
+      ONEDNN_FUNCTIONS(FIND) !onednn.dnnl_engine_create(&onednn.engine, dnnl_cpu, 0) &&
       !onednn.dnnl_primitive_attr_create(&onednn.attributes) &&
       !onednn.dnnl_primitive_attr_set_scratchpad_mode(onednn.attributes, dnnl_scratchpad_mode_user);
-}
-
-/* Returns the calling thread's limit until now. */
-static int limit_threads(int threads) {
-  int before = onednn.omp_get_max_threads();
-  onednn.omp_set_num_threads(threads);
-  return before;
 }
 
 typedef struct operand {
@@ -232,12 +220,13 @@ ap_status ap_cpu_convolution_prepare(const ap_convolution_call *call, int64_t wo
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   ap_cpu_convolution *p = out_convolution;
   *p = (ap_cpu_convolution){0};
+  AP_TRY(ap_onednn_load(err));
   pthread_once(&once, load);
   if (!onednn.is_loaded)
-    return ap_fail(err, AP_UNAVAILABLE, "oneDNN 2 was not found (on Debian, libdnnl2)");
+    return ap_fail(err, AP_UNAVAILABLE, "oneDNN cannot be set up for convolutions");
   int64_t parts = worthwhile_shares(call, workers);
   AP_TRY_NEW(arena, p->shares, parts, err);
-  int threads = limit_threads(1);
+  int threads = ap_onednn_limit_threads(1);
   bool made = true;
   for (int64_t count = 1; made && p->num_shares < count; p->num_shares++) {
     ap_convolution_call part = *call;
@@ -246,7 +235,7 @@ ap_status ap_cpu_convolution_prepare(const ap_convolution_call *call, int64_t wo
     made = prepare_share(&part, s);
     p->worker_bytes = ap_max(p->worker_bytes, s->bytes);
   }
-  limit_threads(threads);
+  ap_onednn_limit_threads(threads);
   return made ? AP_OK : ap_fail(err, AP_UNAVAILABLE, "oneDNN has no primitive for it");
 }
 
@@ -277,9 +266,9 @@ static bool run_share(const share *s, void *const *data, char *workspace) {
 
 bool ap_cpu_convolution_run(const ap_cpu_convolution *convolution, int64_t share_index,
                             void *const *data, char *workspace) {
-  int threads = limit_threads(1);
+  int threads = ap_onednn_limit_threads(1);
   bool ran = run_share(&convolution->shares[share_index], data, workspace);
-  limit_threads(threads);
+  ap_onednn_limit_threads(threads);
   return ran;
 }
 

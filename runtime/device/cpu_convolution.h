@@ -1,5 +1,4 @@
-/* Convolution through oneDNN, which is loaded only when a plan needs it and runs no threads of its
- * own for us: each worker computes its share of the result alone. */
+/* Convolutions through oneDNN, shared out among a rank's workers. */
 #ifndef AP_RUNTIME_DEVICE_CPU_CONVOLUTION_H
 #define AP_RUNTIME_DEVICE_CPU_CONVOLUTION_H
 

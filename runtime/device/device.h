@@ -106,8 +106,7 @@ typedef struct ap_backend_table {
   /* Called on the rank's thread. `local_index` counts the ranks of this machine from 0. */
   ap_status (*open_device)(ap_backend *backend, int64_t local_index, ap_error *err,
                            ap_device **out_device);
-  /* Calls a function that uses devices, and leaves what is the caller's as it was: the thread's
-   * CUDA context, or OpenBLAS's number of threads. */
+  /* Calls a function that uses devices, and leaves the thread's CUDA context as it was. */
   void (*keep_context)(ap_backend *backend, void (*function)(void *argument), void *argument);
 } ap_backend_table;
 

@@ -36,8 +36,7 @@ def trains_as_pytorch_does():
             print(f"loss {loss:.5f}, in PyTorch {wanted.item():.5f}")
             assert abs(loss - wanted.item()) < 1e-3
         loaded = Path("/proc/self/maps").read_text()
-    for library in ("libopenblas", "libdnnl"):
-        assert f"autopar.libs/{library}" in loaded, f"the wheel's {library} was not used"
+    assert "autopar.libs/libdnnl" in loaded, "the wheel's oneDNN was not used"
 
 
 def the_command_trains_and_finds_pytorchs_nvrtc():

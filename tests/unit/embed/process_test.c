@@ -1,7 +1,7 @@
-/* A session as a guest in its process: other threads, forked children, and the caller's OpenBLAS.
- */
+/* A session as a guest in its process: other threads, forked children, and the caller's OpenMP. */
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -171,49 +171,29 @@ START_TEST(a_forked_child_may_open_its_own_session) {
   ap_session_close(session);
 }
 
-static int (*get_blas_threads)(void);
-static void (*set_blas_threads)(int);
-
-static void *load_blas(void) {
-  void *library = dlopen("libopenblas.so.0", RTLD_NOW);
+/* The first rank multiplies on the thread that calls the session. */
+START_TEST(openmp_keeps_the_callers_threads) {
+  void *library = dlopen("libgomp.so.1", RTLD_NOW);
   ck_assert_ptr_nonnull(library);
-  *(void **)&get_blas_threads = dlsym(library, "openblas_get_num_threads");
-  *(void **)&set_blas_threads = dlsym(library, "openblas_set_num_threads");
-  return library;
-}
-
-START_TEST(openblas_keeps_its_threads_between_calls) {
-  load_blas();
-  set_blas_threads(3);
-  const ap_plan *plan = model_training(8, DATA);
-  ap_session *sessions[] = {model_open(plan), model_open(plan)};
-  ck_assert_int_eq(get_blas_threads(), 3);
-  model_step(sessions[0], plan, 0);
-  ck_assert_int_eq(get_blas_threads(), 3);
-  set_blas_threads(4);
-  caller callers[2];
-  for (int i = 0; i < 2; i++)
-    start(&callers[i], sessions[i], plan, take_some_steps);
-  for (int i = 0; i < 2; i++) {
-    finish(&callers[i]);
-    ap_session_close(sessions[i]);
-  }
-  ck_assert_int_eq(get_blas_threads(), 4);
-}
-
-/* The caller loads it after the session, or during it. */
-START_TEST(openblas_has_its_default_threads_after_a_session) {
-  void *library = load_blas();
-  int threads = get_blas_threads();
-  dlclose(library);
+  int (*get_threads)(void) = (int (*)(void))dlsym(library, "omp_get_max_threads");
+  ((void (*)(int))dlsym(library, "omp_set_num_threads"))(3);
   const ap_plan *plan = model_training(8, DATA);
   ap_session *session = model_open(plan);
   model_step(session, plan, 0);
-  if (_i)
-    load_blas();
+  ck_assert_int_eq(get_threads(), 3);
   ap_session_close(session);
-  load_blas();
-  ck_assert_int_eq(get_blas_threads(), threads);
+}
+
+START_TEST(loading_openmp_pins_no_thread) {
+  cpu_set_t before, after;
+  setenv("OMP_PROC_BIND", "true", 1);
+  ck_assert_int_eq(sched_getaffinity(0, sizeof before, &before), 0);
+  const ap_plan *plan = model_training(8, DATA);
+  ap_session *session = model_open(plan);
+  model_step(session, plan, 0);
+  ap_session_close(session);
+  ck_assert_int_eq(sched_getaffinity(0, sizeof after, &after), 0);
+  ck_assert(CPU_EQUAL(&before, &after));
 }
 
 Suite *test_suite(void) {
@@ -224,8 +204,8 @@ Suite *test_suite(void) {
   tcase_add_loop_test(tests, a_forked_child_is_refused, 0, 2);
   if (!model_is_on_gpus()) {
     tcase_add_test(tests, a_forked_child_may_open_its_own_session);
-    tcase_add_test(tests, openblas_keeps_its_threads_between_calls);
-    tcase_add_loop_test(tests, openblas_has_its_default_threads_after_a_session, 0, 2);
+    tcase_add_test(tests, openmp_keeps_the_callers_threads);
+    tcase_add_test(tests, loading_openmp_pins_no_thread);
   }
   return suite;
 }

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/device/cpu_blas.h"
+#include "runtime/device/cpu_gemm.h"
 #include "runtime/device/product.h"
 #include "runtime/host/elements.h"
 #include "runtime/session/session.h"
@@ -175,8 +175,6 @@ START_TEST(any_number_of_workers_covers_the_result_once) {
   enum { M = 70, N = 45, MOST_BATCH = 50 };
   static float a[MOST_BATCH * M], b[N], result[MOST_BATCH * M * N];
   ap_error err;
-  ap_blas blas = {0};
-  ASSERT_OK(ap_blas_open(&blas, 1, &err));
   for (int i = 0; i < AP_COUNT(a); i++)
     a[i] = b[i % N] = 1;
   for (int64_t batch = 1; batch <= MOST_BATCH; batch += batch < 6 ? 1 : 22)
@@ -194,15 +192,15 @@ START_TEST(any_number_of_workers_covers_the_result_once) {
                    .result_row_stride = N,
                    .a_batch_stride = M,
                    .result_batch_stride = (int64_t)M * N};
+      ASSERT_OK(ap_cpu_gemm_prepare(&g, &err));
       memset(result, 0, sizeof result);
       for (int64_t worker = 0; worker < workers; worker++)
-        ap_blas_multiply(&blas, &g, worker, workers, NULL);
+        ck_assert(ap_cpu_gemm_run(&g, worker, workers, NULL));
       int64_t wrong = 0;
       for (int i = 0; i < AP_COUNT(result); i++)
         wrong += result[i] != (float)(i < batch * M * N);
       ck_assert_int_eq(wrong, 0);
     }
-  ap_blas_close(&blas);
 }
 END_TEST
 
