@@ -90,6 +90,19 @@ static bool blocks_keep_groups(const ap_op *op) {
 
 static bool suits_cudnn(int64_t depth) { return depth % 8 == 0 && depth <= 256; }
 
+static const char *documents_refusal(const ap_op *op) {
+  const ap_type *q = op->tensors[AP_Q], *v = op->tensors[AP_V];
+  int64_t tokens = ap_type_block_extent(q, AP_TOKENS);
+  if (has(op, AP_MASK) || number_of(op, "zigzag") || tokens != q->shape[AP_TOKENS] ||
+      tokens != v->shape[AP_TOKENS])
+    return "cuDNN takes documents only without a mask, and with a query for each key";
+  if (!ap_cudnn_takes_documents(ap_type_block_extent(q, AP_BATCH), tokens, q->shape[AP_DEPTH],
+                                v->shape[AP_DEPTH]))
+    return "cuDNN takes documents in rows of 64 tokens or more, 2^22 in all, at a depth that is a "
+           "multiple of 16";
+  return NULL;
+}
+
 /* What depends on the GPU or on cuDNN's version is decided in runtime/cuda/calls/. */
 static const char *cudnn_refusal(const ap_op *op, bool deterministic) {
   const ap_type *q = op->tensors[AP_Q], *v = op->tensors[AP_V];
@@ -97,8 +110,8 @@ static const char *cudnn_refusal(const ap_op *op, bool deterministic) {
     return "cuDNN takes bf16, and this is f32";
   if (has(op, AP_ROW_NUMBERS))
     return "cuDNN's dropout would draw other masks than the CPU's";
-  if (has(op, AP_KEY_DOCUMENTS))
-    return "cuDNN would not skip the tiles that document ids hide";
+  if (has(op, AP_KEY_DOCUMENTS) && documents_refusal(op))
+    return documents_refusal(op);
   if (number_of(op, "ring_step") && (has(op, AP_MASK) || number_of(op, "window")))
     return "cuDNN takes a ring's step only without a mask and a window";
   if (!suits_cudnn(q->shape[AP_DEPTH]) || !suits_cudnn(v->shape[AP_DEPTH]))
@@ -121,6 +134,8 @@ static void write_letters(const ap_op *op, int tensor, char *letters) {
     if (role == AP_MASK)
       letters[dim] =
           (type->shape[dim] == 1 ? "BHQK" : "bhqk")[AP_ATTENTION_DIMS - type->rank + dim];
+    else if (role == AP_QUERY_DOCUMENTS || role == AP_KEY_DOCUMENTS)
+      letters[dim] = (role == AP_KEY_DOCUMENTS ? "bk" : "bq")[dim];
     else if (dim == AP_DEPTH)
       letters[dim] = type->shape[dim] == op->tensors[AP_Q]->shape[dim] ? 'd' : 'e';
     else
@@ -136,6 +151,15 @@ static double mask_copy_bytes(const ap_op *op) {
   return 2 * elements;
 }
 
+/* A copy of each tensor, in case it does not have the tokens outermost. The ids' room is for the
+ * tables of the documents. */
+static double documents_bytes(const ap_op *op) {
+  double bytes = 0;
+  for (int i = 0; i < op->num_operands + op->num_results; i++)
+    bytes += (double)ap_type_block_bytes(op->tensors[i]);
+  return bytes;
+}
+
 /* Holds the temporaries of runtime/cuda/calls/attention.c and the engine's own, whose lengths are
  * whole tiles. tests/gpu/calls/ holds it to the real engines. */
 static double workspace_bytes(const ap_op *op) {
@@ -148,13 +172,15 @@ static double workspace_bytes(const ap_op *op) {
   double depth = (double)ap_round_up(ap_max(q->shape[AP_DEPTH], v->shape[AP_DEPTH]), DEPTH_TILE);
   double bytes = SLACK + (has(op, AP_MASK) ? mask_copy_bytes(op) : 0);
   bytes += has_pieces ? queries * sizeof(float) : 0; /* a piece's lse */
+  bool has_documents = has(op, AP_KEY_DOCUMENTS);
+  bytes += has_documents ? documents_bytes(op) : 0;
   if (!ap_attention_is_backward(op))
     return bytes;
   /* dq in f32, which some engines keep a second time, and a few numbers for each row. */
   bytes += queries * (2 * depth + 8) * sizeof(float);
   if (q->shape[AP_HEADS] > v->shape[AP_HEADS])
-    bytes += 2 * keys * depth * sizeof(uint16_t); /* dk and dv for each query head */
-  if (has_pieces)                                 /* and those of the second piece */
+    bytes += 2 * keys * depth * (has_documents ? 4 : 2); /* dk and dv for each query head */
+  if (has_pieces)                                        /* and those of the second piece */
     bytes += (double)ap_type_block_bytes(op->tensors[AP_K]) + (double)ap_type_block_bytes(v);
   return bytes;
 }

@@ -47,6 +47,19 @@ static inline int64_t ap_token_position(const ap_tokens *tokens, int64_t index) 
 ap_range ap_visible_keys(const int64_t *numbers, const ap_tokens *keys, int64_t first,
                          int64_t last);
 
+/* cuDNN gets only documents of this many tokens or more, which bounds their number. */
+enum { AP_SHORTEST_DOCUMENT = 64 };
+static inline int64_t ap_most_documents(int64_t rows, int64_t tokens) {
+  return rows * (tokens / AP_SHORTEST_DOCUMENT);
+}
+
+/* At other depths, its backward pass needs room for all tokens in each document. */
+static inline bool ap_cudnn_takes_documents(int64_t rows, int64_t tokens, int64_t depth,
+                                            int64_t value_depth) {
+  return tokens >= AP_SHORTEST_DOCUMENT && ap_most_documents(rows, tokens) <= UINT16_MAX &&
+         depth % 16 == 0 && value_depth % 16 == 0;
+}
+
 AP_NODISCARD ap_status ap_check_tiles(const ap_instruction *instruction, ap_error *err);
 
 /* Of the tiles that the causal mask and the window leave. What documents and padding hide depends

@@ -1,4 +1,5 @@
 /* The rows for attention and its gradients, through cuDNN. */
+#include "runtime/cuda/calls/attention_documents.h"
 #include "runtime/cuda/calls/cudnn_handle.h"
 
 typedef struct prepared_attention {
@@ -20,9 +21,10 @@ static void release(ap_device *device, void *prepared) {
 static ap_status prepare_piece(ap_cuda_device *device, const ap_attention_call *piece,
                                ap_cudnn_graph *graph, ap_error *err) {
   AP_TRY(ap_cuda_open_dnn(device, err, &graph->target));
-  if (piece->has_mask || is_part_of_a_block(piece))
-    AP_TRY(ap_mask_kernels_load(device, &device->handles.dnn->mask_kernels, err));
-  return piece->keys > 0 ? ap_attention_compile(piece, graph, err) : AP_OK;
+  AP_TRY(piece->keys > 0 ? ap_attention_compile(piece, graph, err) : AP_OK);
+  bool has_kernels = piece->has_mask || piece->has_documents || is_part_of_a_block(piece);
+  return has_kernels ? ap_mask_kernels_load(device, &device->handles.dnn->mask_kernels, err)
+                     : AP_OK;
 }
 
 static ap_status prepare(ap_cuda_device *device, const ap_library_call *call, bool backward,
@@ -51,12 +53,14 @@ static ap_status prepare_backward(ap_device *device, const ap_library_call *call
 }
 
 static ap_status run_graph(const ap_masked_run *run, ap_cudnn_graph *graph, ap_error *err) {
+  if (run->attention->has_documents)
+    return ap_documents_run(run, graph, err);
   if (run->attention->has_mask)
     AP_TRY(ap_make_mask_safe(run, err));
   AP_TRY(ap_cuda_admit(run->device, run->stream, err));
   AP_TRY(ap_cudnn_run(graph, run->device->streams[run->stream].handle, run->slots,
                       run->slots[AP_SLOT_ENGINE], err));
-  return run->attention->has_mask ? ap_redo_extreme_rows(run, err) : AP_OK;
+  return run->attention->has_mask ? ap_redo_rows(run, err) : AP_OK;
 }
 
 static ap_status run_piece(ap_cuda_device *device, ap_stream stream, const ap_attention_call *a,

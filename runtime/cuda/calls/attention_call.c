@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/checked.h"
-#include "runtime/cuda/calls/attention_graph.h"
+#include "runtime/cuda/calls/attention_documents.h"
 #include "runtime/plan/plan.h"
 
 enum { BF16_BYTES = 2, F32_BYTES = 4, ROW_FACTS_BYTES = 16 };
@@ -48,16 +48,35 @@ static bool fits(const ap_library_call *call, const ap_strided *tensor, int slot
   return true;
 }
 
+static ap_status place_ids(const ap_library_call *call, int first, ap_error *err,
+                           ap_attention_call *a) {
+  for (int i = 0; i < 2; i++) {
+    const ap_strided *ids = &call->tensors[first + i];
+    if (ids->dtype != AP_I64 || strcmp(ids->letters, i ? "bk" : "bq") != 0 ||
+        ids->dims[0].extent != a->batch || ids->dims[1].extent != (i ? a->keys : a->queries))
+      return ap_fail(err, AP_INVALID,
+                     "tensor %d of an attention, \"%s\", is not its documents' ids", first + i,
+                     ids->letters);
+    a->places[AP_SLOT_QUERY_IDS + i].buffer = first + i;
+  }
+  return AP_OK;
+}
+
 static ap_status place_tensors(const ap_library_call *call, ap_error *err, ap_attention_call *a) {
   int num_slots = a->backward ? AP_SLOT_DV + 1 : AP_SLOT_LSE + 1, num_written = a->backward ? 3 : 2;
-  a->has_mask = call->num_tensors == num_slots;
-  if (call->num_tensors != num_slots - !a->has_mask ||
-      call->num_read != call->num_tensors - num_written)
+  a->has_documents = call->num_tensors > num_slots;
+  int num_others = call->num_tensors - 2 * a->has_documents;
+  a->has_mask = num_others == num_slots;
+  if (num_others != num_slots - !a->has_mask || call->num_read != call->num_tensors - num_written)
     return ap_fail(err, AP_INVALID, "an attention cannot read %d tensors and write %d",
                    call->num_read, call->num_tensors - call->num_read);
   for (int slot = 0, buffer = 0; slot < num_slots; slot++) {
     if (slot == AP_SLOT_MASK && !a->has_mask)
       continue;
+    if (slot == AP_SLOT_OUT && a->has_documents) {
+      AP_TRY(place_ids(call, buffer, err, a));
+      buffer += 2;
+    }
     const ap_strided *tensor = &call->tensors[buffer];
     if (!fits(call, tensor, slot))
       return ap_fail(err, AP_INVALID, "tensor %d of an attention, \"%s\", does not fit its q and k",
@@ -172,10 +191,12 @@ static ap_status place_temporaries(const ap_library_call *call, bool is_later, a
     move_to_workspace(a, AP_SLOT_DK + i, AP_SLOT_WHOLE_DK + i, bytes);
   if (a->backward) {
     bytes[AP_SLOT_SAFE_LSE] = a->has_mask ? rows * F32_BYTES : 0;
-    bytes[AP_SLOT_ROW_FACTS] = a->has_mask ? rows * ROW_FACTS_BYTES : 0;
+    bytes[AP_SLOT_ROW_FACTS] = a->has_mask || a->has_documents ? rows * ROW_FACTS_BYTES : 0;
     bytes[AP_SLOT_ROW_SUMS] = rows * F32_BYTES;
     bytes[AP_SLOT_DQ_SUMS] = rows * a->depth * F32_BYTES;
   }
+  if (a->has_documents)
+    ap_documents_count_bytes(a, bytes);
   int64_t used = 0;
   for (int slot = 0; slot < AP_NUM_SLOTS; slot++) {
     if (bytes[slot] > 0 || slot == AP_SLOT_ENGINE) {
@@ -225,7 +246,7 @@ static ap_status cut_zigzag(const ap_library_call *call, ap_error *err,
   ap_strided_dim own = dim_of(call, 'q');
   ap_attention_call *first = &pieces->at[0];
   if (blocks > AP_MAX_RANKS || step < 0 || step > blocks || own.extent == 0 ||
-      (step && (first->window || first->has_mask)))
+      first->has_documents || (step && (first->window || first->has_mask)))
     return ap_fail(err, AP_UNAVAILABLE, "cuDNN cannot take this attention in zigzag order");
   int64_t block = own.offset / ap_ceil_div(own.size, blocks);
   ap_tokens queries = ap_zigzag_block(own.size, blocks, block), keys = {.count = first->keys};
@@ -270,6 +291,7 @@ ap_status ap_attention_read(const ap_library_call *call, bool backward, ap_error
   AP_TRY(check_sizes(call, a, err));
   AP_TRY(check_strides(call, a, err));
   AP_TRY(find_kv_heads(call, err, a));
+  AP_TRY(a->has_documents ? ap_documents_check(a, err) : AP_OK);
   if (call->numbers[AP_ATTENTION_ZIGZAG] > 0)
     AP_TRY(cut_zigzag(call, err, out_pieces));
   for (int i = 0; i < out_pieces->count; i++) {

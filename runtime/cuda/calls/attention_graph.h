@@ -5,8 +5,13 @@
 #include "runtime/cuda/calls/cudnn_graph.h"
 #include "runtime/plan/calls.h"
 
+/* In a ragged batch, these tensors and their gradients each have a table of offsets. */
+enum { AP_Q_OFFSETS, AP_K_OFFSETS, AP_V_OFFSETS, AP_OUT_OFFSETS, AP_LSE_OFFSETS, AP_NUM_OFFSETS };
+/* From one table to the next. Each has an entry for the end, and is aligned. */
+static inline int64_t ap_offsets_stride(int64_t documents) { return ap_round_up(documents + 1, 2); }
+
 typedef enum ap_attention_slot {
-  /* The call's tensors, in its order. */
+  /* The call's tensors, in its order, but for the ids. */
   AP_SLOT_Q,
   AP_SLOT_K,
   AP_SLOT_V,
@@ -25,6 +30,15 @@ typedef enum ap_attention_slot {
   AP_SLOT_WHOLE_LSE,
   AP_SLOT_WHOLE_DK,
   AP_SLOT_WHOLE_DV,
+  /* With documents: the call's ids, and then parts of its workspace. */
+  AP_SLOT_QUERY_IDS,
+  AP_SLOT_KEY_IDS,
+  AP_SLOT_SPANS, /* the keys of each token's document; then whether each row is out of order */
+  AP_SLOT_LENGTHS,
+  AP_SLOT_OFFSETS,
+  AP_SLOT_PACKED = AP_SLOT_OFFSETS + AP_NUM_OFFSETS, /* a copy of each tensor up to dv */
+  AP_SLOT_HEAD_DK = AP_SLOT_PACKED + AP_SLOT_DV + 1, /* before the sum over a group of heads */
+  AP_SLOT_HEAD_DV,
   /* More of the workspace. */
   AP_SLOT_ROW_SUMS,
   AP_SLOT_DQ_SUMS,
@@ -46,7 +60,7 @@ typedef struct ap_attention_place {
  * gradients start at the first of them. */
 enum { AP_MAX_ATTENTION_PIECES = 2 };
 typedef struct ap_attention_call {
-  bool backward, causal, has_mask, deterministic, is_partial;
+  bool backward, causal, has_mask, has_documents, deterministic, is_partial;
   int64_t batch, heads, kv_heads, queries, keys, depth, value_depth;
   int64_t first_query, window; /* query i stands where key first_query + i does */
   float scale, softcap;

@@ -10,8 +10,9 @@ static const char device_code[] = {
     0};
 
 enum { MAKE_SAFE, REDO_OUT, REDO_DQ, ADD_DK_DV, ENTER_PIECE, LEAVE_PIECE };
+enum { CHECK_ORDER = LEAVE_PIECE + 1, FIND_SPANS, LIST_DOCUMENTS, REDO_DK_DV };
 enum { THREADS = 128, WARP = 32, BLOCKS_PER_MULTIPROCESSOR = 64, KEYS_PER_WARP = 16 };
-enum { NUM_POINTERS = AP_SLOT_WHOLE_DV + 1 };
+enum { NUM_POINTERS = AP_SLOT_OFFSETS + 1 };
 
 /* The kernels declare the same struct. */
 typedef struct sizes {
@@ -21,22 +22,29 @@ typedef struct sizes {
   float scale, softcap;
 } sizes;
 
-_Static_assert(NUM_POINTERS == 16, "each kernel spells its pointers");
+_Static_assert(NUM_POINTERS == 21 && AP_SHORTEST_DOCUMENT == 64, "the kernels spell these");
 #define ENTRY(function)                                                                            \
   {.source =                                                                                       \
        "extern \"C\" __global__ void __launch_bounds__(128, 4) AP_KERNEL(void *q, void *k, "       \
        "void *v, void *mask, void *out, void *lse, void *dout, void *dq, void *dk, "               \
        "void *dv, void *safe_mask, void *safe_lse, void *facts, void *whole_lse, "                 \
-       "void *whole_dk, void *whole_dv, sizes n) {\n" function                                     \
+       "void *whole_dk, void *whole_dv, void *query_ids, void *key_ids, void *spans, "             \
+       "void *lengths, void *offsets, sizes n) {\n" function                                       \
        "({{q, k, v, mask, out, lse, dout, dq, dk, dv, safe_mask, safe_lse, facts, whole_lse, "     \
-       "whole_dk, whole_dv}, n});\n}"}
+       "whole_dk, whole_dv, query_ids, key_ids, spans, lengths, offsets}, n});\n}"}
 
 ap_status ap_mask_kernels_build(int capability, ap_arena *arena, ap_error *err,
                                 ap_image *out_image) {
-  ap_kernel kernels[AP_NUM_MASK_KERNELS] = {
-      [MAKE_SAFE] = ENTRY("make_safe"),     [REDO_OUT] = ENTRY("redo_out"),
-      [REDO_DQ] = ENTRY("redo_dq"),         [ADD_DK_DV] = ENTRY("add_dk_dv"),
-      [ENTER_PIECE] = ENTRY("enter_piece"), [LEAVE_PIECE] = ENTRY("leave_piece")};
+  ap_kernel kernels[AP_NUM_MASK_KERNELS] = {[MAKE_SAFE] = ENTRY("make_safe"),
+                                            [REDO_OUT] = ENTRY("redo_out"),
+                                            [REDO_DQ] = ENTRY("redo_dq"),
+                                            [ADD_DK_DV] = ENTRY("add_dk_dv"),
+                                            [ENTER_PIECE] = ENTRY("enter_piece"),
+                                            [LEAVE_PIECE] = ENTRY("leave_piece"),
+                                            [CHECK_ORDER] = ENTRY("check_order"),
+                                            [FIND_SPANS] = ENTRY("find_spans"),
+                                            [LIST_DOCUMENTS] = ENTRY("list_documents"),
+                                            [REDO_DK_DV] = ENTRY("redo_dk_dv")};
   ap_plan plan = {.target = AP_TARGET_CUDA,
                   .prelude = device_code,
                   .num_kernels = AP_NUM_MASK_KERNELS,
@@ -106,11 +114,24 @@ ap_status ap_make_mask_safe(const ap_masked_run *run, ap_error *err) {
   return launch(run, MAKE_SAFE, ap_max(mask_elements(a), a->backward ? query_rows(a) : 0), err);
 }
 
-ap_status ap_redo_extreme_rows(const ap_masked_run *run, ap_error *err) {
+ap_status ap_list_documents(const ap_masked_run *run, ap_error *err) {
+  const ap_attention_call *a = run->attention;
+  ap_device *device = &run->device->base;
+  int64_t tokens = a->batch * a->keys;
+  AP_TRY(device->table->zero(device, run->stream, (int32_t *)run->slots[AP_SLOT_SPANS] + 2 * tokens,
+                             a->batch * (int64_t)sizeof(int32_t), err));
+  AP_TRY(launch(run, CHECK_ORDER, tokens, err));
+  AP_TRY(launch(run, FIND_SPANS, tokens, err));
+  return launch(run, LIST_DOCUMENTS, WARP, err);
+}
+
+ap_status ap_redo_rows(const ap_masked_run *run, ap_error *err) {
   const ap_attention_call *a = run->attention;
   if (!a->backward)
     return launch(run, REDO_OUT, query_rows(a) * WARP, err);
   AP_TRY(launch(run, REDO_DQ, query_rows(a) * WARP, err));
+  if (a->has_documents)
+    return launch(run, REDO_DK_DV, a->batch * a->kv_heads * a->keys * WARP, err);
   return launch(run, ADD_DK_DV, a->batch * a->kv_heads * ap_ceil_div(a->keys, KEYS_PER_WARP) * WARP,
                 err);
 }

@@ -1,4 +1,4 @@
-/* The kernels that run around cuDNN when attention has a mask, or is cut into pieces.
+/* The kernels that run around cuDNN when attention has a mask or documents, or is cut into pieces.
  *
  * cuDNN promises nothing for a row whose keys are all hidden, as left padding makes them. Under
  * -infinity it may give NaN. Under a large finite value the row's log-sum-exp is too coarse to
@@ -18,7 +18,7 @@
 #include "runtime/cuda/calls/attention_graph.h"
 #include "runtime/cuda/device.h"
 
-enum { AP_NUM_MASK_KERNELS = 6 };
+enum { AP_NUM_MASK_KERNELS = 10 };
 
 /* Starts as {0}. */
 typedef struct ap_mask_kernels {
@@ -42,9 +42,11 @@ typedef struct ap_masked_run {
   void *const *slots;
 } ap_masked_run;
 
-/* What comes before cuDNN's graph, and what comes after it. */
+/* One of these comes before cuDNN's graph. */
 AP_NODISCARD ap_status ap_make_mask_safe(const ap_masked_run *run, ap_error *err);
-AP_NODISCARD ap_status ap_redo_extreme_rows(const ap_masked_run *run, ap_error *err);
+AP_NODISCARD ap_status ap_list_documents(const ap_masked_run *run, ap_error *err);
+/* After it: the extreme rows, or the tokens of the documents that were not listed. */
+AP_NODISCARD ap_status ap_redo_rows(const ap_masked_run *run, ap_error *err);
 
 /* For a piece of a block: its lse, before the backward pass; and afterwards what it has for the
  * block, which for a piece without keys is zeros and an lse of -infinity. */

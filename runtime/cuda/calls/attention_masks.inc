@@ -14,7 +14,8 @@ typedef unsigned short bf16;
 
 /* As ap_attention_slot. */
 enum { Q, K, V, MASK, OUT, LSE, DOUT, DQ, DK, DV, SAFE_MASK, SAFE_LSE, ROW_FACTS };
-enum { WHOLE_LSE = ROW_FACTS + 1, WHOLE_DK, WHOLE_DV, SLOTS };
+enum { WHOLE_LSE = ROW_FACTS + 1, WHOLE_DK, WHOLE_DV };
+enum { QUERY_IDS = WHOLE_DV + 1, KEY_IDS, SPANS, LENGTHS, OFFSETS, SLOTS };
 
 /* As in attention_masks.c. */
 struct sizes {
@@ -23,7 +24,7 @@ struct sizes {
   i64 strides[SLOTS][4];
   float scale, softcap;
 };
-enum { KEYS_PER_WARP = 16 };
+enum { KEYS_PER_WARP = 16, SHORTEST_DOCUMENT = 64 };
 
 struct call {
   void *slots[SLOTS];
@@ -32,6 +33,10 @@ struct call {
 
 struct row {
   i64 batch, head, index;
+};
+
+struct span {
+  int begin, end;
 };
 
 struct columns {
@@ -106,11 +111,39 @@ INLINE float dot(const columns &x, const columns &y) {
   return sum;
 }
 
+INLINE i64 id_of(const call &c, int slot, i64 batch, i64 token) {
+  return ((const i64 *)c.slots[slot])[batch * c.n.keys + token];
+}
+
+INLINE int &is_out_of_order(const call &c, i64 batch) {
+  return ((int *)c.slots[SPANS])[2 * c.n.batch * c.n.keys + batch];
+}
+
+/* The tokens that this one may meet. */
+INLINE span span_of(const call &c, row token) {
+  const span *spans = (const span *)c.slots[SPANS];
+  return spans ? spans[token.batch * c.n.keys + token.index] : span{0, (int)c.n.keys};
+}
+
+/* Whether cuDNN has the token's document. */
+INLINE bool is_listed(const call &c, row token) {
+  const span own = span_of(c, token);
+  return !is_out_of_order(c, token.batch) && own.end - own.begin >= SHORTEST_DOCUMENT;
+}
+
+INLINE bool needs_redoing(const call &c, row query, float lse) {
+  return c.slots[SPANS] ? !is_listed(c, query) : is_extreme(lse);
+}
+
 INLINE float mask_of(const call &c, row query, i64 key) {
   const i64 behind = c.n.first_query + query.index - key;
   if (key >= c.n.keys || (c.n.causal && behind < 0) ||
       (c.n.window && (behind >= c.n.window || behind <= -c.n.window)))
     return MINUS_INFINITY;
+  if (c.slots[SPANS])
+    return id_of(c, QUERY_IDS, query.batch, query.index) == id_of(c, KEY_IDS, query.batch, key)
+               ? 0.0f
+               : MINUS_INFINITY;
   return widen(start_of(c, MASK, query)[key * c.n.strides[MASK][3]]);
 }
 
@@ -141,9 +174,10 @@ struct softmax {
 template <typename Add> INLINE softmax weigh_keys(const call &c, row query, Add add) {
   const columns q = load(c, Q, query);
   const i64 past = c.n.first_query + query.index + 1;
-  const i64 end = c.n.causal && past < c.n.keys ? past : c.n.keys;
+  const span keys = span_of(c, query);
+  const i64 end = c.n.causal && past < keys.end ? past : keys.end;
   softmax s = {MINUS_INFINITY, 0.0f};
-  for (i64 first = 0; first < end; first += 32)
+  for (i64 first = keys.begin; first < end; first += 32)
     for_visible(first, mask_of(c, query, first + lane()), [&](i64 index, float mask) {
       const row key = key_row(c.n, query, index);
       const score x = score_of(c, q, load(c, K, key), mask);
@@ -176,9 +210,9 @@ INLINE void make_safe(const call &c) {
 INLINE void redo_out(const call &c) {
   float *lse = (float *)c.slots[LSE];
   FOR_WARPS(i, query_rows(c.n)) {
-    if (!is_extreme(lse[i]))
-      continue;
     const row query = query_row(c.n, i);
+    if (!needs_redoing(c, query, lse[i]))
+      continue;
     columns out = {};
     const softmax s = weigh_keys(c, query, [&](row key, float kept, float weight, float) {
       add_to(out, kept, load(c, V, key), weight);
@@ -214,9 +248,13 @@ INLINE row_facts redo_dq_row(const call &c, row query, float lse) {
 INLINE void redo_dq(const call &c) {
   FOR_WARPS(i, query_rows(c.n)) {
     const float lse = ((const float *)c.slots[LSE])[i];
+    const row query = query_row(c.n, i);
     row_facts facts = {};
-    if (is_extreme(lse) && lse != MINUS_INFINITY)
-      facts = redo_dq_row(c, query_row(c.n, i), lse);
+    if (needs_redoing(c, query, lse)) {
+      store(c, DQ, query, columns{}, 1.0f);
+      if (lse != MINUS_INFINITY)
+        facts = redo_dq_row(c, query, lse);
+    }
     if (lane() == 0)
       ((row_facts *)c.slots[ROW_FACTS])[i] = facts;
   }
@@ -238,10 +276,9 @@ INLINE readers find_readers(const call &c, i64 kv_plane) {
   return found;
 }
 
-INLINE void add_to_key(const call &c, row key, readers rows) {
+INLINE void add_to_key(const call &c, row key, readers rows, columns &dk, columns &dv) {
   const row_facts *all_facts = (const row_facts *)c.slots[ROW_FACTS];
   const columns k = load(c, K, key), v = load(c, V, key);
-  columns dk = load(c, DK, key), dv = load(c, DV, key);
   for (i64 first = rows.first; first < rows.end; first += 32) {
     const i64 own = first + lane();
     const bool adds = own < rows.end && all_facts[own].norm != 0.0f;
@@ -256,8 +293,6 @@ INLINE void add_to_key(const call &c, row key, readers rows) {
       add_to(dk, 1.0f, q, weight * (dot(dout, v) - facts.delta) * x.slope * c.n.scale);
     });
   }
-  store(c, DK, key, dk, 1.0f);
-  store(c, DV, key, dv, 1.0f);
 }
 
 /* A warp takes several keys, so that looking for readers costs little beside cuDNN's own work. */
@@ -268,8 +303,109 @@ INLINE void add_dk_dv(const call &c) {
     const readers rows = find_readers(c, plane);
     if (rows.first >= rows.end)
       continue;
-    for (i64 key = first; key < first + KEYS_PER_WARP && key < c.n.keys; key++)
-      add_to_key(c, {plane / c.n.kv_heads, plane % c.n.kv_heads, key}, rows);
+    for (i64 index = first; index < first + KEYS_PER_WARP && index < c.n.keys; index++) {
+      const row key = {plane / c.n.kv_heads, plane % c.n.kv_heads, index};
+      columns dk = load(c, DK, key), dv = load(c, DV, key);
+      add_to_key(c, key, rows, dk, dv);
+      store(c, DK, key, dk, 1.0f);
+      store(c, DV, key, dv, 1.0f);
+    }
+  }
+}
+
+/* Of the keys whose documents cuDNN did not have. */
+INLINE void redo_dk_dv(const call &c) {
+  const i64 group = c.n.heads / c.n.kv_heads;
+  FOR_WARPS(i, c.n.batch * c.n.kv_heads * c.n.keys) {
+    const i64 plane = i / c.n.keys;
+    const row key = {plane / c.n.kv_heads, plane % c.n.kv_heads, i % c.n.keys};
+    if (is_listed(c, key))
+      continue;
+    const span own = span_of(c, key);
+    columns dk = {}, dv = {};
+    for (i64 head = plane * group; head < (plane + 1) * group; head++)
+      add_to_key(c, key, {head * c.n.queries + own.begin, head * c.n.queries + own.end}, dk, dv);
+    store(c, DK, key, dk, 1.0f);
+    store(c, DV, key, dv, 1.0f);
+  }
+}
+
+/* Ids count from the row's first and wrap around, so a last document of padding may have any that
+ * is smaller, such as 0. */
+INLINE unsigned long long place_of(const call &c, i64 batch, i64 token) {
+  return (unsigned long long)id_of(c, KEY_IDS, batch, token) - id_of(c, KEY_IDS, batch, 0);
+}
+
+INLINE void check_order(const call &c) {
+  FOR_THREADS(i, c.n.batch * c.n.keys) {
+    const i64 batch = i / c.n.keys, token = i % c.n.keys;
+    if (id_of(c, QUERY_IDS, batch, token) != id_of(c, KEY_IDS, batch, token) ||
+        (token > 0 && place_of(c, batch, token) < place_of(c, batch, token - 1)))
+      atomicExch(&is_out_of_order(c, batch), 1);
+  }
+}
+
+/* The first token from `low` up to `high` for which the test holds, as it does for all later. */
+template <typename Test> INLINE int bisect(int low, int high, Test holds) {
+  while (low < high) {
+    const int middle = low + (high - low) / 2;
+    if (holds(middle))
+      high = middle;
+    else
+      low = middle + 1;
+  }
+  return low;
+}
+
+INLINE void find_spans(const call &c) {
+  FOR_THREADS(i, c.n.batch * c.n.keys) {
+    const i64 batch = i / c.n.keys;
+    const int token = i % c.n.keys;
+    const auto is_own = [&](int other) {
+      return id_of(c, KEY_IDS, batch, other) == id_of(c, KEY_IDS, batch, token);
+    };
+    span own = {0, (int)c.n.keys};
+    if (!is_out_of_order(c, batch))
+      own = {bisect(0, token, is_own), bisect(token, own.end, [&](int x) { return !is_own(x); })};
+    ((span *)c.slots[SPANS])[i] = own;
+  }
+}
+
+/* The tables are in the order of AP_Q_OFFSETS and the others, and count elements. */
+INLINE void write_offsets(const call &c, i64 most, i64 document, i64 token) {
+  const sizes &n = c.n;
+  const i64 widths[] = {n.heads * n.depth, n.kv_heads * n.depth, n.kv_heads * n.value_depth,
+                        n.heads * n.value_depth, n.heads};
+  for (int table = 0; table < 5; table++)
+    ((i64 *)c.slots[OFFSETS])[table * ((most + 2) / 2 * 2) + document] = token * widths[table];
+}
+
+/* One warp looks at the last token of each SHORTEST_DOCUMENT, which misses no listed document. The
+ * rest of the tables has empty ones. */
+INLINE void list_documents(const call &c) {
+  const i64 in_row = c.n.keys / SHORTEST_DOCUMENT, most = c.n.batch * in_row;
+  int *lengths = (int *)c.slots[LENGTHS];
+  i64 count = 0;
+  if (THREAD >= 32)
+    return;
+  for (i64 first = 0; first < most; first += 32) {
+    const i64 i = first + lane();
+    const row token = {i / in_row, 0, (i % in_row + 1) * SHORTEST_DOCUMENT - 1};
+    const span own = i < most ? span_of(c, token) : span{};
+    const bool is_new =
+        i < most && is_listed(c, token) && token.index - own.begin < SHORTEST_DOCUMENT;
+    const unsigned found = __ballot_sync(ALL_LANES, is_new);
+    const i64 document = count + __popc(found & ((1u << lane()) - 1));
+    if (is_new) {
+      lengths[document] = own.end - own.begin;
+      write_offsets(c, most, document, token.batch * c.n.keys + own.begin);
+    }
+    count += __popc(found);
+  }
+  for (i64 document = count + lane(); document <= most; document += 32) {
+    if (document < most)
+      lengths[document] = 0;
+    write_offsets(c, most, document, c.n.batch * c.n.keys);
   }
 }
 

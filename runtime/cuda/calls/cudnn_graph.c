@@ -76,6 +76,8 @@ static ap_cudnn_tensor add_tensor(ap_cudnn_graph *g, ap_cudnn_shape shape,
   SET(g, tensor, TENSOR_BYTE_ALIGNMENT, INT64, 1, &alignment);
   SET(g, tensor, TENSOR_IS_VIRTUAL, BOOLEAN, 1, &is_virtual);
   SET(g, tensor, TENSOR_IS_BY_VALUE, BOOLEAN, 1, &is_by_value);
+  if (shape.offsets)
+    LINK(g, tensor, TENSOR_RAGGED_OFFSET_DESC, shape.offsets);
   finalize(g, tensor);
   if (!is_virtual && has_room(g, g->num_bound, AP_CUDNN_MAX_BOUND)) {
     g->ids[g->num_bound] = id;
@@ -136,7 +138,7 @@ ap_cudnn_tensor ap_cudnn_map(ap_cudnn_graph *graph, ap_cudnn_pointwise op, ap_cu
 }
 
 ap_cudnn_tensor ap_cudnn_matmul(ap_cudnn_graph *graph, ap_cudnn_tensor a, ap_cudnn_tensor b,
-                                ap_cudnn_shape to) {
+                                ap_cudnn_sizes sizes, ap_cudnn_shape to) {
   ap_cudnn_tensor result = add_tensor(graph, to, NULL);
   descriptor how = create(graph, CUDNN_BACKEND_MATMUL_DESCRIPTOR);
   SET(graph, how, MATMUL_COMP_TYPE, DATA_TYPE, 1, &f32);
@@ -146,6 +148,12 @@ ap_cudnn_tensor ap_cudnn_matmul(ap_cudnn_graph *graph, ap_cudnn_tensor a, ap_cud
   LINK(graph, made, OPERATION_MATMUL_ADESC, a.descriptor);
   LINK(graph, made, OPERATION_MATMUL_BDESC, b.descriptor);
   LINK(graph, made, OPERATION_MATMUL_CDESC, result.descriptor);
+  if (sizes.m.descriptor)
+    LINK(graph, made, OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, sizes.m.descriptor);
+  if (sizes.n.descriptor)
+    LINK(graph, made, OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC, sizes.n.descriptor);
+  if (sizes.k.descriptor)
+    LINK(graph, made, OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC, sizes.k.descriptor);
   add_op(graph, made);
   return result;
 }

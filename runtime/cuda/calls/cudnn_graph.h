@@ -15,7 +15,7 @@ enum {
   AP_CUDNN_ALIGNMENT = 16, /* of every tensor in memory */
   AP_CUDNN_MAX_DESCRIPTORS = 256,
   AP_CUDNN_MAX_OPS = 48,
-  AP_CUDNN_MAX_BOUND = 24,
+  AP_CUDNN_MAX_BOUND = 32,
   AP_CUDNN_VIRTUAL = -1,
 };
 
@@ -33,6 +33,7 @@ typedef struct ap_cudnn_shape {
   bool is_volume;
   int64_t dims[AP_CUDNN_RANK + 1], strides[AP_CUDNN_RANK + 1];
   int slot; /* which of ap_cudnn_run()'s pointers it is, or AP_CUDNN_VIRTUAL */
+  cudnnBackendDescriptor_t offsets; /* NULL, or the tensor of where each of a ragged batch starts */
 } ap_cudnn_shape;
 
 typedef struct ap_cudnn_tensor {
@@ -76,8 +77,12 @@ typedef struct ap_cudnn_pointwise {
   int64_t axis;                /* of CUDNN_POINTWISE_GEN_INDEX */
 } ap_cudnn_pointwise;
 ap_cudnn_tensor ap_cudnn_map(ap_cudnn_graph *graph, ap_cudnn_pointwise op, ap_cudnn_shape to);
+/* In a ragged batch, the tensors that give each member's sizes. The others are left out. */
+typedef struct ap_cudnn_sizes {
+  ap_cudnn_tensor m, n, k;
+} ap_cudnn_sizes;
 ap_cudnn_tensor ap_cudnn_matmul(ap_cudnn_graph *graph, ap_cudnn_tensor a, ap_cudnn_tensor b,
-                                ap_cudnn_shape to);
+                                ap_cudnn_sizes sizes, ap_cudnn_shape to);
 ap_cudnn_tensor ap_cudnn_reduce(ap_cudnn_graph *graph, cudnnReduceTensorOp_t how, ap_cudnn_tensor x,
                                 ap_cudnn_shape to);
 /* Swaps the last two dims, into a virtual tensor of that type. */

@@ -10,6 +10,7 @@ if has_cudnn
   runtime_sources += files(
     'attention.c',
     'attention_call.c',
+    'attention_documents.c',
     'attention_graph.c',
     'attention_masks.c',
     'convolution.c',

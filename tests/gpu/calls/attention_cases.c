@@ -16,6 +16,18 @@ const attention_case attention_cases[] = {
     {.name = "half a group of heads", 2, 8, 2, 12, 12, 8, true, "hk", "01000001", "h", 4, 3},
     {.name = "the second half of the groups", 2, 8, 4, 12, 12, 8, false, NULL, NULL, "h", 2, 1},
     {.name = "the greatest depth", 1, 2, 1, 6, 128, 256, false, "k"},
+    {.name = "documents", 4, 4, 2, 230, 230, 16, true, NULL, "10110010", .has_documents = true},
+    {.name = "documents in place",
+     1,
+     2,
+     2,
+     260,
+     260,
+     32,
+     false,
+     NULL,
+     "11111111",
+     .has_documents = true},
 };
 const int num_attention_cases = AP_COUNT(attention_cases);
 
@@ -38,6 +50,8 @@ static tensors tensors_of(const attention_case *c, bool backward) {
     add(&list, qkv[i], dtype);
   if (c->mask)
     add(&list, strchr(c->mask, 'b') || strchr(c->mask, 'h') ? "bhqk" : "qk", dtype);
+  for (int i = 0; c->has_documents && i < 2; i++)
+    add(&list, i ? "bk" : "bq", AP_I64);
   if (c->has_dropout)
     add(&list, "bhq", AP_I64);
   list.num_read = list.count;
@@ -100,6 +114,8 @@ static void describe(const attention_case *c, bool backward, described_op *out) 
                     .attrs = out->attrs};
   out->attrs[ap_attr_of(&out->op, "causal") - out->attrs] =
       (ap_attr){"causal", .number = c->causal};
+  out->attrs[ap_attr_of(&out->op, "documents") - out->attrs] =
+      (ap_attr){"documents", .number = c->has_documents};
   if (c->has_dropout)
     out->attrs[ap_attr_of(&out->op, "p") - out->attrs] = (ap_attr){"p", .real = 0.1};
 }

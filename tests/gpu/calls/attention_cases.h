@@ -13,14 +13,16 @@ typedef struct attention_case {
                           rows before its heads */
   const char *split;   /* the letters of the dims that are cut into `parts` */
   int64_t parts, part;
-  bool is_f32, has_dropout, wants_dmask, deterministic;
+  bool has_documents, is_f32, has_dropout, wants_dmask, deterministic;
 } attention_case;
 
 extern const attention_case attention_cases[];
 extern const int num_attention_cases;
 
-static inline bool has_backward_engine(const attention_case *c, int capability) {
-  return c->depth <= 128 || capability / 10 == 9;
+static inline bool has_engine(const attention_case *c, bool backward, int capability) {
+  if (c->has_documents && capability / 10 != 9 && capability / 10 != 10)
+    return false;
+  return !backward || c->depth <= 128 || capability / 10 == 9;
 }
 
 /* What the op's row asks for. */

@@ -36,10 +36,13 @@ static void attend(const attention_values *a, position at, double *weights) {
   int64_t depth = ap_dim_named(&a->tensors[Q], 'd').extent;
   int64_t query = ap_dim_named(&a->tensors[Q], 'q').offset + at.of[3];
   double scale = 1 / sqrt((double)depth), top = -INFINITY, total = 0;
+  int64_t first_id = at.of[0] * keys;
   keys = a->causal && query < keys ? query + 1 : keys;
   FOR_KEYS {
     /* A score is an f32, so a huge mask swallows the product. */
     double mask = a->values[MASK] ? *ROW(MASK) : 0;
+    if (a->ids[0] && a->ids[0][first_id + at.of[3]] != a->ids[1][first_id + at.of[4]])
+      mask = -INFINITY;
     weights[at.of[4]] = (float)(dot(ROW(Q), ROW(K), depth) * scale + mask);
     top = fmax(top, weights[at.of[4]]);
   }

@@ -11,6 +11,7 @@ typedef struct attention_values {
   bool causal;
   ap_strided tensors[NUM_ROLES];
   double *values[NUM_ROLES];
+  double *ids[2]; /* of the queries' and the keys' documents, dense; or NULL */
 } attention_values;
 
 /* From q, k, v, the mask and dout. The others start as zeros. */

@@ -21,7 +21,7 @@ typedef struct trial {
   const attention_case *source;
   ap_library_call calls[2]; /* forward and backward */
   attention_values wanted;
-  void *memory[NUM_ROLES];
+  void *memory[NUM_ROLES], *ids[2];
 } trial;
 
 /* What padding adds to a score. The last stands for several values in one row. */
@@ -39,6 +39,27 @@ static void fill_mask(const ap_strided *mask, double hidden, double *values) {
   }
 }
 
+/* The first row has documents on either side of the shortest that cuDNN gets, and then padding. In
+ * the second an id comes back, and in the third a query has no key. The fourth is one document. */
+static double id_at(int64_t row, int64_t token, bool of_query) {
+  int64_t id = 1 + (token >= 3) + (token >= 67) + (token >= 130) + (token >= 131);
+  if (row == 0)
+    return token < 225 ? (double)id : 0;
+  return row == 1                              ? (double)(id % 3)
+         : row == 2 && of_query && token == 40 ? 9
+         : row == 2                            ? (double)id
+                                               : 7;
+}
+
+static void give_ids(trial *t, const ap_strided *tensors) {
+  for (int side = 0; side < 2; side++) {
+    double *ids = t->wanted.ids[side] = caller_values(&gpu, &tensors[side]);
+    for (int64_t i = 0; i < ap_strided_elements(&tensors[side]); i++)
+      ids[i] = id_at(i / t->source->keys, i % t->source->keys, side == 0);
+    t->ids[side] = caller_upload(&gpu, &tensors[side], ids);
+  }
+}
+
 static void start(trial *t, const attention_case *source, double hidden) {
   *t = (trial){.source = source,
                .calls = {attention_call(source, false), attention_call(source, true)}};
@@ -47,6 +68,10 @@ static void start(trial *t, const attention_case *source, double hidden) {
   for (int role = 0, buffer = 0; role < NUM_ROLES; role++) {
     if (role == MASK && !source->mask)
       continue;
+    if (role == OUT && source->has_documents) {
+      give_ids(t, &t->calls[true].tensors[buffer]);
+      buffer += 2;
+    }
     const ap_strided *tensor = &t->calls[true].tensors[buffer++];
     double *values = t->wanted.values[role] = caller_values(&gpu, tensor);
     bool is_given = role <= MASK || role == DOUT;
@@ -69,15 +94,18 @@ static ap_status prepare(const ap_library_call *call, bool backward, prepared_ca
 }
 
 static void list_data(const trial *t, bool backward, void **out_data) {
-  for (int role = 0; role < (backward ? NUM_ROLES : DOUT); role++)
+  for (int role = 0; role < (backward ? NUM_ROLES : DOUT); role++) {
+    for (int side = 0; role == OUT && side < 2 && t->ids[side]; side++)
+      *out_data++ = t->ids[side];
     if (t->memory[role])
       *out_data++ = t->memory[role];
+  }
   *out_data = caller_allocate(&gpu, t->calls[backward].workspace_bytes);
 }
 
 static void run(const trial *t, bool backward) {
   prepared_call call;
-  void *data[NUM_ROLES + 1];
+  void *data[AP_MAX_CALL_TENSORS + 1];
   ASSERT_OK(prepare(&t->calls[backward], backward, &call));
   list_data(t, backward, data);
   ASSERT_OK(caller_run(&gpu, call, data, 0, &err));
@@ -118,9 +146,12 @@ START_TEST(both_passes_are_right) {
     trial t;
     caller_open(&gpu);
     start(&t, &attention_cases[_i], hiding_values[i]);
-    run(&t, false);
-    expect_right(&t, OUT, LSE);
-    if (has_backward_engine(t.source, ((ap_cuda_device *)gpu.device)->gpu->capability)) {
+    int capability = ((ap_cuda_device *)gpu.device)->gpu->capability;
+    if (has_engine(t.source, false, capability)) {
+      run(&t, false);
+      expect_right(&t, OUT, LSE);
+    }
+    if (has_engine(t.source, true, capability)) {
       run(&t, true);
       expect_right(&t, DQ, DV);
       give_forward_results(&t);
@@ -259,6 +290,11 @@ static const struct {
      "needs sm_80 or later, and this is sm_75"},
     {.variable = "FAKE_GPU_CAPABILITY", "80", true, SMALL(8, 256), "a depth up to 128 on sm_80"},
     {.variable = "FAKE_GPU_CAPABILITY", "90", true, SMALL(8, 256)},
+    {.variable = "FAKE_GPU_CAPABILITY",
+     "80",
+     false,
+     {.name = "", 1, 2, 2, 70, 70, 16, .has_documents = true},
+     "takes documents on sm_90"},
     {.variable = "FAKE_CUDNN_ENGINES", "0", false, SMALL(8, 8), "has no engine for it on sm_80"},
     {.variable = "FAKE_CUDNN_ENGINES",
      "1",
@@ -318,6 +354,20 @@ START_TEST(the_compiler_says_why_it_makes_no_call) {
   } refused[] = {
       {.source = {.name = "takes bf16", 1, 2, 2, 8, 8, 8, .is_f32 = true}},
       {.source = {.name = "dropout", 1, 2, 2, 8, 8, 8, .has_dropout = true}},
+      {.source = {.name = "64 tokens or more", 1, 2, 2, 63, 63, 16, .has_documents = true}},
+      {.source = {.name = "multiple of 16", 1, 2, 2, 64, 64, 24, .has_documents = true}},
+      {.source =
+           {.name = "without a mask", 1, 2, 2, 64, 64, 16, .mask = "k", .has_documents = true}},
+      {.source = {.name = "a query for each key",
+                  1,
+                  2,
+                  2,
+                  128,
+                  128,
+                  16,
+                  .split = "q",
+                  .parts = 2,
+                  .has_documents = true}},
       {.source = {.name = "multiple of 8", 1, 2, 2, 8, 8, 20}},
       {.source = {.name = "up to 256", 1, 2, 2, 8, 8, 264}},
       {.source = {.name = "single query", 1, 2, 2, 1, 8, 8}},

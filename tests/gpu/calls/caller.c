@@ -86,7 +86,10 @@ void *caller_upload(caller *c, const ap_strided *tensor, const double *values) {
   int64_t count = ap_strided_elements(tensor), bytes = count * ap_dtype_bytes(tensor->dtype);
   void *memory = caller_allocate(c, bytes), *host = ap_arena_array(&c->arena, bytes, 1);
   for (int64_t i = 0; i < count; i++)
-    ap_element_set(tensor->dtype, host, i, values ? values[i] : NAN);
+    if (tensor->dtype == AP_I64 && values)
+      ((int64_t *)host)[i] = (int64_t)values[i];
+    else
+      ap_element_set(tensor->dtype, host, i, values ? values[i] : NAN);
   write_bytes(c, memory, host, bytes);
   return memory;
 }

@@ -4,6 +4,7 @@ from pathlib import Path
 
 PROGRAM = Path(__file__).with_name("padded.mlir")
 CONVNET = PROGRAM.with_name("convnet.mlir")
+PACKED = PROGRAM.with_name("packed.mlir")
 TRAIN = ["--optimizer=none", "--amp=bf16"]
 SPLITS = {
     "whole": [],

@@ -93,7 +93,7 @@ static ap_status check_convolution(checker *c, const ap_library_call *call, ap_e
 static ap_status check_cases(checker *c, ap_error *err) {
   for (const attention_case *each = attention_cases; each < attention_cases + num_attention_cases;
        each++)
-    for (int backward = 0; backward <= has_backward_engine(each, c->target.capability);
+    for (int backward = 0; backward < 2 && has_engine(each, backward, c->target.capability);
          backward++) {
       ap_library_call call = attention_call(each, backward);
       AP_TRY(check_call(c, &call, backward, err));

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from harness import Autopar, Run, assert_close, assert_same_bits, each_rank, load, save
-from padded import CONVNET, PROGRAM, SPLITS, TRAIN
+from padded import CONVNET, PACKED, PROGRAM, SPLITS, TRAIN
 
 TOLERANCE = 0.01  # two roundings to bf16
 
@@ -70,6 +70,35 @@ def test_the_generated_kernels_take_the_calls_arguments(tmp_path, monkeypatch, s
     found = train(tmp_path, "--target=cuda", *SPLITS[split])
     assert attention_calls(found) == {0}
     assert_close(found.tensors, train(tmp_path).tensors, TOLERANCE)
+
+
+def train_packed(folder, *flags):
+    """Its documents are on either side of the 64 tokens from which cuDNN gets one."""
+    ids = np.stack([np.repeat([0, 1, 2, 3], x) for x in ([110, 1, 25, 64], [63, 65, 2, 70])])
+    random, of_queries, of_keys = np.random.default_rng(0), (2, 4, 200, 16), (2, 200, 2, 16)
+    shapes = {"q": of_queries, "k": of_keys, "v": of_keys, "sinks": 4, "weights": of_queries}
+    inputs = {name: random.normal(size=x) for name, x in shapes.items()} | {"ids": ids}
+    flags += ("--input", save(folder / "input", inputs), "--grads", "--output=output", "--json")
+    report, messages = Autopar(folder).succeed("run", PACKED, *TRAIN, *flags)
+    tensors = load(folder / "output")
+    del tensors["loss"]
+    return Run(tensors, json.loads(report), messages)
+
+
+@pytest.mark.parametrize(
+    ("capability", "flags", "calls"),
+    [
+        ("90", [], 2),
+        ("90", ["--mesh=x=4", "--shard=q=_,x,_,_"], 2),
+        ("90", ["--deterministic"], 1),
+        ("80", [], 0),
+    ],
+)
+def test_documents_agree_with_the_cpu(tmp_path, monkeypatch, capability, flags, calls):
+    monkeypatch.setenv("FAKE_GPU_CAPABILITY", capability)
+    found = train_packed(tmp_path, "--target=cuda", *flags)
+    assert attention_calls(found) == {calls}
+    assert_close(found.tensors, train_packed(tmp_path).tensors, TOLERANCE)
 
 
 def convolve(folder, *flags):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from harness import Autopar
 from llama import DP, TP, Llama
-from padded import CONVNET, PROGRAM, SPLITS, TRAIN
+from padded import CONVNET, PACKED, PROGRAM, SPLITS, TRAIN
 
 CAPABILITIES = [80, 90, 100]
 # Every layer makes the same calls, so one stands for all.
@@ -39,13 +39,15 @@ LONG = [
 
 
 def long_attention(depth, value_depth, attributes):
+    ids = "tensor<1x4096xi64>"
+    operands, types = (", %ids, %ids", f", {ids}, {ids}") if "documents" in attributes else ("", "")
     q, k, v, out = (
         f"tensor<1x{heads}x4096x{size}xf32>"
         for heads, size in ((8, depth), (2, depth), (2, value_depth), (8, value_depth))
     )
-    return f"""func.func @main(%q: {q} {{ap.param}}, %k: {k} {{ap.param}}, %v: {v} {{ap.param}})
-    -> tensor<f32> {{
-  %0 = ap.attention %q, %k, %v {{{attributes}}} : ({q}, {k}, {v}) -> {out}
+    return f"""func.func @main(%q: {q} {{ap.param}}, %k: {k} {{ap.param}}, %v: {v} {{ap.param}},
+    %ids: {ids}) -> tensor<f32> {{
+  %0 = ap.attention %q, %k, %v{operands} {{{attributes}}} : ({q}, {k}, {v}{types}) -> {out}
   %1 = ap.reduce %0 {{kind = "sum", dims = [0, 1, 2, 3]}} : ({out}) -> tensor<f32>
   return %1 : tensor<f32>
 }}"""
@@ -110,6 +112,13 @@ def test_windows_caps_depths_and_zigzag_pieces(autopar):
     lines = compiled(90, *plans)
     assert "compiled backward batch=1 heads=8/2 queries=1024 keys=1535 " in lines
     assert lines.count("compiled backward") >= len(plans)
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_documents(autopar, capability):
+    long = autopar.write(long_attention(128, 128, "causal, documents"))
+    plans = [write_plan(autopar, f"packed{i}", x) for i, x in enumerate([PACKED, long])]
+    assert compiled(capability, *plans).count("compiled backward") == len(plans)
 
 
 @pytest.mark.parametrize("precision", [[], ["--tf32"], ["--amp=bf16"]])

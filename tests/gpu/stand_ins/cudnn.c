@@ -52,13 +52,17 @@ static CUresult run_execution(fake_work *work) {
   memset(job->workspace, 0xff, job->workspace_bytes);
   if (fake_is_convolution(&job->graph))
     fake_convolve(&job->graph, job->engine != FAKE_FULL_F32_ENGINE);
-  else
+  else if (!fake_is_ragged(&job->graph))
     fake_evaluate(&job->graph);
+  else if (!fake_evaluate_ragged(&job->graph))
+    return CUDA_ERROR_ILLEGAL_ADDRESS;
   return CUDA_SUCCESS;
 }
 
 static size_t bytes_of(const fake_tensor *t) {
-  return (size_t)fake_tensor_span(t) * (t->type == CUDNN_DATA_BFLOAT16 ? 2 : 4);
+  return (size_t)fake_tensor_span(t) * (t->type == CUDNN_DATA_BFLOAT16 ? 2
+                                        : t->type == CUDNN_DATA_INT64  ? 8
+                                                                       : 4);
 }
 
 static void *pointer_for(const fake_descriptor *pack, int64_t id) {

@@ -19,7 +19,8 @@ static bool read_tensor(const fake_descriptor *given, fake_tensor *t) {
                      .alignment = number_of(given, CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT),
                      .type = (cudnnDataType_t)number_of(given, CUDNN_ATTR_TENSOR_DATA_TYPE),
                      .is_virtual = number_of(given, CUDNN_ATTR_TENSOR_IS_VIRTUAL),
-                     .is_by_value = number_of(given, CUDNN_ATTR_TENSOR_IS_BY_VALUE)};
+                     .is_by_value = number_of(given, CUDNN_ATTR_TENSOR_IS_BY_VALUE),
+                     .offsets = FAKE_NO_TENSOR};
   memcpy(t->dims, fake_attribute_of(given, CUDNN_ATTR_TENSOR_DIMENSIONS)->values, sizeof t->dims);
   memcpy(t->strides, fake_attribute_of(given, CUDNN_ATTR_TENSOR_STRIDES)->values, sizeof t->dims);
   if (fake_attribute_of(given, CUDNN_ATTR_TENSOR_DIMENSIONS)->count == FAKE_RANK)
@@ -27,8 +28,8 @@ static bool read_tensor(const fake_descriptor *given, fake_tensor *t) {
   for (int dim = 0; dim < FAKE_MAX_RANK; dim++)
     if (t->dims[dim] < 1 || t->strides[dim] < 0 || (t->is_by_value && t->dims[dim] > 1))
       return fake_refuse(false, "tensor %d has a wrong dim or stride", (int)t->id);
-  return t->is_virtual || t->type == CUDNN_DATA_FLOAT ||
-         t->type == (t->is_by_value ? CUDNN_DATA_INT32 : CUDNN_DATA_BFLOAT16) ||
+  return t->is_virtual || t->type == CUDNN_DATA_FLOAT || t->type == CUDNN_DATA_INT32 ||
+         (!t->is_by_value && (t->type == CUDNN_DATA_BFLOAT16 || t->type == CUDNN_DATA_INT64)) ||
          fake_refuse(false, "the type of tensor %d is not modelled", (int)t->id);
 }
 
@@ -40,7 +41,8 @@ typedef struct reader {
 static bool find_tensor(reader *r, const fake_descriptor *given, bool is_result, int *out_index) {
   fake_op_graph *graph = r->graph;
   fake_tensor tensor;
-  if (!read_tensor(given, &tensor))
+  const fake_descriptor *offsets = fake_pointer_of(given, CUDNN_ATTR_TENSOR_RAGGED_OFFSET_DESC);
+  if (!read_tensor(given, &tensor) || (offsets && !find_tensor(r, offsets, false, &tensor.offsets)))
     return false;
   for (*out_index = 0; *out_index < graph->num_tensors; ++*out_index)
     if (graph->tensors[*out_index].id == tensor.id)
@@ -107,6 +109,16 @@ static bool read_op(reader *r, const fake_descriptor *given, fake_op *op) {
       if (tensor && !find_tensor(r, tensor, i == 3, i == 3 ? &op->result : &op->operands[i]))
         return false;
     }
+  static const cudnnBackendAttributeName_t sizes[] = {
+      CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC,
+      CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC,
+      CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC};
+  for (int i = 0; i < AP_COUNT(sizes); i++) {
+    const fake_descriptor *tensor = fake_pointer_of(given, sizes[i]);
+    op->sizes[i] = FAKE_NO_TENSOR;
+    if (tensor && !find_tensor(r, tensor, false, &op->sizes[i]))
+      return false;
+  }
   const fake_descriptor *map = fake_pointer_of(given, CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR);
   const fake_descriptor *reduction = fake_pointer_of(given, CUDNN_ATTR_OPERATION_REDUCTION_DESC);
   if (map) {
@@ -164,9 +176,10 @@ static bool fits_engines(const fake_op_graph *graph) {
         return false;
     }
   for (const fake_tensor *t = graph->tensors; t < graph->tensors + graph->num_tensors; t++)
-    if (!t->is_virtual && t->type == CUDNN_DATA_FLOAT && t->dims[3] == 1 && !has_packed_rows(t))
+    if (!t->is_virtual && t->type == CUDNN_DATA_FLOAT && t->dims[3] == 1 &&
+        t->offsets == FAKE_NO_TENSOR && !has_packed_rows(t))
       return false;
-  return true;
+  return !fake_is_ragged(graph) || fake_ragged_fits_engines(graph);
 }
 
 static int count_attention_engines(const fake_op_graph *graph) {
@@ -196,7 +209,7 @@ int fake_count_engines(const fake_op_graph *graph) {
 int64_t fake_engine_workspace(const fake_op_graph *graph, int engine) {
   const fake_op *first = NULL;
   int64_t bytes = engine == 0 ? INT64_C(1) << 40 : 256;
-  if (count_matmuls(graph, &first) != BACKWARD_MATMULS)
+  if (count_matmuls(graph, &first) != BACKWARD_MATMULS || fake_is_ragged(graph))
     return bytes;
   const int64_t *q = graph->tensors[first->operands[0]].dims;
   const int64_t *k = graph->tensors[first->operands[1]].dims;

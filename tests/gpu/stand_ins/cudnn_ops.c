@@ -24,7 +24,8 @@ static int64_t count_of(const fake_tensor *t) {
 
 int64_t fake_tensor_span(const fake_tensor *tensor) {
   int64_t span = 1;
-  for (int dim = 0; dim < FAKE_MAX_RANK; dim++)
+  /* The members of a ragged batch share the rows of one. */
+  for (int dim = tensor->offsets != FAKE_NO_TENSOR; dim < FAKE_MAX_RANK; dim++)
     span += (tensor->dims[dim] - 1) * tensor->strides[dim];
   return span;
 }
@@ -82,6 +83,8 @@ static int arity_of(int mode) {
   case CUDNN_POINTWISE_DIV:
   case CUDNN_POINTWISE_CMP_GE:
   case CUDNN_POINTWISE_CMP_GT:
+  case CUDNN_POINTWISE_CMP_LT:
+  case CUDNN_POINTWISE_LOGICAL_AND:
   case CUDNN_POINTWISE_TANH_BWD:
     return 2;
   default:
@@ -113,6 +116,10 @@ static float apply(int mode, const float *x, int64_t index) {
     return x[0] >= x[1] ? 1 : 0;
   case CUDNN_POINTWISE_CMP_GT:
     return x[0] > x[1] ? 1 : 0;
+  case CUDNN_POINTWISE_CMP_LT:
+    return x[0] < x[1] ? 1 : 0;
+  case CUDNN_POINTWISE_LOGICAL_AND:
+    return x[0] != 0 && x[1] != 0 ? 1 : 0;
   case CUDNN_POINTWISE_BINARY_SELECT:
     return x[2] != 0 ? x[0] : x[1];
   default:

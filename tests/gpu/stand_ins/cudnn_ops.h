@@ -20,6 +20,7 @@ typedef struct fake_tensor {
   int64_t id, alignment, dims[FAKE_MAX_RANK], strides[FAKE_MAX_RANK];
   cudnnDataType_t type;
   bool is_virtual, is_by_value, is_written;
+  int offsets; /* the tensor of where each member of a ragged batch starts, or FAKE_NO_TENSOR */
   /* Set when the graph is run. */
   void *data;
   float value;
@@ -30,6 +31,7 @@ typedef struct fake_op {
   int mode; /* of a pointwise op or a reduction */
   int64_t axis;
   int operands[3], result;
+  int sizes[3]; /* of a matmul in a ragged batch: the tensors of its m, n and k */
   /* Of a convolution, whose operands are y, x and w, the result among them. */
   int64_t steps[3], dilations[3], before[3], after[3];
 } fake_op;
@@ -47,6 +49,12 @@ int64_t fake_tensor_span(const fake_tensor *tensor);
 bool fake_op_is_valid(const fake_op_graph *graph, const fake_op *op);
 /* Evaluates the ops in order, in f32, and rounds each result to its type. */
 void fake_evaluate(const fake_op_graph *graph);
+
+/* A ragged batch, each member of which is evaluated as a graph of its own. */
+bool fake_is_ragged(const fake_op_graph *graph);
+bool fake_ragged_fits_engines(const fake_op_graph *graph);
+/* Complains if a member leaves its tensors, or overlaps the next. */
+bool fake_evaluate_ragged(const fake_op_graph *graph);
 
 /* A convolution is a graph of its own. */
 bool fake_is_convolution(const fake_op_graph *graph);

@@ -44,7 +44,7 @@ stand_ins = [fake_driver, fake_nvrtc, fake_cublas, fake_nccl]
 if has_cudnn
   stand_ins += shared_library(
     'cudnn',
-    files('cudnn.c', 'cudnn_convolution.c', 'cudnn_descriptors.c', 'cudnn_graphs.c', 'cudnn_ops.c'),
+    files('cudnn.c', 'cudnn_convolution.c', 'cudnn_descriptors.c', 'cudnn_graphs.c', 'cudnn_ops.c', 'cudnn_ragged.c'),
     soversion: cc.get_define('CUDNN_MAJOR', prefix: '#include <cudnn_version.h>', dependencies: cuda_headers),
     include_directories: includes,
     link_with: fake_driver,
