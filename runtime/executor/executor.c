@@ -206,9 +206,9 @@ static ap_status make_call(ap_executor *e, const ap_job *job, const ap_instructi
 static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t index, bool is_in_vain,
                                  ap_error *err) {
   const ap_instruction *instruction = &e->program->instructions[index];
-  if ((is_in_vain && instruction->opcode != AP_OP_COLLECTIVE &&
-       instruction->opcode != AP_OP_ROUND) ||
-      (e->skips && instruction->is_conditional))
+  bool computes = instruction->opcode == AP_OP_LAUNCH || instruction->opcode == AP_OP_CALL ||
+                  instruction->opcode == AP_OP_TEST;
+  if ((is_in_vain && computes) || (e->skips && instruction->is_conditional))
     return AP_OK;
   for (int64_t i = e->starts[index].address; i < e->starts[index + 1].address; i++)
     ap_move_to_slot(&e->addresses.items[i], job->micro_batch);
@@ -218,10 +218,10 @@ static ap_status run_instruction(ap_executor *e, const ap_job *job, int64_t inde
   return e->times ? e->endpoint->table->drain(e->endpoint, err) : AP_OK;
 }
 
-static ap_status run_jobs(ap_executor *e, ap_error *err) {
+static ap_status run_jobs(ap_executor *e, ap_step_gate *gate, ap_error *err) {
   const ap_plan_program *program = e->program;
   double *time = e->times;
-  int64_t to_commit = e->gate ? e->commit_point : -1;
+  int64_t to_commit = gate ? e->commit_point : -1;
   bool stops = false;
   e->counted = (ap_figures){0};
   memset(e->is_recorded, 0, (size_t)program->num_events);
@@ -233,10 +233,10 @@ static ap_status run_jobs(ap_executor *e, ap_error *err) {
     const ap_job *job = &program->jobs[i];
     for (int64_t index = job->first; index < job->first + job->count; index++) {
       if (to_commit == 0)
-        AP_TRY(e->gate->arrive(e->gate, e, false, err, &stops));
+        AP_TRY(gate->arrive(gate, e, false, err, &stops));
       if (stops)
         return AP_OK;
-      bool is_in_vain = to_commit-- > 0 && e->gate->gives_up(e->gate);
+      bool is_in_vain = to_commit-- > 0 && gate->gives_up(gate);
       ap_status status = run_instruction(e, job, index, is_in_vain, err);
       if (status != AP_OK)
         return blame(e, &program->instructions[index], status, err);
@@ -244,7 +244,7 @@ static ap_status run_jobs(ap_executor *e, ap_error *err) {
         *++time = ap_seconds_now();
     }
   }
-  return to_commit == 0 ? e->gate->arrive(e->gate, e, true, err, &stops) : AP_OK;
+  return to_commit == 0 ? gate->arrive(gate, e, true, err, &stops) : AP_OK;
 }
 
 /* A call that accumulates may run another kernel from the second micro-batch on. */
@@ -273,7 +273,7 @@ ap_status ap_executor_capture(ap_executor *e, ap_error *err) {
   ap_error later;
   ap_status status = gpu->begin_capture(e->device, err);
   if (status == AP_OK)
-    status = run_jobs(e, err);
+    status = run_jobs(e, NULL, err);
   ap_status ended = gpu->end_capture(e->device, status == AP_OK ? err : &later, &e->graph);
   return status == AP_OK ? ended : status;
 }
@@ -282,7 +282,7 @@ ap_status ap_executor_step(ap_executor *e, ap_control *control, ap_error *err) {
   ap_device *device = e->device;
   AP_TRY(device->table->write(device, device->control, control, sizeof *control, err));
   AP_TRY(e->graph && !e->times ? device->table->gpu->replay(device, e->graph, err)
-                               : run_jobs(e, err));
+                               : run_jobs(e, e->gate, err));
   AP_TRY(e->endpoint->table->drain(e->endpoint, err));
   return device->table->read(device, control, device->control, sizeof *control, err);
 }

@@ -12,7 +12,7 @@ typedef struct ap_call_index {
   int64_t call, address, tally;
 } ap_call_index;
 
-/* Decides whether a step goes past its commit point. */
+/* Decides whether a step goes past its commit point. A replayed step does not ask. */
 typedef struct ap_step_gate {
   /* Before that point: whether the rank's work is in vain, so that it makes only its collectives.
    */

@@ -10,6 +10,15 @@
 /* A graph takes memory for each call. A step this long is not held up by its launches. */
 enum { LONGEST_CAPTURED_STEP = 1 << 17 };
 
+/* A replayed step cannot be abandoned, and mpirun leaves 2 s for it and the save. */
+static const double longest_awaited_seconds = 0.5;
+
+static bool is_too_long_to_await(const ap_session *session) {
+  int64_t done = session->steps.count;
+  return session->ranks->gate &&
+         (done == 0 || session->steps.items[done - 1].seconds > longest_awaited_seconds);
+}
+
 static bool is_wanted(const ap_session *session) {
   const char *setting = getenv("AUTOPAR_CUDA_GRAPHS");
   bool wanted = !session->ranks->times && !(setting && strcmp(setting, "0") == 0);
@@ -67,10 +76,14 @@ ap_status ap_session_capture(ap_session *session, ap_error *err) {
   ap_hosted_plan *hosted = session->hosted;
   if (!session->ranks->device->table->gpu || !hosted->has_run || hosted->has_tried_capture)
     return AP_OK;
-  hosted->has_tried_capture = true;
-  int64_t any_declines;
-  AP_TRY(ap_session_agree(session, !is_wanted(session), err, &any_declines));
-  ap_status status = any_declines ? AP_OK : capture_all(session, err);
+  enum { NONE, TOO_LONG, UNWANTED };
+  int64_t objection = !is_wanted(session)             ? UNWANTED
+                      : is_too_long_to_await(session) ? TOO_LONG
+                                                      : NONE;
+  AP_TRY(ap_session_agree(session, objection, err, &objection));
+  /* The first step's time includes NCCL's setting up. */
+  hosted->has_tried_capture = objection != TOO_LONG || session->steps.count > 1;
+  ap_status status = objection != NONE ? AP_OK : capture_all(session, err);
   if (status == AP_OK || session->failed)
     return status;
   ap_session_run_team(session, drop_graph, session);

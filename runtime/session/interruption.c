@@ -19,6 +19,7 @@ static bool gives_up(ap_step_gate *gate) {
 }
 
 static ap_status poll_processes(ap_interruption *in, ap_executor *executor, ap_error *err) {
+  AP_TRY(executor->endpoint->table->drain(executor->endpoint, err));
   int64_t *votes = in->session->votes, own = gives_up(&in->gate);
   AP_TRY(ap_processes_gather(in->session, executor, &own, sizeof own, votes, err));
   for (int64_t rank = 0; rank < executor->plan->world_size; rank++)
@@ -39,9 +40,7 @@ static ap_status arrive(ap_step_gate *gate, ap_executor *executor, bool is_at_en
 
 ap_status ap_session_allow_interruption(ap_session *session, const atomic_bool *request,
                                         ap_error *err, bool *out_allowed) {
-  *out_allowed = false;
-  if (session->plan->target == AP_TARGET_CPU)
-    AP_TRY(ap_commit_points_agree(session->plan, err, out_allowed));
+  AP_TRY(ap_commit_points_agree(session->plan, err, out_allowed));
   if (!*out_allowed)
     return AP_OK;
   session->interruption =

@@ -2,7 +2,10 @@
  *
  * A collective cannot be cancelled. So a rank that is asked to stop leaves out its kernels but goes
  * on with its collectives, up to the commit point. There the ranks settle whether all have done
- * their work. If one has not, they all return, and the state is as it was. */
+ * their work. If one has not, they all return, and the state is as it was.
+ *
+ * A GPU's queue holds only a few calls, so it soon follows. A CUDA graph would hold the whole step,
+ * so capture.c makes none of a long one. */
 #ifndef AP_RUNTIME_SESSION_INTERRUPTION_H
 #define AP_RUNTIME_SESSION_INTERRUPTION_H
 
@@ -19,7 +22,7 @@ typedef struct ap_interruption {
 } ap_interruption;
 
 /* For the plan in use. Its steps are abandoned while `*request` is set, which a signal handler may
- * do. A GPU has been given its whole step by then, so there `*out_allowed` is false. */
+ * do. `*out_allowed` is false if the ranks have no point at which all can stop. */
 AP_NODISCARD ap_status ap_session_allow_interruption(ap_session *session,
                                                      const atomic_bool *request, ap_error *err,
                                                      bool *out_allowed);

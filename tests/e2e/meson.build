@@ -36,8 +36,13 @@ test(
   timeout: 1200,
 )
 
+# The file, and the words that choose its cases.
+topics_on_stand_ins = {
+  'long_sequences_on_stand_ins': ['test_long_sequences.py', 'on_tensor_cores or cap-sinks-and-padding-ring'],
+  'interruption_on_stand_ins': ['test_interruption.py', 'launcher2 or launcher3 or long_step'],
+}
 if not has_cuda
-  foreach name : ['e2e_on_stand_ins', 'pieces', 'long_sequences_on_stand_ins', 'e2e_with_nvrtc']
+  foreach name : ['e2e_on_stand_ins', 'pieces', 'e2e_with_nvrtc'] + topics_on_stand_ins.keys()
     test(name, shell, args: skip + 'this build has no CUDA back end', suite: 'gpu')
   endforeach
   subdir_done()
@@ -82,19 +87,20 @@ test(
   depends: e2e_programs + stand_ins,
   timeout: 1200,
 )
-test(
-  'long_sequences_on_stand_ins',
-  find_program(meson.project_source_root() / 'scripts/with-fake-gpu'),
-  args: [e2e_python.full_path()] + e2e_pytest + files('test_long_sequences.py')
-    + ['-k', 'on_tensor_cores or cap-sinks-and-padding-ring'],
-  suite: 'gpu',
-  env: e2e_settings + {
-    'AUTOPAR_FAKE_GPU': meson.project_build_root(),
-    'AUTOPAR_TEST_FLAGS': '--target cuda',
-  },
-  depends: e2e_programs + stand_ins,
-  timeout: 1200,
-)
+foreach name, topic : topics_on_stand_ins
+  test(
+    name,
+    find_program(meson.project_source_root() / 'scripts/with-fake-gpu'),
+    args: [e2e_python.full_path()] + e2e_pytest + files(topic[0]) + ['-k', topic[1]],
+    suite: 'gpu',
+    env: e2e_settings + {
+      'AUTOPAR_FAKE_GPU': meson.project_build_root(),
+      'AUTOPAR_TEST_FLAGS': '--target cuda',
+    },
+    depends: e2e_programs + stand_ins,
+    timeout: 1200,
+  )
+endforeach
 with_toolkit = {'AUTOPAR_TEST_ARCH': 'sm_90', 'AUTOPAR_TEST_CASES': '10'}
 if has_cudnn
   with_toolkit += {'AUTOPAR_REAL_CUDNN': real_cudnn.full_path()}

@@ -1,5 +1,6 @@
 """A signal abandons the step in flight, and leaves the state of the last finished one."""
 
+import json
 import os
 import signal
 import time
@@ -16,7 +17,7 @@ from background import (
     wait_for_a_step,
 )
 from checkpoints import INDEX, index_of, tensors_of
-from harness import PATIENCE_SECONDS, ROOT, assert_same_bits
+from harness import EXTRA_FLAGS, PATIENCE_SECONDS, ROOT, assert_same_bits
 from models import tied_model
 
 FOREVER = "--steps=1000000000"
@@ -89,6 +90,16 @@ def test_a_step_that_would_not_end_is_abandoned(autopar, strategy, launcher):
         status, message = finish(process)
     assert status == 128 + signal.SIGUSR1 and "before any step was finished" in message
     assert not (autopar.folder / "c" / INDEX).exists()
+
+
+@pytest.mark.skipif("cuda" not in " ".join(EXTRA_FLAGS), reason="only GPUs replay their steps")
+@pytest.mark.parametrize("rows", [8, 1024])
+def test_a_long_step_is_not_replayed(autopar, rows):
+    """A graph cannot be abandoned. The first step may be long for other reasons."""
+    program = autopar.write(endless_program(1 + rows // 256, rows))
+    flags = ["--optimizer=sgd", "--lr=0", "--micro-batches=4", "--checkpoint=c", "--steps=3"]
+    *earlier, last = json.loads(autopar.succeed("run", program, *flags, "--json")[0])["steps"]
+    assert last.get("replayed", False) == (min(x["seconds"] for x in earlier) <= 0.5)
 
 
 def assert_is_as_if_never_stopped(autopar, *flags):
