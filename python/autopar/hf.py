@@ -65,6 +65,16 @@ def _check(args: Any) -> None:
         raise Error("autopar.hf.Trainer cannot honour average_tokens_across_devices=False")
 
 
+def _check_callbacks(callbacks: Sequence[Any]) -> None:
+    for kind in map(type, callbacks):
+        if kind.on_pre_optimizer_step is not transformers.TrainerCallback.on_pre_optimizer_step:
+            raise Error(
+                f"autopar.hf.Trainer cannot honour {kind.__name__}.on_pre_optimizer_step(), since "
+                "no Python runs between the gradients and the update. Use on_step_begin() or "
+                "on_optimizer_step()"
+            )
+
+
 @dataclass(frozen=True)
 class _Loss:
     """That of one micro-batch, as transformers' `compute_loss` makes it."""
@@ -195,6 +205,7 @@ class Trainer(transformers.Trainer):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Any]:
+        _check_callbacks(self.callback_handler.callbacks)
         optimizer = self._torch_optimizer()
         if self._engine and (
             self._engine._recipe.model is not self.model or self._engine_optimizer is not optimizer

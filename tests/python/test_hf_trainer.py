@@ -108,3 +108,14 @@ def test_a_run_resumes(tmp_path):
 def test_an_argument_is_refused_by_name(name, value, tmp_path):
     with pytest.raises(autopar.Error, match=f"cannot honour {name}="):
         autopar.hf.Trainer(llama(), arguments(tmp_path, **{name: value}))
+
+
+def test_a_callback_that_wants_the_gradients_is_refused(tmp_path):
+    class Watcher(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **keywords):
+            raise AssertionError("it would find no gradients")
+
+    rows = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 4
+    own = autopar.hf.Trainer(llama(), arguments(tmp_path), train_dataset=rows, callbacks=[Watcher])
+    with pytest.raises(autopar.Error, match="cannot honour Watcher.on_pre_optimizer_step"):
+        own.train()
