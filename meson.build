@@ -23,6 +23,7 @@ mlir = mlir_project.get_variable('mlir')
 xxhash = dependency('libxxhash')
 
 subdir('base')
+subdir('timing')
 subdir('explain')
 subdir('runtime')
 subdir('dialects')

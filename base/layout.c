@@ -120,6 +120,10 @@ int64_t ap_type_block_elements(const ap_type *type) {
   return elements;
 }
 
+double ap_type_whole_bytes(const ap_type *type) {
+  return (double)ap_type_elements(type) * (double)ap_dtype_bytes(type->dtype);
+}
+
 int64_t ap_type_block_bytes(const ap_type *type) {
   return ap_type_block_elements(type) * ap_dtype_bytes(type->dtype);
 }

@@ -71,6 +71,8 @@ AP_NODISCARD ap_status ap_type_check(const ap_type *type, ap_error *err);
 bool ap_type_equal(const ap_type *a, const ap_type *b);
 bool ap_type_same_shape(const ap_type *a, const ap_type *b);
 int64_t ap_type_elements(const ap_type *type);
+/* Of the whole tensor, for estimates. */
+double ap_type_whole_bytes(const ap_type *type);
 
 /* The size of a dim in the first block, which is the largest. */
 int64_t ap_type_block_extent(const ap_type *type, int dim);

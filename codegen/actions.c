@@ -196,7 +196,7 @@ static ap_status add_call(ap_schedule *s, const tensor_list *tensors,
 static ap_status add_call_or_kernel(ap_schedule *s, const ap_op *op, const tensor_list *tensors,
                                     ap_arena *scratch, ap_action action) {
   ap_call_request request = {.on_cuda = s->options.target == AP_TARGET_CUDA,
-                             .deterministic = s->options.deterministic};
+                             .deterministic = s->options.switches.deterministic};
   rendered kernels = {0};
   if (op->def->call)
     op->def->call(op, &request);

@@ -362,14 +362,15 @@ static emitter emitter_for(ap_schedule *s) {
                    .buffer_type = mlirTypeParseGet(context, ap_ref("!plan.buffer"))};
 }
 
+#define SWITCH_FIELD(name, help) {#name, flag(&e, s->options.switches.name)},
+
 ap_status ap_emit_shared(ap_schedule *s) {
   emitter e = emitter_for(s);
   insert_at_top(&e, create(start_op("plan.header", e.location),
                            FIELDS({"target", word(&e, ap_target_names[s->options.target])},
                                   {"learning_rate", ap_get(s->function, "ap.learning_rate")},
-                                  {"model_flops", ap_get(s->function, AP_MODEL_FLOPS)},
-                                  {"tf32", flag(&e, s->options.allow_tf32)},
-                                  {"deterministic", flag(&e, s->options.deterministic)})));
+                                  AP_SWITCHES(SWITCH_FIELD){"model_flops",
+                                                            ap_get(s->function, AP_MODEL_FLOPS)})));
   for (int64_t i = 0; i < s->bindings.count; i++)
     AP_TRY(emit_binding(&e, &s->bindings.items[i]));
   for (int64_t i = 0; i < s->kernels.count; i++)

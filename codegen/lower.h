@@ -7,7 +7,7 @@
 
 typedef struct ap_lowering {
   ap_target target;
-  bool allow_tf32, deterministic;
+  ap_switches switches;
 } ap_lowering;
 
 /* Replaces `function`, which has no reshard left, by the plan's ops. */

@@ -108,8 +108,8 @@ static ap_status write_header(writer *w, MlirOperation op) {
   plan->trains = ap_get(op, "learning_rate").ptr;
   plan->learning_rate = real_of(op, "learning_rate");
   plan->model_flops = real_of(op, "model_flops");
-  plan->allow_tf32 = ap_is_set(ap_get(op, "tf32"));
-  plan->deterministic = ap_is_set(ap_get(op, "deterministic"));
+#define READ_SWITCH(name, help) plan->switches.name = ap_is_set(ap_get(op, #name));
+  AP_SWITCHES(READ_SWITCH)
   plan->prelude = ap_renderer_of(plan->target)->prelude(w->arena);
   return plan->prelude ? AP_OK : ap_out_of_memory(w->err);
 }

@@ -1,4 +1,4 @@
-#include "runtime/session/expert_tokens.h"
+#include "explain/expert_tokens.h"
 
 /* Ranks that differ only on axes that split neither the rows nor the experts count the same rows.
  */

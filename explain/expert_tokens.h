@@ -1,6 +1,6 @@
 /* The report's account of which experts the last step's tokens chose. */
-#ifndef AP_RUNTIME_SESSION_EXPERT_TOKENS_H
-#define AP_RUNTIME_SESSION_EXPERT_TOKENS_H
+#ifndef AP_EXPLAIN_EXPERT_TOKENS_H
+#define AP_EXPLAIN_EXPERT_TOKENS_H
 
 #include <jansson.h>
 

@@ -1,14 +1,17 @@
-# What `autopar explain` says about a plan. It is built into the runtime's library, which exports
-# ap_plan_explain(), but nothing in runtime/ calls it.
+# What `autopar explain` and the report say about a plan or a run. It is built into the runtime's
+# library, which exports those functions, but nothing in runtime/ calls it.
 explain_sources = files(
   'charts.c',
   'collectives.c',
+  'expert_tokens.c',
   'explain.c',
   'explanation.c',
   'fallbacks.c',
   'html.c',
   'memory.c',
   'phrases.c',
+  'report.c',
+  'report_parts.c',
   'schedule.c',
   'text.c',
   'times.c',

@@ -4,9 +4,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "explain/expert_tokens.h"
+#include "explain/report_parts.h"
 #include "runtime/plan/query.h"
-#include "runtime/session/expert_tokens.h"
-#include "runtime/session/report_parts.h"
 
 /* jansson's setters fail on a NULL container or value, so one flag catches every failure. */
 typedef struct report {

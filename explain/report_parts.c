@@ -1,4 +1,4 @@
-#include "runtime/session/report_parts.h"
+#include "explain/report_parts.h"
 
 #include "runtime/io/ties.h"
 

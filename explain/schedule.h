@@ -2,7 +2,7 @@
 #ifndef AP_EXPLAIN_SCHEDULE_H
 #define AP_EXPLAIN_SCHEDULE_H
 
-#include "runtime/timing/prediction.h"
+#include "timing/prediction.h"
 
 typedef struct lane {
   const ap_plan_program *program;

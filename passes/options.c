@@ -299,6 +299,7 @@ static ap_status parse_count_field(parser *p, char *text) {
 #define FIELD(name)                                                                                \
   .field = offsetof(ap_option_values, name), .parse = PARSER_OF(((ap_option_values *)0)->name)
 #define COUNT(name, low, high) FIELD(name), .least = (low), .most = (high)
+#define SWITCH(name, help) {FLAG(#name, NULL, help), FIELD(switches.name), .traits = SPREADS_WORK},
 #define QUOTED(text) #text
 #define VALUE_OF(macro) QUOTED(macro)
 
@@ -374,10 +375,7 @@ static const option_row rows[] = {
      .traits = SPREADS_WORK},
     {FLAG("arch", "sm_90,...", "embed cubins for these GPUs in a CUDA plan"), .parse = parse_arch,
      .traits = SPREADS_WORK},
-    {FLAG("tf32", NULL, "let cuBLAS round f32 products to TF32"), FIELD(tf32),
-     .traits = SPREADS_WORK},
-    {FLAG("deterministic", NULL, "on CUDA, use only kernels that repeat bit for bit"),
-     FIELD(deterministic), .traits = SPREADS_WORK},
+    AP_SWITCHES(SWITCH) /* from runtime/plan/switches.h */
     {FLAG("cluster", "NAME|FILE",
           "the machines that times are predicted for: cpu, a100, h100, h200, b200 or a file (cpu, "
           "or h100 on CUDA)"),

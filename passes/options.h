@@ -4,7 +4,7 @@
 
 #include "autopar/options.h"
 #include "base/layout.h"
-#include "runtime/timing/cluster.h"
+#include "timing/cluster.h"
 
 enum { AP_MAX_OVERLAP_PIECES = 16 };
 
@@ -54,7 +54,7 @@ typedef struct ap_option_values {
   const char *schedule;                /* NULL for the default */
   int64_t rank;                        /* -1 if not given */
   ap_target target;
-  bool tf32, deterministic;
+  ap_switches switches;
   const ap_cluster *cluster; /* NULL if not given */
 } ap_option_values;
 

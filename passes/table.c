@@ -189,11 +189,12 @@ static bool run_row(const ap_pass_def *def, MlirOperation module, const ap_optio
   return done;
 }
 
+#define SWITCH_NAME(name, help) " " #name
+
 static ap_status lower_to_plan(ap_program *program, MlirOperation function,
                                const ap_options *options) {
   const ap_option_values *values = &options->values;
-  return ap_lower_to_plan(program, function,
-                          (ap_lowering){values->target, values->tf32, values->deterministic});
+  return ap_lower_to_plan(program, function, (ap_lowering){values->target, values->switches});
 }
 
 static bool run_verifier(const ap_pass_def *def, MlirOperation module, const ap_options *options) {
@@ -279,7 +280,7 @@ static const pass_row rows[] = {
          "tensor parallelism into pieces"),
     PASS("ap-select-rank", ap_select_rank, EACH_FUNCTION, "rank",
          "Drop other ranks' ops, arguments, results and param-grad entries"),
-    PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target tf32 deterministic",
+    PASS("ap-lower-to-plan", lower_to_plan, ENTRY, "target" AP_SWITCHES(SWITCH_NAME),
          "Fuse kernels, place buffers, and emit the plan dialect with its calls, streams and "
          "events"),
     {.def = {"ap-verify", "Run the verifier, checking ops that repeat only once", option_of_row,

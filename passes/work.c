@@ -3,21 +3,18 @@
 #include "codegen/lower.h"
 #include "passes/passes.h"
 
-static double bytes_of(const ap_type *type) {
-  return (double)ap_type_elements(type) * (double)ap_dtype_bytes(type->dtype);
-}
-
 ap_work ap_work_of(const ap_op *op, const ap_option_values *values) {
   if (!op->def->flops) {
     bool is_free = op->def->form == AP_FORM_VIEW || op->def->form == AP_FORM_RESHAPE ||
                    ap_changes_layout(op->def);
     bool reads_all = op->def->form != AP_FORM_ELEMENTS && op->num_operands > 0;
-    double bytes = bytes_of(ap_result_of(op)) + (reads_all ? bytes_of(op->tensors[0]) : 0);
+    double bytes = ap_type_whole_bytes(ap_result_of(op)) +
+                   (reads_all ? ap_type_whole_bytes(op->tensors[0]) : 0);
     return (ap_work){.kind = AP_WORK_KERNEL, .bytes = is_free ? 0 : bytes};
   }
   ap_dtype dtype = values->amp && op->def->amp == AP_AMP_OPERANDS ? AP_BF16 : op->tensors[0]->dtype;
   ap_work work = {.kind = op->def->attends ? AP_WORK_ATTENTION : AP_WORK_PRODUCT,
-                  .precision = ap_precision_of(dtype, values->tf32),
+                  .precision = ap_precision_of(dtype, values->switches),
                   .flops = op->def->flops(op)};
   for (int i = 0; i < op->num_operands + op->num_results; i++)
     work.bytes += (double)ap_type_elements(op->tensors[i]) * (double)ap_dtype_bytes(dtype);

@@ -4,7 +4,7 @@
 
 #include "ir/op.h"
 #include "passes/options.h"
-#include "runtime/timing/costs.h"
+#include "timing/costs.h"
 
 /* The cluster that was named, or else the target's default. */
 static inline const ap_cluster *ap_cluster_in(const ap_option_values *values) {

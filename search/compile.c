@@ -4,9 +4,9 @@
 
 #include "autopar/embed.h"
 #include "autopar/runtime.h"
+#include "explain/report_parts.h"
 #include "ir/context.h"
 #include "passes/passes.h"
-#include "runtime/session/report_parts.h"
 
 /* As much as a process's first thread usually has. */
 enum { STACK_BYTES = 8 << 20 };

@@ -252,17 +252,13 @@ static double optimizer_state(const ap_option_values *o) {
                                              : 2;
 }
 
-static bool is_schedule(const ap_strategy *s, const char *name) {
-  return s->schedule && strcmp(s->schedule, name) == 0;
-}
-
 /* Of the first stage, in whole micro-batches through all stages. */
 static double held_micro_batches(const ap_strategy *s) {
   double stages = (double)s->grid->degrees[AP_PIPELINE], all = (double)s->micro_batches;
   double chunks = (double)s->chunks;
-  double in_flight = is_schedule(s, "fthenb")               ? all
-                     : chunks > 1 && !is_schedule(s, "zbv") ? stages + (stages - 1) / chunks
-                                                            : stages;
+  double in_flight = s->schedule && strcmp(s->schedule, "fthenb") == 0 ? all
+                     : chunks > 1 && !ap_is_v_schedule(s->schedule) ? stages + (stages - 1) / chunks
+                                                                    : stages;
   return fmin(in_flight, all) / stages;
 }
 
@@ -287,7 +283,7 @@ static ap_cost estimate_memory(const ap_model *m, const ap_strategy *s, const ap
       s->recompute < 0 ? p->cheap_bytes : p->layer_bytes * (double)s->recompute / AP_RECOMPUTE_ALL;
   double activations = (p->saved_bytes - freed) * held_micro_batches(s) + 3 * p->largest_bytes +
                        (s->recompute > 0 ? p->layer_bytes / layers : 0);
-  if (is_schedule(s, "zb") || is_schedule(s, "zbv"))
+  if (ap_splits_backward(s->schedule))
     activations += PUT_OFF * p->saved_bytes * held_micro_batches(s);
   if (s->keeps_gathered && s->splits_sequence)
     activations += 2 * layers * p->crossing_bytes * (double)s->grid->degrees[AP_TENSOR] *
@@ -299,9 +295,11 @@ static ap_cost estimate_memory(const ap_model *m, const ap_strategy *s, const ap
 static double bubble_of(const ap_strategy *s) {
   double stages = (double)s->grid->degrees[AP_PIPELINE], count = (double)s->micro_batches;
   double chunks = (double)s->chunks;
-  double filling = is_schedule(s, "zbv") ? 1.0 / 6 : is_schedule(s, "zb") ? 0.4 : 1 / chunks;
+  double filling = ap_is_v_schedule(s->schedule)     ? 1.0 / 6
+                   : ap_splits_backward(s->schedule) ? 0.4
+                                                     : 1 / chunks;
   /* However the jobs are ordered, one micro-batch passes through every stage and back. */
-  double shortest = is_schedule(s, "zb") || is_schedule(s, "zbv") ? 2 * stages / 3 : stages;
+  double shortest = ap_splits_backward(s->schedule) ? 2 * stages / 3 : stages;
   return fmax((stages - 1) * filling, shortest + (count - 1) / chunks - count);
 }
 

@@ -4,7 +4,6 @@
 #include <stdio.h>
 
 #include "base/checked.h"
-#include "codegen/schedule_list.h"
 #include "search/strategy.h"
 
 typedef struct writer {
@@ -154,8 +153,7 @@ static ap_status set_all(writer *w) {
   AP_TRY(set_word(w, "keep-gathered", s->keeps_gathered ? "true" : NULL));
   AP_TRY(set_word(w, "recompute-cheap", s->recompute == AP_RECOMPUTE_CHEAP ? "true" : NULL));
   AP_TRY(set_number(w, "micro-batches", s->micro_batches, 1));
-  bool is_v = s->schedule && strcmp(s->schedule, AP_V_SCHEDULE) == 0;
-  AP_TRY(set_number(w, "chunks", s->chunks, is_v ? 2 : 1));
+  AP_TRY(set_number(w, "chunks", s->chunks, ap_is_v_schedule(s->schedule) ? 2 : 1));
   AP_TRY(set_number(w, "zero", s->zero, 0));
   if (s->recompute > 0 && !ap_options_get(w->given, "recompute"))
     AP_TRY(set_recomputed_layers(w));

@@ -91,7 +91,7 @@ static void read_wishes(lister *l) {
     l->names[role] = given[role] ? given[role] : usual_names[role];
     l->is_wanted[role] = given[role];
   }
-  l->is_wanted[AP_PIPELINE] |= o->chunks > 1 || (o->schedule && strcmp(o->schedule, "zbv") == 0);
+  l->is_wanted[AP_PIPELINE] |= o->chunks > 1 || ap_is_v_schedule(o->schedule);
   l->is_wanted[AP_CONTEXT] |= o->context_method != AP_CONTEXT_CHEAPEST;
   for (int64_t i = 0; i < l->model->num_arguments; i++) {
     const ap_model_value *argument = l->model->values.items[i];

@@ -64,7 +64,7 @@ AP_NODISCARD ap_status ap_read_model(ap_program *program, MlirOperation function
                                      const ap_option_values *options, ap_model *out_model);
 
 static inline double ap_value_bytes(const ap_model_value *value) {
-  return (double)ap_type_elements(value->type) * (double)ap_dtype_bytes(value->type->dtype);
+  return ap_type_whole_bytes(value->type);
 }
 
 /* -1 if no dim is in the family. */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "explain/explanation.h"
-#include "runtime/session/report_parts.h"
+#include "explain/report_parts.h"
 #include "search/strategy.h"
 
 ap_status ap_add_candidate(ap_search *search, ap_candidate *candidate, ap_error *err) {

@@ -5,7 +5,7 @@
 #include <jansson.h>
 
 #include "autopar/search.h"
-#include "runtime/timing/prediction.h"
+#include "timing/prediction.h"
 
 typedef struct ap_candidate {
   ap_options *options;

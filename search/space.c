@@ -104,13 +104,12 @@ static ap_status add_schedules(lister *l) {
   const ap_option_values *o = l->model->options;
   if (l->next.grid->degrees[AP_PIPELINE] == 1)
     return add_schedule(l, o->schedule, o->chunks);
-  bool is_v = o->schedule && strcmp(o->schedule, "zbv") == 0;
-  if (is_v && !is_given(l, "chunks"))
+  if (ap_is_v_schedule(o->schedule) && !is_given(l, "chunks"))
     return add_schedule(l, o->schedule, 2);
   for (int64_t chunks = 1; chunks <= ap_max(MOST_CHUNKS, o->chunks); chunks++) {
     AP_TRY(add_schedule(l, o->schedule ? o->schedule : chunks > 1 ? "vpp" : "1f1b", chunks));
     if (!o->schedule && trains(l) && chunks <= 2)
-      AP_TRY(add_schedule(l, chunks == 1 ? "zb" : "zbv", chunks));
+      AP_TRY(add_schedule(l, chunks == 1 ? AP_ZERO_BUBBLE_SCHEDULE : AP_V_SCHEDULE, chunks));
   }
   return AP_OK;
 }

@@ -11,6 +11,7 @@
 #ifndef AP_SEARCH_STRATEGY_H
 #define AP_SEARCH_STRATEGY_H
 
+#include "codegen/schedule_list.h"
 #include "search/model.h"
 
 typedef enum ap_axis_role {

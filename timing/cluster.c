@@ -1,5 +1,5 @@
 /* A cluster as JSON. One table of its fields drives the reader and the writer. */
-#include "runtime/timing/cluster.h"
+#include "timing/cluster.h"
 
 #include <jansson.h>
 #include <math.h>

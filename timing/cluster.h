@@ -1,6 +1,6 @@
 /* The machines that times are predicted for. docs/reference/clusters.md describes the file. */
-#ifndef AP_RUNTIME_TIMING_CLUSTER_H
-#define AP_RUNTIME_TIMING_CLUSTER_H
+#ifndef AP_TIMING_CLUSTER_H
+#define AP_TIMING_CLUSTER_H
 
 #include "runtime/plan/plan.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/timing/costs.h"
+#include "timing/costs.h"
 
 #include <math.h>
 

@@ -1,9 +1,9 @@
 /* How long one piece of work takes on a cluster. The simulation of a plan, the passes and the
  * search all ask these. */
-#ifndef AP_RUNTIME_TIMING_COSTS_H
-#define AP_RUNTIME_TIMING_COSTS_H
+#ifndef AP_TIMING_COSTS_H
+#define AP_TIMING_COSTS_H
 
-#include "runtime/timing/cluster.h"
+#include "timing/cluster.h"
 
 typedef enum ap_work_kind {
   AP_WORK_PRODUCT, /* convolutions too */
@@ -20,8 +20,8 @@ typedef struct ap_work {
   double flops, bytes; /* that it reads and writes or, in a collective, receives */
 } ap_work;
 
-static inline ap_precision ap_precision_of(ap_dtype dtype, bool allow_tf32) {
-  return dtype == AP_BF16 ? AP_IN_BF16 : allow_tf32 ? AP_IN_TF32 : AP_IN_F32;
+static inline ap_precision ap_precision_of(ap_dtype dtype, ap_switches switches) {
+  return dtype == AP_BF16 ? AP_IN_BF16 : switches.tf32 ? AP_IN_TF32 : AP_IN_F32;
 }
 
 /* For all but collectives. Arithmetic and memory go on at once, so the slower decides. */

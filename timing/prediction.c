@@ -1,6 +1,6 @@
 /* Each program runs until a collective that it shares with others. The plan's checker knows an
  * order of those that suits all programs, so no queue of events is needed. */
-#include "runtime/timing/prediction.h"
+#include "timing/prediction.h"
 
 #include <math.h>
 

@@ -1,8 +1,8 @@
 /* A step of a plan, played on a described cluster with a clock for each stream of each program. */
-#ifndef AP_RUNTIME_TIMING_PREDICTION_H
-#define AP_RUNTIME_TIMING_PREDICTION_H
+#ifndef AP_TIMING_PREDICTION_H
+#define AP_TIMING_PREDICTION_H
 
-#include "runtime/timing/pricing.h"
+#include "timing/pricing.h"
 
 /* From the start of its first piece of work to the end of its last. */
 typedef struct ap_job_time {

@@ -6,7 +6,7 @@
  *   FlashAttention  the shares of the peak that attention reaches, which bound the rates here
  *   NCCL          the latency of a network hop in its tuner
  *   AutoParallel  the share of the peak that products reach, and the least time of a kernel */
-#include "runtime/timing/cluster.h"
+#include "timing/cluster.h"
 
 /* Large work reaches the rate, and smaller work falls off by Calculon's efficiencies. */
 #define BY_SIZE(rate)                                                                              \

@@ -1,4 +1,4 @@
-#include "runtime/timing/pricing.h"
+#include "timing/pricing.h"
 
 #include <math.h>
 
@@ -54,7 +54,7 @@ static ap_status price_call(const pricer *p, const ap_instruction *instruction, 
   ap_library_call call;
   AP_TRY(ap_read_call(p->plan, p->program, instruction, rank, p->err, &call));
   price->work = (ap_work){.kind = AP_WORK_PRODUCT,
-                          .precision = ap_precision_of(call.tensors->dtype, call.allow_tf32),
+                          .precision = ap_precision_of(call.tensors->dtype, call.switches),
                           .flops = strcmp(instruction->name, AP_CONVOLUTION) == 0
                                        ? convolution_flops(&call)
                                        : (double)ap_matmul_flops(instruction->name, &call)};
@@ -79,7 +79,7 @@ static ap_status price_attention(pricer *p, const ap_instruction *instruction, a
   for (int is_last = 0; is_new && is_last < 2; is_last++)
     *flops = fmax(*flops, (double)ap_attention_flops(p->plan, instruction,
                                                      end_rank(queries->layout.mesh, is_last)));
-  price->work = (ap_work){AP_WORK_ATTENTION, ap_precision_of(queries->dtype, p->plan->allow_tf32),
+  price->work = (ap_work){AP_WORK_ATTENTION, ap_precision_of(queries->dtype, p->plan->switches),
                           *flops, (double)instruction->kernel_bytes};
   price->seconds = ap_work_seconds(p->cluster, price->work);
   return AP_OK;

@@ -1,8 +1,8 @@
 /* What each instruction of a plan does, and how long it takes on the rank with the most of it. */
-#ifndef AP_RUNTIME_TIMING_PRICING_H
-#define AP_RUNTIME_TIMING_PRICING_H
+#ifndef AP_TIMING_PRICING_H
+#define AP_TIMING_PRICING_H
 
-#include "runtime/timing/costs.h"
+#include "timing/costs.h"
 
 typedef struct ap_price {
   ap_work work;

@@ -39,10 +39,6 @@ static bool is_cheap(const ap_op *op) {
           form == AP_FORM_COMPOSITE);
 }
 
-static int64_t whole_bytes(const ap_type *type) {
-  return ap_type_elements(type) * ap_dtype_bytes(type->dtype);
-}
-
 /* Views and casts of arguments get no entry: they are no activations. */
 static ap_status add_op(recomputing *r, MlirOperation handle) {
   ap_op op;
@@ -58,7 +54,8 @@ static ap_status add_op(recomputing *r, MlirOperation handle) {
   for (int i = 0; is_possible && i < op.num_operands; i++) {
     MlirValue operand = ap_tensor_value(&op, i);
     const forward_op *maker = maker_of(r, operand);
-    if (!maker || whole_bytes(op.tensors[i]) <= whole_bytes(ap_result_of(&op)) / SMALL)
+    if (!maker ||
+        ap_type_whole_bytes(op.tensors[i]) <= ap_type_whole_bytes(ap_result_of(&op)) / SMALL)
       continue;
     own->makes[i] = maker->chain > 0;
     chain = ap_max(chain, maker->chain + 1);

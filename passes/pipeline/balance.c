@@ -23,14 +23,11 @@ typedef struct position {
 static double work_of(const ap_op *op, const ap_option_values *options) {
   ap_work work = ap_work_of(op, options);
   if (!op->def->flops && op->def->form != AP_FORM_COMPOSITE && op->def->form != AP_FORM_KERNEL)
-    work = (ap_work){.kind = AP_WORK_PRODUCT,
-                     .precision = ap_precision_of(options->amp ? AP_BF16 : AP_F32, options->tf32),
-                     .flops = 1 + (double)ap_type_elements(ap_result_of(op))};
+    work =
+        (ap_work){.kind = AP_WORK_PRODUCT,
+                  .precision = ap_precision_of(options->amp ? AP_BF16 : AP_F32, options->switches),
+                  .flops = 1 + (double)ap_type_elements(ap_result_of(op))};
   return 1e9 * ap_least_seconds(ap_cluster_in(options), work);
-}
-
-static double bytes_of(const ap_type *type) {
-  return (double)ap_type_elements(type) * (double)ap_dtype_bytes(type->dtype);
 }
 
 static ap_status measure(const ap_graph *graph, const ap_option_values *options, const bool *counts,
@@ -55,8 +52,10 @@ static ap_status measure(const ap_graph *graph, const ap_option_values *options,
   }
   for (int64_t i = 0; i < graph->num_ops; i++)
     if (counts[i] && last_use[i] > place[i]) {
-      positions[place[i] + 1].crossing_bytes += bytes_of(ap_result_of(&graph->ops[i].op));
-      positions[last_use[i] + 1].crossing_bytes -= bytes_of(ap_result_of(&graph->ops[i].op));
+      positions[place[i] + 1].crossing_bytes +=
+          ap_type_whole_bytes(ap_result_of(&graph->ops[i].op));
+      positions[last_use[i] + 1].crossing_bytes -=
+          ap_type_whole_bytes(ap_result_of(&graph->ops[i].op));
     }
   for (int64_t i = 1; i <= count; i++)
     positions[i].crossing_bytes += positions[i - 1].crossing_bytes;

@@ -19,7 +19,7 @@ static double block_flops(const ap_op *product) {
 double ap_product_seconds(const ap_ordering *o, const ap_op *product, int64_t num_pieces) {
   double pieces = (double)num_pieces;
   ap_work piece = {.kind = AP_WORK_PRODUCT,
-                   .precision = ap_precision_of(product->tensors[0]->dtype, o->allows_tf32),
+                   .precision = ap_precision_of(product->tensors[0]->dtype, o->switches),
                    .flops = block_flops(product) / pieces};
   for (int i = 0; i <= product->num_operands; i++)
     piece.bytes += (double)ap_type_block_bytes(product->tensors[i]) / (i == 1 ? 1 : pieces);

@@ -253,7 +253,7 @@ AP_DEFINE_PASS(ap_overlap) {
                    .function = function,
                    .has_streams = options->values.target == AP_TARGET_CUDA,
                    .cluster = ap_cluster_in(&options->values),
-                   .allows_tf32 = options->values.tf32,
+                   .switches = options->values.switches,
                    .num_pieces = options->values.overlap_pieces};
   ap_operations ops;
   AP_TRY(list_ops(&o, &ops));

@@ -18,7 +18,7 @@ typedef struct ap_ordering {
   MlirOperation end; /* the first op after those that may move */
   bool has_streams;  /* collectives run beside compute, which is worth some memory */
   const ap_cluster *cluster;
-  bool allows_tf32;
+  ap_switches switches;
   int64_t num_pieces;      /* 0 to go by the estimate */
   ap_map weights;          /* the ops that only move or convert a parameter */
   ap_map weight_gradients; /* see ap_find_weight_gradients() */

@@ -45,8 +45,7 @@ ap_status ap_read_call(const ap_plan *plan, const ap_plan_program *program,
   out_call->num_tensors = instruction->num_buffers - (last->type < 0);
   out_call->num_read = instruction->num_read;
   out_call->workspace_bytes = last->type < 0 ? last->bytes : 0;
-  out_call->allow_tf32 = plan->allow_tf32;
-  out_call->deterministic = plan->deterministic;
+  out_call->switches = plan->switches;
   if (out_call->num_tensors > AP_MAX_CALL_TENSORS || out_call->num_read >= out_call->num_tensors ||
       instruction->numbers.count > AP_MAX_CALL_NUMBERS)
     return ap_fail(err, AP_INVALID, "the call has no result, or too many tensors or numbers");

@@ -59,7 +59,7 @@ typedef struct ap_library_call {
   ap_strided tensors[AP_MAX_CALL_TENSORS];
   int64_t numbers[AP_MAX_CALL_NUMBERS]; /* 0 for those that the plan does not give */
   int64_t workspace_bytes;
-  int allow_tf32, deterministic;
+  ap_switches switches;
 } ap_library_call;
 
 /* A letter that the tensor lacks has the extent 1 and the stride 0, as if it were broadcast. */

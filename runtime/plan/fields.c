@@ -218,7 +218,7 @@ void ap_code_shared_fields(ap_codec *c) {
   ap_plan *p = c->plan;
   AP_CODE_SMALL(c, p->target, AP_TARGET_CUDA);
   AP_CODE_SMALL(c, p->trains, 1);
-  AP_CODE_SMALL(c, p->allow_tf32, 1);
+  AP_CODE_SMALL(c, p->switches.tf32, 1);
   ap_code_real(c, &p->learning_rate);
   AP_CODE_NUMBER(c, p->world_size);
   AP_CODE_LIST(c, p->settings, p->num_settings, setting);
@@ -233,7 +233,7 @@ void ap_code_shared_fields(ap_codec *c) {
 
 void ap_code_plan(ap_codec *c) {
   ap_code_shared_fields(c);
-  AP_CODE_SMALL(c, c->plan->deterministic, 1);
+  AP_CODE_SMALL(c, c->plan->switches.deterministic, 1);
   if (c->version >= 4)
     ap_code_real(c, &c->plan->model_flops);
   AP_CODE_LIST(c, c->plan->programs, c->plan->num_programs, program);

@@ -13,6 +13,7 @@
 
 #include "autopar/options.h"
 #include "base/reshard_step.h"
+#include "runtime/plan/switches.h"
 
 /* Plans store the numbers of every enum in this file. */
 typedef enum ap_target { AP_TARGET_CPU = 0, AP_TARGET_CUDA = 1 } ap_target;
@@ -217,7 +218,7 @@ typedef struct ap_plan {
   ap_arena arena; /* owns all that the plan points to; the struct itself is from calloc() */
   ap_target target;
   bool trains;
-  bool allow_tf32, deterministic;
+  ap_switches switches;
   double learning_rate; /* the default for a run */
   double model_flops;   /* of a step on one device with no recomputation; 0 if unknown */
   int64_t world_size;

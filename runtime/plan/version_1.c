@@ -129,6 +129,6 @@ static void program(ap_codec *c, ap_plan_program *p) {
 void ap_read_version_1(ap_codec *c) {
   ap_code_shared_fields(c);
   /* Every plan of that version repeated bit for bit. */
-  c->plan->deterministic = true;
+  c->plan->switches.deterministic = true;
   AP_CODE_LIST(c, c->plan->programs, c->plan->num_programs, program);
 }

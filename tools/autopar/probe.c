@@ -13,7 +13,7 @@
 #include "runtime/host/machine.h"
 #include "runtime/io/file.h"
 #include "runtime/session/session.h"
-#include "runtime/timing/pricing.h"
+#include "timing/pricing.h"
 #include "tools/autopar/clashes.h"
 #include "tools/autopar/launch.h"
 #include "tools/autopar/probe_program.h"

@@ -270,7 +270,7 @@ ap_status ap_attention_read(const ap_library_call *call, bool backward, ap_error
   ap_attention_call *a = &out_pieces->at[out_pieces->count++];
   *a = (ap_attention_call){.backward = backward,
                            .causal = call->numbers[AP_ATTENTION_CAUSAL] != 0,
-                           .deterministic = call->deterministic != 0,
+                           .deterministic = call->switches.deterministic,
                            .is_partial = call->numbers[AP_ATTENTION_PARTIAL] != 0,
                            .batch = dim_of(call, 'b').extent,
                            .heads = dim_of(call, 'h').extent,

@@ -59,7 +59,7 @@ ap_status ap_convolution_compile(const ap_library_call *call, ap_cudnn_graph *gr
   ap_cudnn_demands demands = {.workspace_bytes =
                                   call->workspace_bytes - out_convolution->copy_bytes,
                               .deterministic = true,
-                              .full_f32 = c->dtype == AP_F32 && !call->allow_tf32};
+                              .full_f32 = c->dtype == AP_F32 && !call->switches.tf32};
   if (demands.workspace_bytes < 0)
     return ap_fail(err, AP_UNAVAILABLE, "the plan leaves no room for cuDNN's copy of the weights");
   ap_cudnn_convolve(graph, c, out_convolution->shapes);

@@ -209,7 +209,7 @@ static ap_status prepare(ap_device *device, const ap_library_call *call, ap_aren
   if (p->product.zeroed_bytes > 0)
     return AP_OK;
   AP_TRY(open_blas((ap_cuda_device *)device, err));
-  p->allow_tf32 = call->allow_tf32;
+  p->allow_tf32 = call->switches.tf32;
   p->arena = arena;
   /* Any address that is aligned like the tensors will do, since nothing reads it. */
   void *anywhere = ((ap_cuda_device *)device)->handles.blas->workspaces;
@@ -273,7 +273,7 @@ static ap_status run_ragged(ap_device *device, ap_stream stream, void *prepared,
 static ap_status prepare_ragged(ap_device *device, const ap_library_call *call, ap_arena *arena,
                                 ap_error *err, void **out_prepared) {
   prepared_ragged p = {
-      .product = ap_ragged_product_of(call), .allow_tf32 = call->allow_tf32, .arena = arena};
+      .product = ap_ragged_product_of(call), .allow_tf32 = call->switches.tf32, .arena = arena};
   *out_prepared = ap_arena_copy(arena, &p, 1, sizeof p);
   return *out_prepared ? open_blas((ap_cuda_device *)device, err) : ap_out_of_memory(err);
 }

@@ -151,7 +151,7 @@ ap_library_call attention_call(const attention_case *c, bool backward) {
   ap_library_call call = {.num_tensors = op->num_operands + op->num_results,
                           .num_read = op->num_operands,
                           .workspace_bytes = request.workspace_bytes,
-                          .deterministic = c->deterministic};
+                          .switches.deterministic = c->deterministic};
   memcpy(call.numbers, request.numbers, sizeof call.numbers);
   for (int i = 0, num_strided = 0; i < call.num_tensors; i++) {
     bool is_swapped =

@@ -168,7 +168,7 @@ START_TEST(tf32_is_used_only_on_request) {
   caller_open(&gpu);
   ap_library_call call =
       call_of(&(product){{"mk", "kn", "mn"}, {1, 1, 1, 1, 1, 1}}, AP_F32, AP_F32);
-  call.allow_tf32 = _i;
+  call.switches.tf32 = _i;
   void *data[] = {caller_upload(&gpu, call.tensors, &fine), caller_upload(&gpu, call.tensors, &one),
                   caller_upload(&gpu, call.tensors, NULL), NULL};
   prepared_call prepared;

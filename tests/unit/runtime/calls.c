@@ -35,11 +35,12 @@ START_TEST(each_rank_has_its_own_extents_and_strides) {
   ap_error err;
   ap_library_call call;
   ap_plan *plan = linear();
-  plan->deterministic = true;
+  plan->switches.deterministic = true;
   ASSERT_OK(ap_plan_check(plan, &err));
   ASSERT_OK(ap_read_call(plan, plan->programs, plan->programs->instructions, _i, &err, &call));
   ck_assert(call.num_tensors == WORKSPACE && call.num_read == Y);
-  ck_assert(call.workspace_bytes == WORKSPACE_BYTES && call.deterministic && !call.allow_tf32);
+  ck_assert(call.workspace_bytes == WORKSPACE_BYTES && call.switches.deterministic &&
+            !call.switches.tf32);
   ck_assert(call.numbers[0] == 1 && call.numbers[1] == 0);
   ck_assert_int_eq(ap_count_empty_results(&call), rows[_i] == 0);
   ck_assert_int_eq(ap_matmul_flops(AP_MATMUL, &call), rows[_i] * 2 * 7 * 3 * 4);
