@@ -19,7 +19,9 @@ LEAKY = ["env", "ASAN_OPTIONS=detect_leaks=0"]
 
 
 def mpirun(ranks: int) -> list[str]:
-    return [*LEAKY, "mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
+    """Without TCP, about whose interfaces Open MPI 5 complains on some machines."""
+    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "^tcp"]
+    return [*LEAKY, "mpirun", *options, "-np", str(ranks)]
 
 
 def two_machines() -> list[object]:
@@ -58,10 +60,14 @@ def descendants_of(parent: int) -> list[int]:
 
 
 def process_of_rank(launcher: subprocess.Popen, rank: int) -> int:
-    for pid in descendants_of(launcher.pid):
-        variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-        if f"OMPI_COMM_WORLD_RANK={rank}".encode() in variables:
-            return pid
+    """By the test's folder, since Open MPI 5's daemon on another machine is no descendant."""
+    folder = os.readlink(f"/proc/{launcher.pid}/cwd")
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.readlink(process / "cwd") == folder:
+                variables = (process / "environ").read_bytes().split(b"\0")
+                if f"OMPI_COMM_WORLD_RANK={rank}".encode() in variables:
+                    return int(process.name)
     raise AssertionError(f"rank {rank} is not running")
 
 

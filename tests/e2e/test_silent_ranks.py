@@ -59,7 +59,8 @@ def test_a_process_killed_on_another_machine_is_not_a_silent_end(autopar):
         os.kill(process_of_rank(process, 1), signal.SIGKILL)
         status, messages = finish(process)
     assert status != 0
-    assert re.search(f"rank 0.*{PLACE}", messages), messages
+    # Open MPI 5 ends the process itself when a socket closes.
+    assert re.search(f"rank 0.*{PLACE}|Peer host: +machine2", messages), messages
 
 
 @needs_mpirun

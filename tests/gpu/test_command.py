@@ -58,6 +58,7 @@ def call(*words, **settings):
 
 def mpirun(ranks, *words, **settings):
     launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
+    launcher += ["--mca", "btl", "^tcp"]  # about whose interfaces Open MPI 5 may complain
     # Open MPI never frees what it starts with.
     return call(*launcher, AUTOPAR, "run", *words, ASAN_OPTIONS="detect_leaks=0", **settings)
 
