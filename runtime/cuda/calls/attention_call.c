@@ -164,7 +164,7 @@ static ap_status check_strides(const ap_library_call *call, const ap_attention_c
 /* The graph then has a dense tensor in that slot, and `whole_slot` is where it belongs. */
 static void move_to_workspace(ap_attention_call *a, int slot, int whole_slot, int64_t *bytes) {
   bool is_lse = slot == AP_SLOT_LSE;
-  int64_t depth = is_lse ? 1 : slot == AP_SLOT_DK ? a->depth : a->value_depth;
+  int64_t depth = ap_slot_depth(a, slot);
   int64_t plane = (is_lse ? a->queries : a->keys) * depth, heads = is_lse ? a->heads : a->kv_heads;
   a->places[whole_slot] = a->places[slot];
   a->places[slot] = (ap_attention_place){-1, 0, {heads * plane, plane, depth, 1}};

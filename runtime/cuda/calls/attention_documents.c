@@ -1,14 +1,5 @@
 #include "runtime/cuda/calls/attention_documents.h"
 
-static bool is_of_keys(int slot) {
-  return slot == AP_SLOT_K || slot == AP_SLOT_V || slot == AP_SLOT_DK || slot == AP_SLOT_DV;
-}
-
-static int64_t depth_of(const ap_attention_call *a, int slot) {
-  bool is_key = slot == AP_SLOT_Q || slot == AP_SLOT_K || slot == AP_SLOT_DQ || slot == AP_SLOT_DK;
-  return slot == AP_SLOT_LSE ? 1 : is_key ? a->depth : a->value_depth;
-}
-
 static bool is_written(const ap_attention_call *a, int slot) {
   return slot >= (a->backward ? AP_SLOT_DQ : AP_SLOT_OUT);
 }
@@ -16,7 +7,7 @@ static bool is_written(const ap_attention_call *a, int slot) {
 /* From the call's tensor to a dense one that has the tokens outermost. */
 static ap_copy packing_of(const ap_attention_call *a, int slot) {
   const int64_t *strides = a->places[slot].strides;
-  int64_t heads = is_of_keys(slot) ? a->kv_heads : a->heads, depth = depth_of(a, slot);
+  int64_t heads = ap_slot_is_of_keys(slot) ? a->kv_heads : a->heads, depth = ap_slot_depth(a, slot);
   return (ap_copy){.dtype = slot == AP_SLOT_LSE ? AP_F32 : AP_BF16,
                    .rank = AP_CUDNN_RANK,
                    .extents = {a->batch, a->keys, heads, depth},
@@ -54,7 +45,7 @@ void ap_documents_count_bytes(const ap_attention_call *a, int64_t bytes[AP_NUM_S
   /* NVIDIA's front end gives these the room of f32. */
   for (int i = 0; a->backward && a->heads > a->kv_heads && i < 2; i++)
     bytes[AP_SLOT_HEAD_DK + i] =
-        tokens * a->heads * depth_of(a, AP_SLOT_DK + i) * (int64_t)sizeof(float);
+        tokens * a->heads * ap_slot_depth(a, AP_SLOT_DK + i) * (int64_t)sizeof(float);
 }
 
 ap_attention_call ap_documents_as_batch(const ap_attention_call *a) {

@@ -48,14 +48,12 @@ static shape row_numbers(const graph_form *form, int slot) {
 
 /* q, k, v, out or one of their gradients. */
 static shape given(const graph_form *form, int slot) {
-  bool is_key = slot == AP_SLOT_K || slot == AP_SLOT_V || slot >= AP_SLOT_DK;
-  bool is_value =
-      slot != AP_SLOT_Q && slot != AP_SLOT_K && slot != AP_SLOT_DQ && slot != AP_SLOT_DK;
+  bool is_key = ap_slot_is_of_keys(slot), is_value = ap_slot_has_value_depth(slot);
   const int64_t *strides = form->call.places[slot].strides;
   return (shape){.type = BF16,
                  .dims = {form->call.batch, is_key ? form->call.kv_heads : form->call.heads,
                           is_key ? form->call.keys : form->call.queries,
-                          is_value ? form->call.value_depth : form->call.depth},
+                          ap_slot_depth(&form->call, slot)},
                  .strides = {strides[0], strides[1], strides[2], strides[3]},
                  .slot = slot,
                  .offsets = form->offsets[is_key ? (is_value ? AP_V_OFFSETS : AP_K_OFFSETS)

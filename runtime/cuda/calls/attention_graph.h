@@ -70,6 +70,17 @@ typedef struct ap_attention_call {
   ap_attention_place places[AP_NUM_SLOTS];
 } ap_attention_call;
 
+/* These three are for the call's tensors. */
+static inline bool ap_slot_is_of_keys(int slot) {
+  return slot == AP_SLOT_K || slot == AP_SLOT_V || slot == AP_SLOT_DK || slot == AP_SLOT_DV;
+}
+static inline bool ap_slot_has_value_depth(int slot) {
+  return slot != AP_SLOT_Q && slot != AP_SLOT_K && slot != AP_SLOT_DQ && slot != AP_SLOT_DK;
+}
+static inline int64_t ap_slot_depth(const ap_attention_call *a, int slot) {
+  return slot == AP_SLOT_LSE ? 1 : ap_slot_has_value_depth(slot) ? a->value_depth : a->depth;
+}
+
 typedef struct ap_attention_pieces {
   int count;
   ap_attention_call at[AP_MAX_ATTENTION_PIECES];

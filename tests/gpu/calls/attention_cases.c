@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "ir/kernel.h"
 #include "ir/ops/builtin.h"
 
 /* Each costs the real cuDNN six compilations, so each differs from the others in several ways. */
@@ -33,8 +34,8 @@ const int num_attention_cases = AP_COUNT(attention_cases);
 
 typedef struct tensors {
   int count, num_read;
-  const char *letters[AP_MAX_CALL_TENSORS];
-  ap_dtype dtypes[AP_MAX_CALL_TENSORS];
+  const char *letters[AP_ATTENTION_BUFFERS];
+  ap_dtype dtypes[AP_ATTENTION_BUFFERS];
 } tensors;
 
 static void add(tensors *list, const char *letters, ap_dtype dtype) {
@@ -88,8 +89,8 @@ static ap_type type_of(const attention_case *c, const tensors *list, int tensor,
 
 typedef struct described_op {
   ap_mesh mesh;
-  ap_type types[AP_MAX_CALL_TENSORS];
-  const ap_type *pointers[AP_MAX_CALL_TENSORS];
+  ap_type types[AP_ATTENTION_BUFFERS];
+  const ap_type *pointers[AP_ATTENTION_BUFFERS];
   ap_attr attrs[AP_MAX_ATTRS];
   ap_op op;
 } described_op;

@@ -5,13 +5,10 @@
 #include "tests/gpu/stand_ins/context.h"
 #include "tests/gpu/stand_ins/cudnn_ops.h"
 
-#define FOR_OPS(op, graph)                                                                         \
-  for (const fake_op *op = (graph)->ops; op < (graph)->ops + (graph)->num_ops; (op)++)
-
 static const fake_op *first_matmul(const fake_op_graph *graph) {
-  FOR_OPS(op, graph)
-  if (op->kind == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)
-    return op;
+  for (const fake_op *op = graph->ops; op < graph->ops + graph->num_ops; op++)
+    if (op->kind == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)
+      return op;
   return NULL;
 }
 
@@ -40,9 +37,9 @@ static bool has_lengths(const fake_op_graph *graph, const fake_op *op) {
 
 bool fake_ragged_fits_engines(const fake_op_graph *graph) {
   const fake_tensor *q = queries_of(graph);
-  FOR_OPS(op, graph)
-  if (op->kind == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR && !has_lengths(graph, op))
-    return false;
+  for (const fake_op *op = graph->ops; op < graph->ops + graph->num_ops; op++)
+    if (op->kind == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR && !has_lengths(graph, op))
+      return false;
   for (const fake_tensor *t = graph->tensors; t < graph->tensors + graph->num_tensors; t++) {
     int tokens = t->dims[2] == q->dims[2] ? 2 : 3;
     if (!t->is_virtual && t->dims[tokens] == q->dims[2] &&
@@ -59,9 +56,9 @@ static int64_t item_bytes(const fake_tensor *t) { return t->type == CUDNN_DATA_B
 static int64_t offset_of(const fake_op_graph *graph, int tensor, int64_t member) {
   const fake_tensor *t = &graph->tensors[tensor];
   int64_t offset = ((const int64_t *)graph->tensors[t->offsets].data)[member];
-  FOR_OPS(op, graph)
-  if (op->kind == CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR && op->operands[0] == tensor)
-    offset *= t->dims[1] / graph->tensors[op->result].dims[1];
+  for (const fake_op *op = graph->ops; op < graph->ops + graph->num_ops; op++)
+    if (op->kind == CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR && op->operands[0] == tensor)
+      offset *= t->dims[1] / graph->tensors[op->result].dims[1];
   return offset;
 }
 
