@@ -226,7 +226,7 @@ ap_status ap_cpu_convolution_prepare(const ap_convolution_call *call, int64_t wo
     return ap_fail(err, AP_UNAVAILABLE, "oneDNN cannot be set up for convolutions");
   int64_t parts = worthwhile_shares(call, workers);
   AP_TRY_NEW(arena, p->shares, parts, err);
-  int threads = ap_onednn_limit_threads(1);
+  ap_onednn_caller caller = ap_onednn_enter();
   bool made = true;
   for (int64_t count = 1; made && p->num_shares < count; p->num_shares++) {
     ap_convolution_call part = *call;
@@ -235,7 +235,7 @@ ap_status ap_cpu_convolution_prepare(const ap_convolution_call *call, int64_t wo
     made = prepare_share(&part, s);
     p->worker_bytes = ap_max(p->worker_bytes, s->bytes);
   }
-  ap_onednn_limit_threads(threads);
+  ap_onednn_leave(&caller);
   return made ? AP_OK : ap_fail(err, AP_UNAVAILABLE, "oneDNN has no primitive for it");
 }
 
@@ -266,9 +266,9 @@ static bool run_share(const share *s, void *const *data, char *workspace) {
 
 bool ap_cpu_convolution_run(const ap_cpu_convolution *convolution, int64_t share_index,
                             void *const *data, char *workspace) {
-  int threads = ap_onednn_limit_threads(1);
+  ap_onednn_caller caller = ap_onednn_enter();
   bool ran = run_share(&convolution->shares[share_index], data, workspace);
-  ap_onednn_limit_threads(threads);
+  ap_onednn_leave(&caller);
   return ran;
 }
 

@@ -125,12 +125,12 @@ bool ap_cpu_gemm_run(const ap_gemm *g, int64_t worker, int64_t workers, void *wo
   if (m.extent == 0 || n.extent == 0)
     return true;
 
-  int threads = ap_onednn_limit_threads(1);
+  ap_onednn_caller caller = ap_onednn_enter();
   bool ran = true;
   for (int64_t i = 0; ran && i < members.extent; i++) {
     ap_gemm part = part_of(g, members.offset + i, m, n, (ap_range){0, g->k});
     ran = multiply_one(&part, workspace);
   }
-  ap_onednn_limit_threads(threads);
+  ap_onednn_leave(&caller);
   return ran;
 }

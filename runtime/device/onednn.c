@@ -47,8 +47,22 @@ ap_status ap_onednn_load(ap_error *err) {
 
 void *ap_onednn_find(const char *name) { return dlsym(onednn.library, name); }
 
-int ap_onednn_limit_threads(int threads) {
-  int before = onednn.get_threads();
-  onednn.set_threads(threads);
-  return before;
+ap_onednn_caller ap_onednn_enter(void) {
+  ap_onednn_caller caller = {.threads = onednn.get_threads()};
+  onednn.set_threads(1);
+  /* Before 3.11.2, some products move the stack pointer into a heap buffer, so a handler's frame
+   * overwrites the heap (oneDNN's issue 4845). Faults cannot wait. */
+  sigset_t waiting;
+  sigfillset(&waiting);
+  sigdelset(&waiting, SIGSEGV);
+  sigdelset(&waiting, SIGBUS);
+  sigdelset(&waiting, SIGFPE);
+  sigdelset(&waiting, SIGILL);
+  pthread_sigmask(SIG_BLOCK, &waiting, &caller.blocked);
+  return caller;
+}
+
+void ap_onednn_leave(const ap_onednn_caller *caller) {
+  onednn.set_threads(caller->threads);
+  pthread_sigmask(SIG_SETMASK, &caller->blocked, NULL);
 }

@@ -5,11 +5,21 @@
 
 #include "base/error.h"
 
+#include <signal.h>
+
 AP_NODISCARD ap_status ap_onednn_load(ap_error *err);
 
 /* The rest needs it loaded. NULL if it has no such function. */
 void *ap_onednn_find(const char *name);
-/* Sets OpenMP's limit for the calling thread, which may be the user's. Returns that to restore. */
-int ap_onednn_limit_threads(int threads);
+
+/* What to restore of the calling thread, which may be the user's. */
+typedef struct {
+  int threads;
+  sigset_t blocked;
+} ap_onednn_caller;
+
+/* Work goes between these two, where OpenMP starts no threads and signals wait. */
+ap_onednn_caller ap_onednn_enter(void);
+void ap_onednn_leave(const ap_onednn_caller *caller);
 
 #endif

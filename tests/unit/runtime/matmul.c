@@ -1,6 +1,8 @@
 /* Matmul instructions against a naive product, and how many gemm calls they become. */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/time.h>
 
 #include "runtime/device/cpu_gemm.h"
 #include "runtime/device/product.h"
@@ -204,6 +206,45 @@ START_TEST(any_number_of_workers_covers_the_result_once) {
 }
 END_TEST
 
+static volatile sig_atomic_t signals_handled, has_left_the_stack;
+static uintptr_t stack_top;
+
+static void note_stack(int number) {
+  (void)number;
+  signals_handled++;
+  if (stack_top - (uintptr_t)__builtin_frame_address(0) > 1 << 20)
+    has_left_the_stack = 1;
+}
+
+/* At these sizes, oneDNN moves the stack pointer into the heap. */
+START_TEST(signal_handlers_run_on_the_stack_during_products) {
+  enum { M = 32, N = 512, K = 512, SIGNALS = 200 };
+  static float a[M * K], b[K * N], result[M * N];
+  ap_gemm g = {.m = M,
+               .n = N,
+               .k = K,
+               .batch = 1,
+               .a = a,
+               .b = b,
+               .result = result,
+               .a_row_stride = K,
+               .b_row_stride = N,
+               .result_row_stride = N};
+  ap_error err;
+  ASSERT_OK(ap_cpu_gemm_prepare(&g, &err));
+  stack_top = (uintptr_t)__builtin_frame_address(0);
+  ck_assert_int_eq(sigaction(SIGPROF, &(struct sigaction){.sa_handler = note_stack}, NULL), 0);
+  struct timeval period = {.tv_usec = 1000};
+  ck_assert_int_eq(setitimer(ITIMER_PROF, &(struct itimerval){period, period}, NULL), 0);
+  bool ran = true;
+  while (ran && signals_handled < SIGNALS)
+    ran = ap_cpu_gemm_run(&g, 0, 1, NULL);
+  setitimer(ITIMER_PROF, &(struct itimerval){0}, NULL);
+  ck_assert(ran);
+  ck_assert(!has_left_the_stack);
+}
+END_TEST
+
 Suite *test_suite(void) {
   Suite *suite = suite_create("matmul");
   TCase *tests = tcase_create("matmul");
@@ -211,6 +252,7 @@ Suite *test_suite(void) {
   tcase_add_test(tests, each_form_takes_few_calls);
   tcase_add_test(tests, random_sizes_and_splits_are_right);
   tcase_add_test(tests, any_number_of_workers_covers_the_result_once);
+  tcase_add_test(tests, signal_handlers_run_on_the_stack_during_products);
   suite_add_tcase(suite, tests);
   return suite;
 }
