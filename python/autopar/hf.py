@@ -66,7 +66,8 @@ def _check(args: Any) -> None:
 
 
 def _check_callbacks(callbacks: Sequence[Any]) -> None:
-    for kind in map(type, callbacks):
+    for callback in callbacks:
+        kind = callback.__class__
         if kind.on_pre_optimizer_step is not transformers.TrainerCallback.on_pre_optimizer_step:
             raise Error(
                 f"autopar.hf.Trainer cannot honour {kind.__name__}.on_pre_optimizer_step(), since "
