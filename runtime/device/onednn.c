@@ -51,7 +51,7 @@ ap_onednn_caller ap_onednn_enter(void) {
   ap_onednn_caller caller = {.threads = onednn.get_threads()};
   onednn.set_threads(1);
   /* Before 3.11.2, some products move the stack pointer into a heap buffer, so a handler's frame
-   * overwrites the heap (oneDNN's issue 4845). Faults cannot wait. */
+   * overwrites the heap. Faults cannot wait. */
   sigset_t waiting;
   sigfillset(&waiting);
   sigdelset(&waiting, SIGSEGV);
